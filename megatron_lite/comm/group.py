@@ -11,6 +11,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from megatron_lite import readback
+
 Reduction = Literal["sum", "max", "min"]
 
 
@@ -123,17 +125,19 @@ class Group(ABC):
         """Block the host until every member has arrived."""
         token = torch.zeros(1, device=self.device)
         self.all_reduce(token)
-        token.item()
+        readback.read(token, "barrier")
 
     def all_gather_json(self, value: Any) -> list[Any]:
         """Every member's small JSON value, by rank. It blocks the host."""
         encoded = bytearray(json.dumps(value).encode())
         longest = torch.tensor([len(encoded)], device=self.device)
         self.all_reduce(longest, "max")
-        mine = torch.frombuffer(encoded.ljust(int(longest)), dtype=torch.uint8).to(self.device)
+        padded = encoded.ljust(readback.read(longest[0], "message length"))
+        mine = torch.frombuffer(padded, dtype=torch.uint8).to(self.device)
         gathered = mine.new_empty(self.size() * len(mine))
         self.all_gather(gathered, mine)
-        return [json.loads(row.tobytes()) for row in gathered.view(self.size(), -1).cpu().numpy()]
+        rows = readback.read_array(gathered.view(self.size(), -1), "messages")
+        return [json.loads(row.tobytes()) for row in rows]
 
     def _check_shard(self, whole: Tensor, shard: Tensor) -> None:
         if whole.numel() != shard.numel() * self.size() or whole.dtype != shard.dtype:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from megatron_lite import readback
 from megatron_lite.config import TransformerConfig, validate_sequence
 from megatron_lite.errors import ConfigError, DataError
 from megatron_lite.inference.model import InferenceModel, check_tokens
@@ -78,7 +79,7 @@ def evaluate(
     if context.coordinates.tp:
         total.zero_()
     context.world.all_reduce(total)
-    loss = float(total) / (count * seq_length)
+    loss = readback.read(total[0], "summed loss") / (count * seq_length)
     if not math.isfinite(loss):
         raise model.not_finite("loss")
     return Evaluation(loss, math.exp(min(loss, math.log(sys.float_info.max))), count * seq_length)

@@ -8,6 +8,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from megatron_lite import readback
 from megatron_lite.config import TransformerConfig, plan_pipeline
 from megatron_lite.display import format_bytes
 from megatron_lite.errors import ConfigError, DataError
@@ -78,7 +79,7 @@ def generate(
             logits = logits[:vocab_size]
             chosen[0] = torch.where(logits.isfinite().all(), sampling.choose(logits, step), _NOT_FINITE)
         context.world.broadcast(chosen, chooser)
-        if (token := int(chosen)) == _NOT_FINITE:
+        if (token := readback.read(chosen[0], "chosen token")) == _NOT_FINITE:
             raise model.not_finite("logit")
         yield token
         if token in stop_tokens:

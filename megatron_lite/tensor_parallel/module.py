@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_lite import kernels, parallel_state, rng
+from megatron_lite import kernels, parallel_state, readback, rng
 from megatron_lite.comm import ParallelContext, autograd
 from megatron_lite.config import TransformerConfig
 from megatron_lite.errors import ConfigError
@@ -40,7 +40,7 @@ class Scope:
         group = context.group("tp")
         seed = torch.tensor([rng.draw_seed()], device=group.device)
         group.broadcast(seed)
-        return cls(context, int(seed))
+        return cls(context, readback.read(seed[0], "seed"))
 
     def child(self, name: str | int) -> Scope:
         return replace(self, name=self.qualify(str(name)))

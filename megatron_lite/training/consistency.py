@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite import rng
+from megatron_lite import readback, rng
 from megatron_lite.comm import Group, ParallelContext
 from megatron_lite.config import JobConfig
 from megatron_lite.config.option import flag_of, options_of
@@ -78,7 +78,7 @@ def check_replicas(tensors: Iterable[tuple[ParamSpec, Tensor]], context: Paralle
         everyone = mine.new_empty(group.size(), len(mine))
         group.all_gather(everyone, mine)
         peers = context.layout.peers(axes, context.rank)
-        for name, column in zip(names, everyone.t().tolist(), strict=True):
+        for name, column in zip(names, readback.read(everyone.t(), "replica digests"), strict=True):
             usual = Counter(column).most_common(1)[0][0]
             if odd := [peer for peer, digest in zip(peers, column, strict=True) if digest != usual]:
                 ranks = [describe_rank(context.layout, rank) for rank in (odd[0], peers[column.index(usual)])]
@@ -95,7 +95,7 @@ def find_slow_ranks(busy_seconds: float, context: ParallelContext) -> list[str]:
     layout, mine = context.layout, torch.tensor([busy_seconds], dtype=torch.float64, device=context.device)
     gathered = mine.new_empty(layout.world_size)
     context.world.all_gather(gathered, mine)
-    times, notices = gathered.tolist(), []
+    times, notices = readback.read(gathered, "busy seconds"), []
     size, factor = (layout.stage_size, _SLOW_IN_STAGE) if layout.stage_size > 1 else (len(times), _SLOW_ACROSS_STAGES)
     for start in range(0, len(times) if size > 1 else 0, size):
         *others, slowest = sorted(range(start, start + size), key=times.__getitem__)

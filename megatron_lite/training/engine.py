@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.profiler import record_function
 
-from megatron_lite import rng
+from megatron_lite import readback, rng
 from megatron_lite.checkpoint import DamagedCheckpointError, Saver, Shard
 from megatron_lite.comm import ParallelContext, shutdown_world
 from megatron_lite.config import BatchSchedule, JobConfig, JobLike, as_parsed, plan_pipeline, validate_batch
@@ -248,7 +248,7 @@ class Engine:
         self.synchronize()
         total = self.optimizer.local_sum_of_squares(self.optimizer.masters)
         self.context.world.all_reduce(total)
-        return float(total.sqrt())
+        return readback.read(total.sqrt(), "weight norm")
 
     def check_replicas(self) -> None:
         """Raise on every rank if two copies of a weight differ in any bit."""
@@ -269,11 +269,12 @@ class Engine:
         metadata = Metadata(model.architecture(), self.consumed_samples, model.dtype_name, run_settings(self.job))
         metadata.origin = self._origin
         if optimizer:
+            scale = self._loss_scale
             metadata.optimizer = {
                 "name": self.job.optimizer.optimizer,
                 "state": list(self.optimizer.state),
-                "steps": int(self.optimizer.steps),
-                "loss_scale": self._loss_scale.state.tolist() if self._loss_scale.dynamic else None,
+                "steps": int(readback.read(self.optimizer.steps, "optimizer steps")),
+                "loss_scale": readback.read(scale.state, "loss scale") if scale.dynamic else None,
             }
         extras = None if tokenizer is None else lambda path: tokenizer.save(path / TOKENIZER_FOLDER)
         return self.saver.save(folder, self.iteration, self._shards(optimizer), metadata.to_json(), extras, background)

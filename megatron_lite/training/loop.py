@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 import torch
 
+from megatron_lite import readback
 from megatron_lite.comm.activity import ACTIVITY
 from megatron_lite.config import BatchSchedule
 from megatron_lite.data import Dataset, Splits
@@ -200,8 +201,9 @@ class Loop:
                 self._reporter.notice(notice)
         memory = torch.tensor([hardware.peak_memory_bytes(device)], device=device)
         engine.context.world.all_reduce(memory, "max")
+        (peak,) = readback.read(memory, "peak memory")
         norm = engine.weight_norm() if self._job.logging.log_params_norm else None
-        self._reporter.training(Interval(self._pending, seconds, self._last, self._peak_flops, int(memory), norm))
+        self._reporter.training(Interval(self._pending, seconds, self._last, self._peak_flops, peak, norm))
         self._pending = []
 
     def _evaluate(self, name: str, dataset: Dataset | None) -> None:

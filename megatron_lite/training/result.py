@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from megatron_lite import readback
 from megatron_lite.config import TransformerConfig
 
 # The entries of `values`, so that one all-reduce sums them all. After them come the experts' loads, by layer.
@@ -26,7 +27,7 @@ class StepResult:
     moe_layers: tuple[int, ...] = ()
     learning_rate: float = 0.0
     _host: list[float] | None = field(default=None, repr=False)
-    _arriving: tuple[Tensor, torch.cuda.Event] | None = field(default=None, repr=False)
+    _arriving: Callable[[], list[float]] | None = field(default=None, repr=False)
 
     @classmethod
     def zeros(cls, model: TransformerConfig, samples: int, seq_length: int, device: torch.device) -> StepResult:
@@ -37,7 +38,8 @@ class StepResult:
     @staticmethod
     def fetch(results: Sequence[StepResult]) -> None:
         """Read several steps' numbers with one transfer."""
-        for result, row in zip(results, torch.stack([result.values for result in results]).tolist(), strict=True):
+        rows = readback.read(torch.stack([result.values for result in results]), "step results", names=_SUMS)
+        for result, row in zip(results, rows, strict=True):
             result._host = row
 
     def on_device(self, name: str) -> Tensor:
@@ -51,9 +53,7 @@ class StepResult:
 
     def send_to_host(self) -> None:
         """Begin the transfer now, so that a later read waits for this step, and not for those queued since."""
-        if self.values.is_cuda:
-            self._arriving = self.values.to("cpu", non_blocking=True), torch.cuda.Event()
-            self._arriving[1].record()
+        self._arriving = readback.start_read(self.values, "step result", names=_SUMS)
 
     def votes(self, name: str) -> int:
         """How many ranks' `Engine.votes[name]` held in this step."""
@@ -61,9 +61,8 @@ class StepResult:
 
     def _read(self) -> list[float]:
         if self._host is None:
-            if self._arriving:
-                self._arriving[1].synchronize()
-            self._host = (self._arriving[0] if self._arriving else self.values).tolist()
+            arriving = self._arriving or readback.start_read(self.values, "step result", names=_SUMS)
+            self._host = arriving()
         return self._host
 
     def _sum(self, name: str) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from megatron_lite import kernels
+from megatron_lite import kernels, readback
 from megatron_lite.comm import ParallelContext, autograd
 
 
@@ -66,7 +66,7 @@ class Dispatch:
 
 def _read_counts(counts: Tensor, rows: int) -> list[list[list[int]]]:
     if not counts.is_meta:
-        return counts.tolist()
+        return readback.read(counts, "expert counts", rows=rows)
     # The meta device has no values, so assume even loads.
     even = (rows + torch.arange(counts[0].numel(), device="cpu")) // counts[0].numel()
     return [even.view(counts[0].shape).tolist()] * 2

@@ -65,9 +65,6 @@ class GradientReducer:
                 # This node runs once per backward, after every use, even if each went straight to the sink.
                 self._nodes.append(get_gradient_edge(member.param).node)
                 self._nodes[-1].register_hook(partial(arrived, index, place))
-        # NCCL sets a communicator up at its first call. That should not be in backward, when memory is fullest.
-        for bucket in {id(bucket.group): bucket for bucket in buckets if bucket.grads.is_cuda}.values():
-            bucket.group.all_reduce(bucket.grads[:1])
 
     def start_step(self) -> None:
         for bucket in self._buckets:

@@ -25,20 +25,33 @@ from megatron_lite.comm.group import Group, Work
 _Transform = Callable[[Tensor], Tensor]
 
 
-def start_gather(x: Tensor, group: Group) -> tuple[Tensor, Work]:
+def start_gather(x: Tensor, group: Group, *, async_op: bool = True) -> tuple[Tensor, Work]:
     """Begin to all-gather along dimension 0, outside autograd."""
-    if group.size() == 1:
+    ranks = group.size()
+    if ranks == 1:
         return x, Work()
-    whole = x.new_empty(len(x) * group.size(), *x.shape[1:])
-    return whole, group.all_gather(whole, x.contiguous(), async_op=True)
+    length, *rest = x.shape
+    whole = x.new_empty((length * ranks, *rest))
+    return whole, group.all_gather(whole, x.contiguous(), async_op=async_op)
 
 
-def start_reduce_scatter(x: Tensor, group: Group) -> tuple[Tensor, Work]:
+def start_reduce_scatter(x: Tensor, group: Group, *, async_op: bool = True) -> tuple[Tensor, Work]:
     """Begin to reduce-scatter along dimension 0, outside autograd."""
     if group.size() == 1:
         return x, Work()
-    shard = x.new_empty(_shard_length(len(x), group), *x.shape[1:])
-    return shard, group.reduce_scatter(shard, x.contiguous(), async_op=True)
+    length, *rest = x.shape
+    shard = x.new_empty((_shard_length(length, group), *rest))
+    return shard, group.reduce_scatter(shard, x.contiguous(), async_op=async_op)
+
+
+def gathered(x: Tensor, group: Group) -> Tensor:
+    """All-gather along dimension 0, outside autograd, when nothing can run meanwhile."""
+    return start_gather(x, group, async_op=False)[0]
+
+
+def scattered_sum(x: Tensor, group: Group) -> Tensor:
+    """Reduce-scatter along dimension 0, outside autograd, when nothing can run meanwhile."""
+    return start_reduce_scatter(x, group, async_op=False)[0]
 
 
 def finish(result: Tensor, work: Work) -> Tensor:
@@ -53,11 +66,7 @@ def _shard_length(length: int, group: Group) -> int:
 
 
 def _gather(x: Tensor, group: Group, dim: int) -> Tensor:
-    return finish(*start_gather(x.movedim(dim, 0), group)).movedim(0, dim).contiguous()
-
-
-def _reduce_scatter(x: Tensor, group: Group) -> Tensor:
-    return finish(*start_reduce_scatter(x, group))
+    return gathered(x.movedim(dim, 0), group).movedim(0, dim).contiguous()
 
 
 def _slice(x: Tensor, group: Group, dim: int) -> Tensor:
@@ -111,11 +120,11 @@ def gather_from(x: Tensor, group: Group, dim: int = 0) -> Tensor:
 
 def gather_shared(x: Tensor, group: Group) -> Tensor:
     """For a result that each rank uses in its own way, so that the gradients must be summed."""
-    return _apply(x, group, partial(_gather, group=group, dim=0), partial(_reduce_scatter, group=group))
+    return _apply(x, group, partial(_gather, group=group, dim=0), partial(scattered_sum, group=group))
 
 
 def reduce_scatter(x: Tensor, group: Group) -> Tensor:
-    return _apply(x, group, partial(_reduce_scatter, group=group), partial(_gather, group=group, dim=0))
+    return _apply(x, group, partial(scattered_sum, group=group), partial(_gather, group=group, dim=0))
 
 
 class _Exchange:

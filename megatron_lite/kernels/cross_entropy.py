@@ -5,10 +5,10 @@
 Neither function is recorded by autograd.
 """
 
-import torch
 from torch import Tensor
 
 from megatron_lite.kernels.backend import backend_for
+from megatron_lite.kernels.unrecorded import unrecorded
 
 
 def _check_shapes(logits: Tensor, valid: int, *per_row: Tensor) -> None:
@@ -21,7 +21,7 @@ def _check_shapes(logits: Tensor, valid: int, *per_row: Tensor) -> None:
             raise ValueError(f"expected one value for each of {len(logits)} rows, not {list(tensor.shape)}")
 
 
-@torch.no_grad()
+@unrecorded
 def cross_entropy_stats(
     logits: Tensor, labels: Tensor, vocab_start: int, valid: int, *, with_sum: bool = False
 ) -> Tensor:
@@ -34,7 +34,7 @@ def cross_entropy_stats(
     return backend_for(logits).cross_entropy_stats(logits, labels, vocab_start, valid, with_sum)
 
 
-@torch.no_grad()
+@unrecorded
 def cross_entropy_grad_(
     logits: Tensor,
     labels: Tensor,

@@ -4,6 +4,7 @@ Off CUDA, 16-bit operands are multiplied in fp32: most CPUs have no instructions
 conversion costs far less than the emulation.
 """
 
+import math
 from functools import cache
 
 import torch
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_lite.kernels.precision import widen
+from megatron_lite.kernels.unrecorded import unrecorded
 
 # oneDNN generates code for each new shape, which smaller GEMMs do not repay.
 _ONEDNN_PRODUCTS = 1 << 24
@@ -63,16 +65,21 @@ def _padded(rows: Tensor) -> Tensor:
 
 
 def _product(x: Tensor, right: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
-    if x.element_size() == 2 and not x.is_cuda:
+    on_gpu = x.is_cuda
+    if not on_gpu and x.element_size() == 2:
         wide = _product(widen(x), widen(right), None if bias is None else widen(bias), None)
         return wide.to(x.dtype) if out is None else out.copy_(wide)
+    *leading, depth = x.shape
+    width = right.shape[1]
     if out is None:
-        if _takes_onednn(x, right, with_copy=False):
+        if not on_gpu and _takes_onednn(x, right, with_copy=False):
             return _onednn(x, right, bias)
         # Not a view of the 2-D product: autograd forbids writing to a view that a custom function returns.
-        out = x.new_empty(*x.shape[:-1], right.shape[1])
-    left, result = _matrix(x), out.view(x.shape[:-1].numel(), right.shape[1])
-    if _takes_onednn(left, right, with_copy=True):
+        out = x.new_empty((*leading, width))
+    rows = math.prod(leading)
+    left = x.reshape(rows, depth)
+    result = out.view(rows, width)
+    if not on_gpu and _takes_onednn(left, right, with_copy=True):
         result.copy_(_onednn(_padded(left), right, bias)[: len(left)])
     elif bias is None:
         torch.mm(left, right, out=result)
@@ -81,19 +88,19 @@ def _product(x: Tensor, right: Tensor, bias: Tensor | None, out: Tensor | None) 
     return out
 
 
-@torch.no_grad()
+@unrecorded
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, for any leading dimensions. `out` must be viewable as a matrix."""
     return _product(x, weight.t(), bias, out)
 
 
-@torch.no_grad()
+@unrecorded
 def linear_input_grad(grad: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
     """`grad @ weight`, for any leading dimensions. `out` must be viewable as a matrix."""
     return _product(grad, weight, None, out)
 
 
-@torch.no_grad()
+@unrecorded
 def accumulate_weight_grad(target: Tensor, grad: Tensor, x: Tensor) -> None:
     """`target += grad.T @ x` in place, summed over the leading dimensions.
 

@@ -8,6 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from megatron_lite.kernels import traceable
 from megatron_lite.kernels.backend import backend_for
+from megatron_lite.kernels.weight_gradient import sink_of
 
 
 class _Norm(torch.autograd.Function):
@@ -27,6 +28,7 @@ class _Norm(torch.autograd.Function):
         normed, total, mean, rstd = ctx.backend.norm_forward(x, residual, weight, bias, eps, rms, zero_centered)
         ctx.save_for_backward(total, weight, bias, mean, rstd)
         ctx.zero_centered = zero_centered
+        ctx.targets = _gradient_targets(weight, bias)
         ctx.set_materialize_grads(False)
         return (normed, total) if with_total else normed
 
@@ -35,18 +37,28 @@ class _Norm(torch.autograd.Function):
         grad_weight = grad_bias = None
         if grad_normed is not None:
             grad_total, grad_weight, grad_bias = ctx.backend.norm_backward(
-                grad_normed, grad_total, *ctx.saved_tensors, ctx.zero_centered
+                grad_normed, grad_total, *ctx.saved_tensors, ctx.zero_centered, targets=ctx.targets
             )
         grad_residual = grad_total if ctx.needs_input_grad[1] else None
         return grad_total, grad_residual, grad_weight, grad_bias, None, None, None, None
 
 
+def _gradient_targets(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, ...] | None:
+    """The engine's buffers for the parameters' gradients; none if they are frozen; or None to leave it to autograd."""
+    weight_sink, bias_sink = sink_of(weight), sink_of(bias)
+    if weight_sink and bias is None:
+        return (weight_sink.target,)
+    if weight_sink and bias_sink:
+        return weight_sink.target, bias_sink.target
+    if weight.requires_grad or (bias is not None and bias.requires_grad):
+        return None
+    return ()
+
+
 def _check_shapes(x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None) -> None:
-    for name, tensor, shape in (
-        ("residual", residual, x.shape),
-        ("weight", weight, x.shape[-1:]),
-        ("bias", bias, x.shape[-1:]),
-    ):
+    whole = x.shape
+    row = (whole[-1],)
+    for name, tensor, shape in (("residual", residual, whole), ("weight", weight, row), ("bias", bias, row)):
         if tensor is not None and tensor.shape != shape:
             raise ValueError(f"the norm's {name} has shape {list(tensor.shape)}, not {list(shape)}")
 

@@ -15,7 +15,8 @@ from megatron_lite.config import TransformerConfig
 from megatron_lite.kernels import RowGroups
 from megatron_lite.layout import Init, ParamSpec, Part
 from megatron_lite.tensor_parallel import ColumnParallelLinear, RowParallelLinear, ShardedModule, sharded_tensors
-from megatron_lite.tensor_parallel.matmul import Recompute, parallel_matmul
+from megatron_lite.tensor_parallel.low_rank import LowRank
+from megatron_lite.tensor_parallel.matmul import Recompute
 from megatron_lite.transformer.moe.experts import GroupedLinear, grouped_matmul
 
 _FACTORS = (".lora_a.weight", ".lora_b.weight")
@@ -56,16 +57,13 @@ class Adapter(ShardedModule):
 
 
 class _DenseAdapter(Adapter):
-    """Gives the term to add to the layer's local product. Only `[s, b, rank]` is ever communicated."""
+    """Gives its factors to the layer, which multiplies them together with its own weight."""
 
     def __init__(self, layer: ColumnParallelLinear | RowParallelLinear) -> None:
         super().__init__(layer, partial_a=layer.sequence_parallel)
-        is_column = isinstance(layer, ColumnParallelLinear)
-        self._input_collective = (layer.tp_group, layer.sequence_parallel) if is_column else ()
 
-    def forward(self, x: Tensor, recompute: Recompute | None) -> Tensor:
-        narrow = parallel_matmul(x, self.use("lora_a"), recompute=recompute) * self.scale
-        return parallel_matmul(narrow, self.use("lora_b"), None, *self._input_collective)
+    def forward(self) -> LowRank:
+        return LowRank(self.use("lora_a"), self.use("lora_b"), self.scale)
 
 
 class _ExpertAdapter(Adapter):

@@ -45,7 +45,11 @@ class _Sink:
         return self.state.deferred is not None
 
     def submit(self, accumulate: Callable[[Tensor], object]) -> None:
-        self.state.run(partial(accumulate, self.target))
+        deferred = self.state.deferred
+        if deferred is None:
+            accumulate(self.target)
+        else:
+            deferred.append(partial(accumulate, self.target))
 
 
 class GradientReducer:

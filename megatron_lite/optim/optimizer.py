@@ -15,7 +15,7 @@ from megatron_lite.config import OptimizerConfig
 from megatron_lite.kernels.vendor import apex
 from megatron_lite.optim.buckets import Bucket
 
-# One fp32 norm over millions of elements is off by about 1e-3. Short rows, summed in float64, are not.
+# On a CPU, one fp32 norm over millions of elements is off by about 1e-3. Short rows, summed in float64, are not.
 _NORM_ROW = 4096
 
 
@@ -38,7 +38,11 @@ class Optimizer:
         self.buckets, self._config = buckets, config
         constants = (config.adam_beta1, config.adam_beta2, config.adam_eps)
         self._apex = apex.FusedAdam(device, *constants) if use_apex and device.type != "meta" else None
-        self.masters = [bucket.params[bucket.owned].to(bucket.grads.dtype) for bucket in buckets]
+        self._owned_params = [bucket.params[bucket.owned] for bucket in buckets]
+        self.gradients = [bucket.grads[bucket.owned] for bucket in buckets]
+        self.masters = [
+            params.to(grads.dtype) for params, grads in zip(self._owned_params, self.gradients, strict=True)
+        ]
         self.state = {name: [torch.zeros_like(master) for master in self.masters] for name in config.state_names}
         self.steps = torch.zeros((), dtype=torch.float32, device=device)
         self._bucket_of = {id(member.param): bucket for bucket in buckets for member in bucket.members}
@@ -46,15 +50,15 @@ class Optimizer:
 
     def local_sum_of_squares(self, owned: Iterable[Tensor]) -> Tensor:
         """Summed over all ranks, this counts every logical element once."""
-        total = self.steps.new_zeros((), dtype=torch.float64)
-        for bucket, tensor in zip(self.buckets, owned, strict=True):
-            if bucket.primary:
-                total += sum_of_squares(tensor if bucket.sharded else tensor[bucket.share])
-        return total
-
-    @property
-    def gradients(self) -> list[Tensor]:
-        return [bucket.grads[bucket.owned] for bucket in self.buckets]
+        shares = [
+            tensor if bucket.sharded else tensor[bucket.share]
+            for bucket, tensor in zip(self.buckets, owned, strict=True)
+            if bucket.primary
+        ]
+        if shares and shares[0].is_cuda:
+            # A GPU sums in a tree, which is accurate as it is, and one call serves all the buckets.
+            return torch.stack(torch._foreach_norm(shares)).double().square().sum()
+        return sum(map(sum_of_squares, shares), self.steps.new_zeros((), dtype=torch.float64))
 
     @torch.no_grad()
     def step(self, rate: float, vocabulary_rate: float, divisor: Tensor, skip: Tensor) -> None:
@@ -88,9 +92,9 @@ class Optimizer:
     @torch.no_grad()
     def publish(self, first: Iterable[Tensor] = ()) -> None:
         """Copy the masters to the parameters, and begin to gather them: `first`, then in forward order."""
-        for bucket, master in zip(self.buckets, self.masters, strict=True):
-            if master.dtype != bucket.params.dtype:
-                bucket.params[bucket.owned] = master
+        for params, master in zip(self._owned_params, self.masters, strict=True):
+            if master.dtype != params.dtype:
+                params.copy_(master)
         urgent = [self._bucket_of[id(param)] for param in first if id(param) in self._bucket_of]
         for bucket in dict.fromkeys([*urgent, *reversed(self.buckets)]):
             if bucket.sharded:

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from megatron_lite import kernels
 from megatron_lite.comm import Group
-from megatron_lite.comm.autograd import finish, start_gather
+from megatron_lite.comm.autograd import finish, gathered
+from megatron_lite.kernels.weight_gradient import sink_of
 from megatron_lite.tensor_parallel.embedding import check_ids
 from megatron_lite.tensor_parallel.matmul import start_input_reduction
 from megatron_lite.tensor_parallel.regions import tensor_group
-from megatron_lite.tensor_parallel.weight_gradient import sink_of
 
 IGNORE_INDEX = -100
 
@@ -46,7 +46,7 @@ class _Vocabulary:
         if self.group.size() == 1:
             logsumexp, picked, total = local
         else:
-            by_rank = finish(*start_gather(local.unsqueeze(0), self.group))
+            by_rank = gathered(local.unsqueeze(0), self.group)
             logsumexp, (picked, total) = by_rank[:, 0].logsumexp(0), by_rank[:, 1:].sum(0)
         if self.smoothing:
             picked = (1 - self.smoothing) * picked + self.smoothing / self.size * total
@@ -109,7 +109,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         sequence_parallel: bool,
     ) -> tuple[Tensor, Tensor]:
         group = vocabulary.group
-        whole = finish(*start_gather(hidden, group)) if sequence_parallel else hidden.contiguous()
+        whole = gathered(hidden, group) if sequence_parallel else hidden.contiguous()
         tokens, ids = whole.view(-1, whole.shape[-1]), labels.reshape(-1)
         precise = torch.promote_types(hidden.dtype, torch.float32)
         losses = torch.empty(len(ids), dtype=precise, device=hidden.device)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from megatron_lite.comm import autograd
 from megatron_lite.config import TransformerConfig
+from megatron_lite.kernels.weight_gradient import sink_of, weight_gradient
 from megatron_lite.layout import Init, ParamSpec, Part
 from megatron_lite.tensor_parallel.module import InitMethod, Scope, ShardedModule, init_rule
-from megatron_lite.tensor_parallel.weight_gradient import sink_of, weight_gradient
 
 
 class _Lookup(torch.autograd.Function):

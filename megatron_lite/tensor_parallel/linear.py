@@ -11,7 +11,7 @@ from megatron_lite.comm import autograd
 from megatron_lite.config import TransformerConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import ParamSpec, Part
-from megatron_lite.tensor_parallel.matmul import Recompute, parallel_matmul, ring_scattered_matmul
+from megatron_lite.tensor_parallel.matmul import Recompute, parallel_matmul, summed_matmul
 from megatron_lite.tensor_parallel.module import InitMethod, Scope, ShardedModule, init_rule
 
 
@@ -32,8 +32,8 @@ class _ParallelLinear(ShardedModule):
         self.input_size, self.output_size, self.skip_bias_add = input_size, output_size, skip_bias_add
         self.tp_group = self.scope.context.group("tp")
         self.sequence_parallel = config.sequence_parallel and self.tp_group.size() > 1
-        self.ring = self.sequence_parallel and config.tp_comm_overlap
-        self.adapter: nn.Module | None = None
+        self.overlap = self.sequence_parallel and config.tp_comm_overlap
+        self.adapter: nn.Module | None = None  # Calling it gives a `LowRank`.
 
     def extra_repr(self) -> str:
         return f"in={self.input_size}, out={self.output_size}, tp={self.tp_group.size()}"
@@ -92,10 +92,16 @@ class ColumnParallelLinear(_ParallelLinear):
             raise ValueError(f"This layer needs a weight of shape {list(expected)}; pass it as `weight`.")
         bias = None if self.skip_bias_add else self.bias
         output = parallel_matmul(
-            input_, weight, bias, self.tp_group, self.sequence_parallel, recompute, self.ring, self.library
+            input_,
+            weight,
+            bias,
+            self.tp_group,
+            self.sequence_parallel,
+            recompute,
+            self.overlap,
+            self.library,
+            low_rank=None if self.adapter is None else self.adapter(),
         )
-        if self.adapter is not None:
-            output = output + self.adapter(input_, recompute)
         if self.gather_output if runtime_gather_output is None else runtime_gather_output:
             output = self._gather(output)
         return output, self.bias if self.skip_bias_add else None
@@ -145,14 +151,23 @@ class RowParallelLinear(_ParallelLinear):
     def forward(self, input_: Tensor, *, recompute: Recompute | None = None) -> tuple[Tensor, Tensor | None]:
         if not self.input_is_parallel:
             input_, recompute = autograd.scatter_to(input_, self.tp_group, dim=-1), None
-        if self.ring and self.adapter is None:
-            output = ring_scattered_matmul(input_, self.weight, self.tp_group, recompute, self.library)
+        if self.adapter is not None:
+            share = parallel_matmul(
+                input_, self.weight, recompute=recompute, library=self.library, low_rank=self.adapter()
+            )
+            reduce = autograd.reduce_scatter if self.sequence_parallel else autograd.reduce_from
+            output = reduce(share, self.tp_group)
+        elif self.tp_group.size() == 1:
+            output = parallel_matmul(input_, self.weight, recompute=recompute, library=self.library)
         else:
-            partial = parallel_matmul(input_, self.weight, recompute=recompute, library=self.library)
-            if self.adapter is not None:
-                partial = partial + self.adapter(input_, recompute)
-            output = (autograd.reduce_scatter if self.sequence_parallel else autograd.reduce_from)(
-                partial, self.tp_group
+            output = summed_matmul(
+                input_,
+                self.weight,
+                self.tp_group,
+                sequence_parallel=self.sequence_parallel,
+                recompute=recompute,
+                overlap=self.overlap,
+                library=self.library,
             )
         bias = self.use("bias")
         if bias is None or self.skip_bias_add:

@@ -1,81 +1,132 @@
-"""A GEMM and the collectives on its input, as one autograd function."""
+"""A linear layer's GEMMs and collectives, as one autograd function for each way to split it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from megatron_lite import kernels
 from megatron_lite.comm import FakeProcessGroup, Group, Work
-from megatron_lite.comm.autograd import finish, start_gather, start_reduce_scatter
+from megatron_lite.comm.autograd import finish, gathered, scattered_sum, start_gather, start_reduce_scatter
 from megatron_lite.kernels import OWN, Library
-from megatron_lite.tensor_parallel.ring import gather_and_multiply, multiply_and_scatter
+from megatron_lite.kernels.weight_gradient import bias_gradient, sink_of, weight_gradient
+from megatron_lite.tensor_parallel.low_rank import LowRank, add_wide_product, narrow_product
+from megatron_lite.tensor_parallel.overlap import (
+    BlockProduct,
+    gather_and_multiply,
+    in_piece_order,
+    multiply_and_scatter,
+)
 from megatron_lite.tensor_parallel.traced_matmul import traced_matmul
-from megatron_lite.tensor_parallel.weight_gradient import sink_of, weight_gradient
 
 Recompute = Callable[[], Tensor]
 
 _ALONE = FakeProcessGroup()
+_DONE = Work()
+
+
+class _Settings(NamedTuple):
+    group: Group
+    sequence_parallel: bool
+    recompute: Recompute | None
+    overlap: bool
+    library: Library
+    low_rank_scale: float = 0.0
 
 
 def start_input_reduction(grad: Tensor, group: Group, sequence_parallel: bool) -> tuple[Tensor, Work]:
     """Begin to sum the ranks' shares of a column-parallel layer's input gradient."""
+    if group.size() == 1:
+        return grad, _DONE
     if sequence_parallel:
         return start_reduce_scatter(grad, group)
     return grad, group.all_reduce(grad, async_op=True)
 
 
-class _Matmul(torch.autograd.Function):
+class _ColumnMatmul(torch.autograd.Function):
+    """`a` and `b` are LoRA's factors, or None."""
+
     @staticmethod
     def forward(
         ctx: Any,
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        group: Group,
-        sequence_parallel: bool,
-        recompute: Recompute | None,
-        ring: bool,
-        library: Library,
+        a: Tensor | None,
+        b: Tensor | None,
+        settings: _Settings,
     ) -> Tensor:
-        ctx.group, ctx.sequence_parallel, ctx.recompute = group, sequence_parallel, recompute
-        ctx.sink, ctx.library = sink_of(weight), library
-        ctx.save_for_backward(x if weight.requires_grad and recompute is None else None, weight)
-        if ring and sequence_parallel:
-            return gather_and_multiply(
-                x, lambda rows, out: library.linear(rows, weight, bias, out), len(weight), group
-            )[1]
-        return library.linear(finish(*start_gather(x, group)) if sequence_parallel else x, weight, bias)
+        group, sequence_parallel, recompute, overlap, library, scale = settings
+        if not sequence_parallel:
+            output = library.linear(x, weight, bias)
+        elif overlap:
+            _, output = gather_and_multiply(x, BlockProduct(weight, bias, library, group, backward=False), group)
+        else:
+            output = library.linear(gathered(x, group), weight, bias)
+
+        narrow = None
+        if a is not None and b is not None:
+            narrow = narrow_product(x, a.t(), scale)
+            if sequence_parallel:
+                narrow = gathered(narrow, group)
+            add_wide_product(output, narrow, b.t())
+
+        ctx.settings = settings
+        ctx.sinks = sink_of(weight), sink_of(bias), sink_of(a), sink_of(b)
+        keeps_input = recompute is None and (weight.requires_grad or a is not None)
+        ctx.save_for_backward(x if keeps_input else None, weight, a, b, narrow)
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        needs_input, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        group, recompute, sink = ctx.group, ctx.recompute, ctx.sink
-        gather_group = group if ctx.sequence_parallel else _ALONE
+        kept_input, weight, a, b, narrow = ctx.saved_tensors
+        needs_input, needs_weight, needs_bias, needs_a, needs_b, _ = ctx.needs_input_grad
+        group, sequence_parallel, recompute, _, library, scale = ctx.settings
+        weight_sink, bias_sink, a_sink, b_sink = ctx.sinks
         grad = grad.contiguous()
+        grad_input = grad_weight = grad_bias = grad_a = grad_b = None
 
-        def start_input() -> tuple[Tensor, Work]:
-            return start_gather(x if recompute is None else recompute().detach(), gather_group)
+        def own_input() -> Tensor:
+            return kept_input if recompute is None else recompute().detach()
+
+        def start_whole_input() -> tuple[Tensor, Work]:
+            return start_gather(own_input(), group) if sequence_parallel else (own_input(), _DONE)
 
         # The gather runs behind the input gradient's GEMM, and the reduction behind the weight's.
         # A deferred weight pass gathers for itself, so that only the shard is kept until then.
-        gathering = start_input() if needs_weight and not (sink and sink.deferring) else None
-        grad_input, reducing = None, Work()
+        gathering = None
+        if needs_weight and not (weight_sink and weight_sink.deferring):
+            gathering = start_whole_input()
+        if a is not None:
+            grad_narrow, narrowing = start_input_reduction(narrow_product(grad, b, scale), group, sequence_parallel)
+        reducing = _DONE
         if needs_input:
-            partial = ctx.library.linear_input_grad(grad, weight)
-            grad_input, reducing = start_input_reduction(partial, group, ctx.sequence_parallel)
+            share = library.linear_input_grad(grad, weight)
+            grad_input, reducing = start_input_reduction(share, group, sequence_parallel)
 
-        def accumulate(target: Tensor) -> None:
-            ctx.library.accumulate_weight_grad(target, grad, finish(*(gathering or start_input())))
+        def accumulate_weight(target: Tensor) -> None:
+            library.accumulate_weight_grad(target, grad, finish(*(gathering or start_whole_input())))
 
-        grad_weight = weight_gradient(weight, sink, accumulate) if needs_weight else None
-        grad_bias = grad.view(-1, grad.shape[-1]).sum(0) if needs_bias else None
+        if needs_weight:
+            grad_weight = weight_gradient(weight, weight_sink, accumulate_weight)
+        if needs_bias:
+            grad_bias = bias_gradient(grad, bias_sink)
+        if needs_b:
+            grad_b = weight_gradient(b, b_sink, lambda target: kernels.accumulate_weight_grad(target, grad, narrow))
+        if a is not None:
+            narrowing.wait()
+        if needs_a:
+            grad_a = weight_gradient(
+                a, a_sink, lambda target: kernels.accumulate_weight_grad(target, grad_narrow, own_input())
+            )
         reducing.wait()
-        return grad_input, grad_weight, grad_bias, None, None, None, None, None
+        if a is not None and grad_input is not None:
+            add_wide_product(grad_input, grad_narrow, a)
+        return grad_input, grad_weight, grad_bias, grad_a, grad_b, None
 
 
 def parallel_matmul(
@@ -85,45 +136,76 @@ def parallel_matmul(
     group: Group = _ALONE,
     sequence_parallel: bool = False,
     recompute: Recompute | None = None,
-    ring: bool = False,
+    overlap: bool = False,
     library: Library = OWN,
+    *,
+    low_rank: LowRank | None = None,
 ) -> Tensor:
     """`x @ weight.T + bias`, where every rank of `group` holds some rows of the weight.
 
-    With `sequence_parallel`, x is `[s/tp, b, in]`: it is gathered here, again in backward, and only the
-    shard is saved. With `recompute`, x is not saved at all, and backward calls that to get it.
-    With `ring`, forward's gather runs behind its GEMM.
+    Args:
+        sequence_parallel: x is `[s/tp, b, in]`. It is gathered here, and again in backward: only the shard is saved.
+        recompute: If given, x is not saved at all, and backward calls this to get it.
+        overlap: Forward's gather runs in pieces, behind its GEMM.
+        low_rank: An adapter, whose term is added.
     """
+    a, b, scale = low_rank or (None, None, 0.0)
     if is_dynamo_compiling() and group.size() == 1:
-        return traced_matmul(x, weight, bias)
-    return _Matmul.apply(x, weight, bias, group, sequence_parallel, recompute, ring, library)
+        output = traced_matmul(x, weight, bias)
+        if a is None or b is None:
+            return output
+        return output + traced_matmul(traced_matmul(x, a, None) * scale, b, None)
+    settings = _Settings(group, sequence_parallel, recompute, overlap, library, scale)
+    return _ColumnMatmul.apply(x, weight, bias, a, b, settings)
 
 
-class _RingScatteredMatmul(torch.autograd.Function):
+class _RowMatmul(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, group: Group, recompute: Recompute | None, library: Library
-    ) -> Tensor:
-        ctx.group, ctx.recompute, ctx.sink, ctx.library = group, recompute, sink_of(weight), library
+    def forward(ctx: Any, x: Tensor, weight: Tensor, settings: _Settings) -> Tensor:
+        group, sequence_parallel, recompute, overlap, library, _ = settings
+        ctx.settings, ctx.sink = settings, sink_of(weight)
         ctx.save_for_backward(x if weight.requires_grad and recompute is None else None, weight)
-        return multiply_and_scatter(x, lambda rows: library.linear(rows, weight), group)
+        if overlap:
+            return multiply_and_scatter(x, BlockProduct(weight, None, library, group, backward=False), group)
+        share = library.linear(x, weight)
+        if sequence_parallel:
+            return scattered_sum(share, group)
+        group.all_reduce(share)
+        return share
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), recompute = ctx.saved_tensors, ctx.recompute
-        whole, grad_input = gather_and_multiply(
-            grad, lambda rows, out: ctx.library.linear_input_grad(rows, weight, out), weight.shape[1], ctx.group
-        )
+        kept_input, weight = ctx.saved_tensors
+        needs_input, needs_weight, _ = ctx.needs_input_grad
+        group, sequence_parallel, recompute, overlap, library, _ = ctx.settings
+        if overlap:
+            product = BlockProduct(weight, None, library, group, backward=True)
+            whole, grad_input = gather_and_multiply(grad, product, group)
+        else:
+            whole = gathered(grad, group) if sequence_parallel else grad.contiguous()
+            grad_input = library.linear_input_grad(whole, weight) if needs_input else None
 
         def accumulate(target: Tensor) -> None:
-            ctx.library.accumulate_weight_grad(target, whole, x if recompute is None else recompute())
+            x = kept_input if recompute is None else recompute()
+            # The gradient was gathered in pieces. Of the two, x is the narrower one to reorder.
+            library.accumulate_weight_grad(target, whole, in_piece_order(x, group) if overlap else x)
 
-        grad_weight = weight_gradient(weight, ctx.sink, accumulate) if ctx.needs_input_grad[1] else None
-        return grad_input, grad_weight, None, None, None
+        return grad_input, weight_gradient(weight, ctx.sink, accumulate) if needs_weight else None, None
 
 
-def ring_scattered_matmul(
-    x: Tensor, weight: Tensor, group: Group, recompute: Recompute | None, library: Library
+def summed_matmul(
+    x: Tensor,
+    weight: Tensor,
+    group: Group,
+    *,
+    sequence_parallel: bool,
+    recompute: Recompute | None,
+    overlap: bool,
+    library: Library,
 ) -> Tensor:
-    """`[s, b, in/tp] -> [s/tp, b, out]`: the reduce-scatter, and backward's gather, run behind the GEMMs."""
-    return _RingScatteredMatmul.apply(x, weight, group, recompute, library)
+    """`x @ weight.T`, summed over `group`, whose ranks each hold some columns of the weight.
+
+    With `sequence_parallel` the result is `[s/tp, b, out]`. With `overlap` too, the reduce-scatter and backward's
+    gather run in pieces, behind the GEMMs. `recompute` is as in `parallel_matmul`.
+    """
+    return _RowMatmul.apply(x, weight, _Settings(group, sequence_parallel, recompute, overlap, library))

@@ -13,9 +13,9 @@ from megatron_lite import kernels, parallel_state, readback, rng
 from megatron_lite.comm import ParallelContext, autograd
 from megatron_lite.config import TransformerConfig
 from megatron_lite.errors import ConfigError
+from megatron_lite.kernels.weight_gradient import sink_of
 from megatron_lite.layout import Init, ParamSpec, Part, Piece, local_shape, place
 from megatron_lite.tensor_parallel.initialize import initialize_piece
-from megatron_lite.tensor_parallel.weight_gradient import sink_of
 
 InitMethod = Callable[[Tensor], Any] | Init | None
 

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from megatron_lite import kernels
-from megatron_lite.tensor_parallel.weight_gradient import GradientSink, sink_of
+from megatron_lite.kernels.weight_gradient import GradientSink, sink_of
 
 # An operator takes only tensors, so its backward finds a weight's sink by the weight's address.
 _SINKS: WeakValueDictionary[int, GradientSink] = WeakValueDictionary()
 
 
-def announce_sinks(module: nn.Module) -> None:
-    """Call this before a graph that holds `module`'s linears runs."""
-    for weight in module.parameters():
+def announce_sinks(weights: Iterable[Tensor]) -> None:
+    """Call this before a graph that holds these weights' linears runs."""
+    for weight in weights:
         if sink := sink_of(weight):
             _SINKS[weight.data_ptr()] = sink
 
@@ -26,16 +27,27 @@ def announce_sinks(module: nn.Module) -> None:
 def traced_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # The compiler would drop a backward whose result nothing needs, and the weight's gradient with it.
     if hasattr(weight, "grad_sink") and x.requires_grad:
-        return _linear(x, weight, bias)
+        return _TracedLinear.apply(x, weight, bias)
     return F.linear(x, weight, bias)
 
 
-@torch.library.custom_op("megatron_lite::linear", mutates_args=())
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return kernels.linear(x, weight, bias)
+class _TracedLinear(torch.autograd.Function):
+    """The compiler traces through this, so at run time only the operators inside it are left."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.has_bias = bias is not None
+        if x.is_cuda:
+            return F.linear(x, weight, bias)
+        return torch.ops.megatron_lite.linear.default(x, weight, bias)  # On a CPU, ours chooses the faster library.
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_bias = grad.flatten(0, -2).sum(0) if ctx.has_bias else None
+        return torch.ops.megatron_lite.linear_backward.default(grad, *ctx.saved_tensors), None, grad_bias
 
 
-@torch.library.custom_op("megatron_lite::linear_backward", mutates_args=())
 def _linear_backward(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     sink, grad = _SINKS[weight.data_ptr()], grad.contiguous()
     if sink.deferring:  # The graph reuses their memory.
@@ -44,15 +56,11 @@ def _linear_backward(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     return kernels.linear_input_grad(grad, weight)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    grad_bias = grad.flatten(0, -2).sum(0) if ctx.needs_input_grad[2] else None
-    return _linear_backward(grad, *ctx.saved_tensors), None, grad_bias
-
-
-_linear.register_autograd(_backward, setup_context=_save)
-_linear.register_fake(lambda x, weight, bias: x.new_empty(*x.shape[:-1], len(weight)))
-_linear_backward.register_fake(lambda grad, x, weight: x.new_empty(x.shape))
+# `torch.library.custom_op` wraps each call in checks and an autograd layer, which take longer than a GEMM's launch.
+_OPERATORS = torch.library.Library("megatron_lite", "FRAGMENT")
+_OPERATORS.define("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
+_OPERATORS.define("linear_backward(Tensor grad, Tensor x, Tensor weight) -> Tensor")
+_OPERATORS.impl("linear", kernels.linear, "CPU")
+_OPERATORS.impl("linear_backward", _linear_backward, "CompositeExplicitAutograd")
+torch.library.register_fake("megatron_lite::linear", lambda x, weight, bias: x.new_empty(*x.shape[:-1], len(weight)))
+torch.library.register_fake("megatron_lite::linear_backward", lambda grad, x, weight: x.new_empty(x.shape))

@@ -1,39 +1,5 @@
-"""Where a weight's gradient goes: straight into the engine's buffer, or else back to autograd."""
+"""The former home of `kernels.weight_gradient`."""
 
-from __future__ import annotations
+from megatron_lite.kernels.weight_gradient import Accumulate, GradientSink, sink_of, weight_gradient
 
-from collections.abc import Callable
-from typing import Protocol
-
-import torch
-from torch import Tensor
-
-Accumulate = Callable[[Tensor], object]
-
-
-class GradientSink(Protocol):
-    """The engine attaches one to each trainable parameter, as its attribute `grad_sink`."""
-
-    target: Tensor
-
-    @property
-    def deferring(self) -> bool:
-        """Whether this backward pass computes input gradients only, and leaves the rest for later."""
-
-    def submit(self, accumulate: Accumulate) -> None:
-        """Call `accumulate(target)`, now or in the deferred weight pass."""
-
-
-def sink_of(weight: Tensor) -> GradientSink | None:
-    """Read this in forward: the weight that backward unpacks may be a copy without attributes."""
-    return getattr(weight, "grad_sink", None)
-
-
-def weight_gradient(weight: Tensor, sink: GradientSink | None, accumulate: Accumulate) -> Tensor | None:
-    """Let `accumulate` add the gradient to a tensor in place, and give what backward should return."""
-    if sink is not None:
-        sink.submit(accumulate)
-        return None
-    grad = torch.zeros_like(weight, dtype=torch.promote_types(weight.dtype, torch.float32))
-    accumulate(grad)
-    return grad.to(weight.dtype)
+__all__ = ["Accumulate", "GradientSink", "sink_of", "weight_gradient"]

@@ -74,7 +74,7 @@ class ParallelTransformerLayer(FramedModule):
         masks = [frame.dropout(probability, name(site), self.sequence_parallel) for site in _DROPOUT_SITES]
         inputs = self.self_attention.inputs(frame)
         if self.is_one_graph and self.self_attention.is_traceable(frame):
-            announce_sinks(self)
+            announce_sinks(self.parameters())
             inputs = inputs._replace(frame=None)
         return maybe_compile(
             inputs.frame is None, ParallelTransformerLayer._compute, self, hidden_states, inputs, masks

@@ -13,7 +13,7 @@ from megatron_lite.transformer.moe import dispatch
 from tests import jobs
 from tests.jobs import GPT, LLAMA, MOE, NO_DROPOUT, ZERO, layout
 
-GEMMS = ("mm", "addmm", "addmm_")
+GEMMS = ("mm", "addmm", "addmm_", "bmm")
 
 
 class Recorder(TorchDispatchMode):
@@ -124,10 +124,13 @@ def test_a_column_layers_backward_hides_its_gather_and_its_reduction():
         assert gemms_behind(events, f"tp compute {collective}").count(1) == 3 * 2
 
 
-def test_the_ring_hides_the_layers_other_tp_traffic_too():
+def test_the_overlap_hides_the_layers_other_tp_traffic_too():
     events = record(LLAMA, layout(tp=4, sp=True), "--num-query-groups 4 --micro-batch-size 4 --tp-comm-overlap").events
-    # In each layer: two gathers and two reductions forward, and two gathers backward; three messages each.
-    assert gemms_behind(events, "tp compute exchange") == [1] * (3 * 6 * 3)
+    gathers, reductions = (gemms_behind(events, f"tp compute {op}") for op in ("all_gather", "reduce_scatter"))
+    # Only the first piece of a gather, and the last of a reduction, has no GEMM beside it. A layer has two gathers
+    # and two reductions forward, and two gathers backward.
+    assert "".join(map(str, gathers)).count("0123") == 3 * 4
+    assert "".join(map(str, reductions)).count("3210") == 3 * 2
 
 
 def test_shared_experts_hide_the_token_exchange_forward_and_backward():

@@ -40,8 +40,14 @@ def norm_backward(
     mean: Tensor | None,
     rstd: Tensor,
     zero_centered: bool,
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The gradients of the total (with `grad_total` added), the weight and the bias."""
+    *,
+    targets: tuple[Tensor, ...] | None = None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The gradients of the total (with `grad_total` added), the weight and the bias.
+
+    Given `targets`, the last two are added to those instead, unrounded. If there are none, they are not computed.
+    """
+    trains = targets is None or len(targets) > 0
     dtype, width = rstd.dtype, total.shape[-1]
     grad, scale = grad.to(dtype).contiguous(), _scale(weight, zero_centered, dtype)
     grad_x, grad_weight, grad_bias = torch.ops.aten.native_layer_norm_backward(
@@ -52,7 +58,7 @@ def norm_backward(
         rstd.contiguous(),
         scale,
         None if bias is None else bias.to(dtype),
-        [True, True, bias is not None],
+        [True, trains, trains and bias is not None],
     )
     if mean is None:
         # ATen fuses no RMSNorm on a CPU. LayerNorm's backward at a mean of zero differs from it only by
@@ -60,4 +66,8 @@ def norm_backward(
         grad_x += (grad @ scale).unsqueeze(-1).mul_(rstd).div_(width)
     if grad_total is not None:
         grad_x += grad_total
-    return (grad_x.to(total.dtype), grad_weight.to(weight.dtype), None if bias is None else grad_bias.to(bias.dtype))
+    if targets is None:
+        return grad_x.to(total.dtype), grad_weight.to(weight.dtype), None if bias is None else grad_bias.to(bias.dtype)
+    for target, gradient in zip(targets, (grad_weight, grad_bias), strict=False):
+        target += gradient
+    return grad_x.to(total.dtype), None, None

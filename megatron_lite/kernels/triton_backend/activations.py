@@ -1,5 +1,7 @@
 """Activation functions in Triton."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -79,15 +81,17 @@ def _activation_backward_kernel(
 
 
 def activation_forward(x: Tensor, kind: str, gated: bool) -> Tensor:
-    rows, width = x.shape[:-1].numel(), x.shape[-1] // (2 if gated else 1)
-    out = x.new_empty(*x.shape[:-1], width)
+    *leading, inputs = x.shape
+    rows, width = math.prod(leading), inputs // 2 if gated else inputs
+    out = x.new_empty((*leading, width))
     grid, blocks = tiling(rows, width)
     launch(_activation_forward_kernel, grid, x.contiguous(), out, rows, width, kind, gated, **blocks, num_warps=8)
     return out
 
 
 def activation_backward(grad: Tensor, x: Tensor, kind: str, gated: bool) -> Tensor:
-    rows, width = grad.shape[:-1].numel(), grad.shape[-1]
+    *leading, width = grad.shape
+    rows = math.prod(leading)
     grad_x = x.new_empty(x.shape)
     grid, blocks = tiling(rows, width)
     tensors = grad.contiguous(), x.contiguous(), grad_x

@@ -1,5 +1,7 @@
 """Bias, dropout and residual sum in Triton, with the mask of `rng.Dropout.keep`, bit for bit."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -63,8 +65,9 @@ def _bias_dropout_add_kernel(
 def _apply(
     x: Tensor, bias: Tensor | None, residual: Tensor | None, dropout: Dropout | None, dtype: torch.dtype
 ) -> Tensor:
-    rows, width = x.shape[:-1].numel(), x.shape[-1]
-    out = x.new_empty(x.shape, dtype=dtype)
+    *leading, width = shape = x.shape
+    rows = math.prod(leading)
+    out = x.new_empty(shape, dtype=dtype)
     optional = bias, residual, None if dropout is None else dropout.rows
     draw = (0, 0, 1.0) if dropout is None else (dropout.key % 2**64, dropout.threshold, dropout.scale)
     grid, blocks = tiling(rows, width)

@@ -1,6 +1,8 @@
 """LayerNorm and RMSNorm in Triton."""
 
+import math
 from functools import cache
+from typing import NamedTuple
 
 import torch
 import triton
@@ -8,11 +10,13 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron_lite.kernels.triton_backend.launch import launch
-from megatron_lite.kernels.triton_backend.tiles import load
+from megatron_lite.kernels.triton_backend.tiles import count_tiles, load
 
 _TILE_ELEMENTS = 4096
 # Backward holds five values for each column. Rows wider than this would spill out of the registers.
 _WIDEST_BACKWARD = 8192
+# The partial sums are few, so narrow tiles spread them over more multiprocessors.
+_PARTIALS_TILE = (128, 32)
 
 
 @triton.jit
@@ -155,26 +159,61 @@ def _norm_backward_kernel(
         if grad_total is not None:
             result += load(grad_total + at, mask)
         tl.store(grad_x + at, result, mask=mask)
-    partials += tl.program_id(0).to(tl.int64) * width * (2 if HAS_BIAS else 1) + column
-    tl.store(partials, tl.sum(grad_weight, axis=0, keep_dims=True), mask=column < width)
-    if HAS_BIAS:
-        tl.store(partials + width, tl.sum(grad_bias, axis=0, keep_dims=True), mask=column < width)
+    if partials is not None:
+        mine = partials + tl.program_id(0).to(tl.int64) * width * (2 if HAS_BIAS else 1) + column
+        tl.store(mine, tl.sum(grad_weight, axis=0, keep_dims=True), mask=column < width)
+        if HAS_BIAS:
+            tl.store(mine + width, tl.sum(grad_bias, axis=0, keep_dims=True), mask=column < width)
 
 
-def _as_rows(x: Tensor) -> tuple[Tensor, tuple[int, int, int]]:
+@triton.jit(do_not_specialize=["programs"])
+def _sum_partials_kernel(
+    partials: tl.tensor,
+    targets: tl.tuple,
+    programs: int,
+    width: int,
+    ADDS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Sums `[programs, len(targets), width]` over its first dimension, in a fixed order, into the targets."""
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    for index in tl.static_range(len(targets)):
+        sums = tl.zeros([ROWS, COLUMNS], tl.float32)
+        for first_row in range(0, programs, ROWS):
+            row = first_row + tl.arange(0, ROWS).to(tl.int64)[:, None]
+            at = (row * len(targets) + index) * width + column[None, :]
+            sums += load(partials + at, (row < programs) & (column[None, :] < width))
+        total = tl.sum(sums, axis=0)
+        if ADDS:
+            total += load(targets[index] + column, column < width)
+        tl.store(targets[index] + column, total, mask=column < width)
+
+
+def _as_rows(x: Tensor, width: int) -> tuple[Tensor, tuple[int, int, int]]:
     """`x`, copied only if it must be, and where its rows lie: (rows in a run, run stride, row stride).
 
     Two strides reach the heads of Q or K inside the fused `[s, b, Q|K|V]`.
     """
-    if x.is_contiguous() or x.dim() == 1 or x.stride(-1) != 1:
-        return x.contiguous(), (1, x.shape[-1], 0)
+    if x.is_contiguous():
+        return x, (1, width, 0)
+    if x.dim() == 1 or x.stride(-1) != 1:
+        return x.contiguous(), (1, width, 0)
     runs = x.reshape(-1, *x.shape[-2:])
     return runs, (runs.shape[1], runs.stride(0), runs.stride(1))
 
 
-def _blocks(columns: int) -> dict[str, int]:
-    rows = max(_TILE_ELEMENTS // columns, 1)
-    return {"ROWS": rows, "COLUMNS": columns, "num_warps": 8 if columns <= _TILE_ELEMENTS else 16}
+class _Tile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+
+
+@cache
+def _tile(width: int) -> _Tile:
+    """For a program that holds whole rows of this width."""
+    columns = triton.next_power_of_2(width)
+    return _Tile(max(_TILE_ELEMENTS // columns, 1), columns, 8 if columns <= _TILE_ELEMENTS else 16)
 
 
 @cache
@@ -193,22 +232,23 @@ def norm_forward(
     if residual is not None and not (x.dtype == weight.dtype and _is_plain(x) and _is_plain(residual)):
         # Fusing this sum would take another binary than the one that recomputes the norm from the total.
         x, residual = (x + residual).to(residual.dtype), None
-    rows, width = x.shape[:-1].numel(), x.shape[-1]
-    total = x if residual is None else residual.new_empty(x.shape)
-    normed = weight.new_empty(x.shape)
-    rstd = x.new_empty(*x.shape[:-1], 1, dtype=torch.float32)
+    *leading, width = shape = x.shape
+    rows = math.prod(leading)
+    total = x if residual is None else torch.empty_like(residual)
+    normed = weight.new_empty(shape)
+    rstd = x.new_empty((*leading, 1), dtype=torch.float32)
     mean = None if rms else torch.empty_like(rstd)
-    stream, layout = _as_rows(x if residual is None else residual)
+    stream, layout = _as_rows(x if residual is None else residual, width)
     # Without a sum the kernel touches neither of these, so any tensors of the same types will do.
     addend, sums = (normed, stream) if residual is None else (x, total)
-    blocks = _blocks(triton.next_power_of_2(width))
+    tile = _tile(width)
     launch(
         _norm_forward_kernel,
-        (triton.cdiv(rows, blocks["ROWS"]),),
+        (count_tiles(rows, tile.rows),),
         *(stream, layout, addend, weight.contiguous(), None if bias is None else bias.contiguous()),
         *(sums, normed, mean, rstd),
-        *(rows, width, int(residual is not None), float(eps), zero_centered),
-        **blocks,
+        *(rows, width, int(residual is not None), float(eps), zero_centered, tile.rows, tile.columns),
+        num_warps=tile.warps,
     )
     return normed, total, mean, rstd
 
@@ -222,26 +262,40 @@ def norm_backward(
     mean: Tensor | None,
     rstd: Tensor,
     zero_centered: bool,
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    rows, width = total.shape[:-1].numel(), total.shape[-1]
-    grad, saved = grad.contiguous(), (*_as_rows(total), weight.contiguous(), mean, rstd)
-    columns, projections = triton.next_power_of_2(width), None
-    if columns > _WIDEST_BACKWARD:
-        columns, projections = _TILE_ELEMENTS, rstd.new_empty(rows, 2)
-        launch(_norm_projections_kernel, (rows,), grad, *saved, projections, width, zero_centered, columns, num_warps=8)
-    blocks, across = _blocks(columns), triton.cdiv(width, columns)
+    *,
+    targets: tuple[Tensor, ...] | None = None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    shape = total.shape
+    rows, width = rstd.numel(), shape[-1]
+    grad, saved = grad.contiguous(), (*_as_rows(total, width), weight.contiguous(), mean, rstd)
+    tile, projections = _tile(width), None
+    if tile.columns > _WIDEST_BACKWARD:
+        tile, projections = _tile(_TILE_ELEMENTS), rstd.new_empty(rows, 2)
+        inputs = (grad, *saved, projections, width, zero_centered, tile.columns)
+        launch(_norm_projections_kernel, (rows,), *inputs, num_warps=tile.warps)
+
+    grad_weight = grad_bias = None
+    adds = targets is not None
+    if targets is None:
+        grad_weight = weight.new_empty(width)
+        grad_bias = None if bias is None else bias.new_empty(width)
+        targets = (grad_weight,) if grad_bias is None else (grad_weight, grad_bias)
+
+    across = count_tiles(width, tile.columns)
     # At up to 128 registers a thread, 16 warps fill a multiprocessor. More would only add partial sums.
-    resident = _multiprocessors(grad.device) * 16 // blocks["num_warps"]
-    programs = min(triton.cdiv(rows, blocks["ROWS"]), max(resident // across, 1))
-    grad_x = total.new_empty(total.shape)
-    partials = rstd.new_empty(programs, 1 if bias is None else 2, width)
+    resident = _multiprocessors(grad.device) * 16 // tile.warps
+    programs = min(count_tiles(rows, tile.rows), max(resident // across, 1))
+    grad_x = total.new_empty(shape)
+    partials = rstd.new_empty((programs, len(targets), width)) if targets else None
     launch(
         _norm_backward_kernel,
         (programs, across),
         *(grad, None if grad_total is None else grad_total.contiguous(), *saved, projections),
         *(grad_x, partials),
-        *(rows, width, bias is not None, zero_centered),
-        **blocks,
+        *(rows, width, bias is not None, zero_centered, tile.rows, tile.columns),
+        num_warps=tile.warps,
     )
-    sums = partials.sum(0)
-    return grad_x, sums[0].to(weight.dtype), None if bias is None else sums[1].to(bias.dtype)
+    if targets:
+        grid = (count_tiles(width, _PARTIALS_TILE[1]),)
+        launch(_sum_partials_kernel, grid, partials, targets, programs, width, adds, *_PARTIALS_TILE, num_warps=8)
+    return grad_x, grad_weight, grad_bias

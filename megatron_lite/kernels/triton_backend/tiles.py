@@ -1,5 +1,7 @@
 """Cuts a matrix into tiles, one for each program of an elementwise kernel."""
 
+from functools import lru_cache
+
 import triton
 import triton.language as tl
 
@@ -8,12 +10,18 @@ _TILE_ELEMENTS = 4096
 _TILE_COLUMNS = 1024
 
 
+def count_tiles(length: int, size: int) -> int:
+    """`triton.cdiv`, which is slow on the host because it serves the compiler too."""
+    return -(-length // size)
+
+
+@lru_cache(maxsize=256)
 def tiling(rows: int, width: int) -> tuple[tuple[int], dict[str, int]]:
     """The grid, and the kernel's ROWS and COLUMNS."""
     columns = min(triton.next_power_of_2(max(width, 1)), _TILE_COLUMNS)
     tile_rows = _TILE_ELEMENTS // columns
     # One axis, because CUDA caps the others at 65,535.
-    grid = (triton.cdiv(rows, tile_rows) * triton.cdiv(width, columns),)
+    grid = (count_tiles(rows, tile_rows) * count_tiles(width, columns),)
     return grid, {"ROWS": tile_rows, "COLUMNS": columns}
 
 

@@ -1,0 +1,53 @@
+"""Where a weight's gradient goes: straight into the engine's buffer, or else back to autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from megatron_lite.kernels.precision import compute_dtype
+
+Accumulate = Callable[[Tensor], object]
+
+
+class GradientSink(Protocol):
+    """The engine attaches one to each trainable parameter, as its attribute `grad_sink`."""
+
+    target: Tensor
+
+    @property
+    def deferring(self) -> bool:
+        """Whether this backward pass computes input gradients only, and leaves the rest for later."""
+
+    def submit(self, accumulate: Accumulate) -> None:
+        """Call `accumulate(target)`, now or in the deferred weight pass."""
+
+
+def sink_of(weight: Tensor | None) -> GradientSink | None:
+    """Read this in forward: the weight that backward unpacks may be a copy without attributes."""
+    return getattr(weight, "grad_sink", None)
+
+
+def weight_gradient(weight: Tensor, sink: GradientSink | None, accumulate: Accumulate) -> Tensor | None:
+    """Let `accumulate` add the gradient to a tensor in place, and give what backward should return."""
+    if sink is not None:
+        sink.submit(accumulate)
+        return None
+    grad = torch.zeros_like(weight, dtype=compute_dtype(weight.dtype))
+    accumulate(grad)
+    return grad.to(weight.dtype)
+
+
+def bias_gradient(grad: Tensor, sink: GradientSink | None) -> Tensor | None:
+    """Sum `grad` over the tokens, and give what backward should return.
+
+    A sink gets the sum at once and unrounded: in 16 bits, it would overflow sooner in a larger micro-batch.
+    """
+    rows = grad.reshape(-1, grad.shape[-1])
+    if sink is None:
+        return rows.sum(0)
+    sink.target.add_(rows.sum(0, dtype=sink.target.dtype))
+    return None

@@ -147,7 +147,7 @@ class TransformerConfig:
     fp32_residual_connection: bool = option(False, "Keep the residual stream in fp32.")
     attention_backend: str = option(
         "auto",
-        "unfused and local compute the scores explicitly; the others use torch's fused kernels.",
+        "On GPUs, flash asks for FlashAttention and fused for cuDNN. unfused and local store the scores.",
         choices=("auto", "flash", "fused", "unfused", "local"),
     )
     transformer_impl: str = option(
@@ -164,7 +164,9 @@ class TransformerConfig:
     )
     use_apex: bool = option(False, "Use apex's fused Adam, norms and weight-gradient accumulation.")
     compile: bool = option(False, "Run each layer's stretches between collectives through torch.compile.")
-    deterministic_mode: bool = option(False, "Make GPU runs repeatable and layout-free: unfused attention.")
+    deterministic_mode: bool = option(
+        False, "Make GPU runs repeatable and layout-free. With attention dropout, it stores the scores."
+    )
 
     # Layout
     tensor_model_parallel_size: int = _layout(1, "Ranks that split each layer (TP).", minimum=1)
@@ -240,7 +242,10 @@ class TransformerConfig:
 
     @property
     def fused_attention(self) -> bool:
-        return not self.deterministic_mode and self.attention_backend not in ("unfused", "local")
+        """Whether attention may use kernels that store no scores. On a GPU their dropout depends on the layout."""
+        if self.deterministic_mode and self.attention_dropout > 0:
+            return False
+        return self.attention_backend in ("auto", "flash", "fused")
 
     @property
     def uses_transformer_engine(self) -> bool:

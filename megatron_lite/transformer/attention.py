@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +13,11 @@ from megatron_lite.comm import autograd
 from megatron_lite.config import TransformerConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.kernels import Rotary, traceable
-from megatron_lite.kernels.attention import Pattern, dropout_is_hashed
+from megatron_lite.kernels.attention import Pattern, attention, dropout_is_hashed
+from megatron_lite.kernels.attention.cuda import has_cuda_flash
+from megatron_lite.kernels.attention.heads import SplitHeadsFirst
+from megatron_lite.kernels.attention.products import sequence_first
+from megatron_lite.kernels.attention.whole import sdpa
 from megatron_lite.tensor_parallel import ColumnParallelLinear, Scope, ShardedModule
 from megatron_lite.tensor_parallel.matmul import Recompute
 from megatron_lite.transformer.compiling import compiles, maybe_compile
@@ -65,9 +68,18 @@ class SelfAttention(ShardedModule):
         if self.window is not None and not self.causal:
             raise ConfigError("window_size needs causal attention. Pass self_attn_mask_type='causal'.")
         self.rotary = RotaryTable.of(config) if config.rotary_channels else None
+        # Layers share the table's angles. A string keeps its hash, while the table would hash every frequency.
+        self._rotary_key = repr(self.rotary)
         self.expand = KeyValueGather(context.group("cp")) if context.layout.cp > 1 else None
         self.recompute_core = config.recomputes("core_attn")
         self.compiles = compiles(config, context)
+        self._scale = self.head_size**-0.5
+        self._kernel_choice = _kernel_choice(config)
+        self._may_take_shortcut = (
+            self.fused
+            and type(self).core_attention is SelfAttention.core_attention
+            and not (self._kernel_choice or self.recompute_core or self.compiles or config.qk_layernorm)
+        )
 
         shared = config.num_query_groups * size
         parts = {"query": self.all_heads * size, "key": shared, "value": shared}
@@ -86,15 +98,19 @@ class SelfAttention(ShardedModule):
         self.linear_proj = output_projection(config, parts["query"], scope.child("linear_proj"))
 
     def inputs(self, frame: Frame) -> AttentionInputs:
-        table, dtype = self.rotary, self.linear_proj.weight.dtype
-        rotary = frame.once(table, lambda: table.at(frame.positions, dtype)) if table else None
+        table = self.rotary
+        rotary = None
+        if table is not None:
+            rotary = frame.once(self._rotary_key, lambda: table.at(frame.positions, self.linear_proj.weight.dtype))
         return AttentionInputs(rotary, self._dropout(frame) if self.training and self.dropout else None, frame)
 
     def is_traceable(self, frame: Frame) -> bool:
         """Whether `traceable.attention` computes what this frame asks for."""
-        draws = self.training and self.dropout and not dropout_is_hashed(frame.device, self.fused)
-        usual = frame.cache is None and frame.mask is None and not draws and (self.fused or frame.device.type != "cuda")
-        return usual and frame.documents is None and self._pattern(frame).is_plain
+        if frame.device.type == "cuda":
+            drops = self.training and self.dropout > 0
+            if drops or not self.fused or self._kernel_choice:
+                return False
+        return frame.documents is None and self._is_plain(frame)
 
     def forward(
         self, x: Tensor, inputs: AttentionInputs, recompute: Recompute | None = None
@@ -102,9 +118,16 @@ class SelfAttention(ShardedModule):
         qkv, _ = self.linear_qkv(x, recompute=recompute)
         if self.kv_sharers > 1:
             qkv = self._complete_kv_head(qkv)
-        heads = maybe_compile(self.compiles, SelfAttention._split_heads, self, qkv, inputs.rotary)
-        core = partial(self.core_attention, frame=inputs.frame, dropout=inputs.dropout)
-        return self.linear_proj(maybe_recompute(self.recompute_core, core, *heads))
+        rotary, dropout, frame = inputs
+        if self._may_take_shortcut and dropout is None and self._is_usual(frame):
+            # Host time counts here: this is what `core_attention` would run, with fewer steps on the way.
+            q, k, v = SplitHeadsFirst.apply(qkv, self.heads, self.kv_heads, rotary)
+            if q.is_cpu or has_cuda_flash(q):
+                return self.linear_proj(sdpa(q, k, v, self._scale, causal=self.causal))
+            q, k, v = map(sequence_first, (q, k, v))
+        else:
+            q, k, v = maybe_compile(self.compiles, SelfAttention._split_heads, self, qkv, rotary)
+        return self.linear_proj(maybe_recompute(self.recompute_core, self.core_attention, q, k, v, frame, dropout))
 
     def _split_heads(self, qkv: Tensor, rotary: Rotary | None) -> tuple[Tensor, Tensor, Tensor]:
         if self.q_layernorm is None or self.k_layernorm is None:
@@ -125,13 +148,23 @@ class SelfAttention(ShardedModule):
     def core_attention(
         self, q: Tensor, k: Tensor, v: Tensor, frame: Frame | None, dropout: rng.Dropout | None
     ) -> Tensor:
-        scale = self.head_size**-0.5
         if frame is None:
-            return traceable.attention(q, k, v, self.causal, scale, dropout)
+            return traceable.attention(q, k, v, self.causal, self._scale, dropout)
         if frame.cache is not None:
-            return frame.cache.attend(self.scope.name, q, k, v, scale)
+            return frame.cache.attend(self.scope.name, q, k, v, self._scale)
+        # Another library's kernels make no promise to repeat.
+        attend = attention if "deterministic" in self._kernel_choice else self.library.attention
         options = {"mask": frame.mask, "dropout": dropout, "fused": self.fused, "expand": self.expand}
-        return self.library.attention(q, k, v, self._pattern(frame), scale=scale, **options)
+        return attend(q, k, v, self._pattern(frame), scale=self._scale, **options, **self._kernel_choice)
+
+    def _is_plain(self, frame: Frame) -> bool:
+        """Whether this rank's queries see whole sequences, with nothing hidden but by `causal`."""
+        if frame.cache is not None or frame.mask is not None or self.expand is not None:
+            return False
+        return (self.window is None and frame.documents is None) or self._pattern(frame).is_plain
+
+    def _is_usual(self, frame: Frame | None) -> bool:
+        return frame is not None and self.library.attention is attention and self._is_plain(frame)
 
     def _pattern(self, frame: Frame) -> Pattern:
         def make() -> Pattern:
@@ -152,3 +185,13 @@ class SelfAttention(ShardedModule):
             return frame.rows.t().unsqueeze(1) * self.all_heads + heads.unsqueeze(1)
 
         return rng.Dropout(self.dropout, key, frame.once("attention rows", rows))
+
+
+def _kernel_choice(config: TransformerConfig) -> dict[str, Any]:
+    """The arguments of `attention` that leave their defaults. A user's `Library` may not know them."""
+    choice: dict[str, Any] = {}
+    if config.attention_backend in ("flash", "fused"):
+        choice["backend"] = config.attention_backend
+    if config.deterministic_mode:
+        choice["deterministic"] = True
+    return choice

@@ -1,13 +1,13 @@
 from itertools import pairwise
-from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given, settings
 
-from megatron_lite.kernels.attention import Pattern, attention, varlen
-from megatron_lite.kernels.attention.dispatch import as_one_ungrouped_sample
+from megatron_lite.kernels.attention import Pattern, attention
+from megatron_lite.kernels.attention.flash import Flash
 from megatron_lite.kernels.attention.varlen import VarlenFlash
+from megatron_lite.kernels.attention.whole import as_one_ungrouped_sample
 from tests.kernels.test_attention import (
     assert_equal,
     assert_near_oracle,
@@ -58,12 +58,7 @@ def varlen_model_backward(grad, q, k, v, out, lse, *arguments, **options):
 @given(problems())
 def test_the_packed_batch_shows_each_query_the_keys_of_its_pattern(problem):
     pattern, inputs = problem
-    model = SimpleNamespace(
-        _flash_attention_forward=varlen_model_forward, _flash_attention_backward=varlen_model_backward
-    )
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(varlen, "aten", model)
-        actual = run(through(VarlenFlash), inputs, pattern)
+    actual = run(through(VarlenFlash, flash=Flash(varlen_model_forward, varlen_model_backward)), inputs, pattern)
     assert_equal(actual, run(oracle, inputs, pattern))
 
 

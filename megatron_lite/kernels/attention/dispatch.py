@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_lite.kernels.attention.blockwise import CpuFlashBlocks, MatmulBlocks
+from megatron_lite.kernels.attention.cuda import fused_kernels_repeat, has_cuda_flash, warn_once
+from megatron_lite.kernels.attention.flash import flash_for
 from megatron_lite.kernels.attention.function import Kernel, KernelAttention, KeyValueExpansion
 from megatron_lite.kernels.attention.pattern import Pattern
-from megatron_lite.kernels.attention.products import heads_first, sequence_first
 from megatron_lite.kernels.attention.unfused import Unfused
-from megatron_lite.kernels.attention.varlen import HEAD_SIZE_MULTIPLE, VarlenFlash, has_cuda_flash
+from megatron_lite.kernels.attention.varlen import VarlenFlash
+from megatron_lite.kernels.attention.whole import NOT_CUDNN, whole_attention
 from megatron_lite.rng import Dropout, seeded_generator
+
+_BACKENDS = ("auto", "flash", "fused")
 
 
 def dropout_is_hashed(device: torch.device, fused: bool = True, has_mask: bool = False) -> bool:
@@ -37,6 +38,8 @@ def attention(
     dropout: Dropout | None = None,
     fused: bool = True,
     expand: KeyValueExpansion | None = None,
+    backend: str = "auto",
+    deterministic: bool = False,
 ) -> Tensor:
     """softmax(scale * q k^T) v over the keys that `pattern` shows, as `[s_q, b, heads * d]`.
 
@@ -50,87 +53,82 @@ def attention(
         mask: Bool, broadcastable to `[b, heads, s_q, s_k]`. Scores where it is True become -10000.
         dropout: Its `rows` are `[b, heads, s_q]`.
         expand: Its `gather` runs once in forward and once in backward, and then its `reduce` once.
+        backend: On CUDA, "flash" asks for FlashAttention and "fused" for cuDNN. Where that one cannot run,
+            another does, with a warning.
+        deterministic: Whether CUDA must give the same gradients in every run. Its fused kernels do only under
+            `torch.use_deterministic_algorithms(True)`. Otherwise slower blocks of matrix products run.
     """
     _check_shapes(q, k, v, pattern, sharded=expand is not None)
-    q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
+    if backend not in _BACKENDS:
+        raise ValueError(f"the attention backend is {backend!r}; use one of {list(_BACKENDS)}")
+    if q.stride(3) != 1 or k.stride(3) != 1 or v.stride(3) != 1:
+        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
     if dropout is not None and dropout.probability == 0:
         dropout = None
 
-    kernel: Kernel
     if not fused or mask is not None or (dropout is not None and dropout_is_hashed(q.device)):
-        kernel = Unfused(pattern, scale, mask, dropout)
-        return KernelAttention.apply(q, k, v, kernel, expand).flatten(2)
-
-    probability = 0.0 if dropout is None else dropout.probability
-    with nullcontext() if dropout is None else seeded_generator(dropout.key, q.device):
-        if pattern.is_plain and expand is None and _sdpa_is_fused(q):
-            return _sdpa(q, k, v, pattern.causal, scale, probability).flatten(2)
-        if _runs_as_cpu(q):
-            kernel = CpuFlashBlocks(pattern, scale)
-        elif has_cuda_flash(q):
-            kernel = VarlenFlash(pattern, scale, probability)
-        else:
-            kernel = MatmulBlocks(pattern, scale, dropout=dropout)
-        return KernelAttention.apply(q, k, v, kernel, expand).flatten(2)
-
-
-def _runs_as_cpu(q: Tensor) -> bool:
-    return q.device.type in ("cpu", "meta")
-
-
-def _sdpa_is_fused(q: Tensor) -> bool:
-    """Whether `_sdpa` stays off torch's math kernel, which holds every score."""
-    if _runs_as_cpu(q) or has_cuda_flash(q):
-        return True
-    return q.is_cuda and q.dtype in (torch.float32, torch.float16) and q.shape[-1] % HEAD_SIZE_MULTIPLE == 0
-
-
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, probability: float) -> Tensor:
-    """Flash kernels lay their output out like q, so it flattens to a view of the tensor that they save."""
-    if q.is_meta:
-        # The public function picks the math kernel on meta, which would misstate the memory.
-        out, _ = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-            *map(heads_first, (q, k, v)), 0.0, causal, scale=scale
+        return KernelAttention.apply(q, k, v, Unfused(pattern, scale, mask, dropout), expand).flatten(2)
+    if deterministic and q.is_cuda and not fused_kernels_repeat():
+        warn_once(
+            "deterministic_mode runs attention as matrix products, which is slow. "
+            "Call torch.use_deterministic_algorithms(True), and the fused kernels repeat too."
         )
-        return sequence_first(out)
-    shape = q.shape
-    if q.is_cuda and not has_cuda_flash(q):
-        q, k, v = as_one_ungrouped_sample(q, k, v)
-    out = F.scaled_dot_product_attention(
-        heads_first(q),
-        heads_first(k),
-        heads_first(v),
-        dropout_p=probability,
-        is_causal=causal,
-        scale=scale,
-        enable_gqa=q.shape[2] != k.shape[2],
-    )
-    return sequence_first(out).reshape(shape)
+        return KernelAttention.apply(q, k, v, MatmulBlocks(pattern, scale, dropout=dropout), expand).flatten(2)
+    if dropout is None:
+        return _fused(q, k, v, pattern, scale, None, expand, backend)
+    with seeded_generator(dropout.key, q.device):
+        return _fused(q, k, v, pattern, scale, dropout, expand, backend)
 
 
-def as_one_ungrouped_sample(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The same problem as `[s, 1, b * heads, d]`, for CUDA's memory-efficient kernel.
+def _fused(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pattern: Pattern,
+    scale: float,
+    dropout: Dropout | None,
+    expand: KeyValueExpansion | None,
+    backend: str,
+) -> Tensor:
+    if backend != "auto" and q.is_cuda and not has_cuda_flash(q):
+        warn_once(
+            f"--attention-backend {backend} has no kernel for {q.dtype} heads of size {q.shape[3]} on this GPU, "
+            "so another runs. Use --bf16 or --fp16, or --attention-backend auto."
+        )
+        backend = "auto"
+    if expand is None and pattern.is_plain:
+        probability = 0.0 if dropout is None else dropout.probability
+        out = whole_attention(q, k, v, scale, probability, backend, causal=pattern.causal)
+        if out is not None:
+            return out
+    if backend == "fused" and q.is_cuda:
+        warn_once(NOT_CUDNN)
+    return KernelAttention.apply(q, k, v, _kernel_for(q, k, pattern, scale, dropout), expand).flatten(2)
 
-    That kernel refuses grouped queries, and its output is batch-major: with one sample, that is our order.
-    """
-    group = q.shape[2] // k.shape[2]
-    k, v = (x.unsqueeze(3).expand(-1, -1, -1, group, -1) for x in (k, v))
-    q, k, v = (x.reshape(x.shape[0], 1, -1, x.shape[-1]) for x in (q, k, v))
-    return q, k, v
+
+def _kernel_for(q: Tensor, k: Tensor, pattern: Pattern, scale: float, dropout: Dropout | None) -> Kernel:
+    """A kernel for any pattern. cuDNN's is none: it would build a plan for each new shape, and documents vary."""
+    if q.is_cpu or q.is_meta:
+        return CpuFlashBlocks(pattern, scale)
+    flash = flash_for(q, k, windowed=pattern.window is not None, drops=dropout is not None)
+    if flash is None:
+        return MatmulBlocks(pattern, scale, dropout=dropout)
+    return VarlenFlash(pattern, scale, 0.0 if dropout is None else dropout.probability, flash)
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, *, sharded: bool) -> None:
+    queries, keys = q.shape, k.shape
     if (
-        not q.dim() == k.dim() == 4
-        or k.shape != v.shape
-        or (q.shape[1], q.shape[3]) != (k.shape[1], k.shape[3])
-        or q.shape[2] % k.shape[2]
+        not len(queries) == len(keys) == 4
+        or keys != v.shape
+        or (queries[1], queries[3]) != (keys[1], keys[3])
+        or queries[2] % keys[2]
     ):
         raise ValueError(
             "attention needs q [s_q, b, heads, d] and k, v [s_k, b, kv_heads, d], where kv_heads divides "
             f"heads; got {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
         )
-    if q.shape[0] != pattern.query_length or (not sharded and k.shape[0] != pattern.seq_length):
+    if queries[0] != pattern.query_length or (not sharded and keys[0] != pattern.seq_length):
         raise ValueError(
             f"the pattern has {pattern.query_length} queries and {pattern.seq_length} keys, "
             f"but the tensors have {q.shape[0]} and {k.shape[0]}"

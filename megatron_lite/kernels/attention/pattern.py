@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
@@ -60,11 +61,11 @@ class Pattern:
         """`spans`, with None spelled out."""
         return ((0, self.seq_length),) if self.spans is None else self.spans
 
-    @property
+    @cached_property
     def query_length(self) -> int:
         return sum(stop - start for start, stop in self.runs)
 
-    @property
+    @cached_property
     def is_plain(self) -> bool:
         """Whether `causal` alone describes the pattern."""
         return (

@@ -14,21 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_lite.kernels.attention.cuda import HEAD_SIZE_MULTIPLE
+from megatron_lite.kernels.attention.flash import TORCH_FLASH, Flash
 from megatron_lite.kernels.attention.pattern import Pattern
-
-aten = torch.ops.aten
-
-HEAD_SIZE_MULTIPLE = 8
-
-
-def has_cuda_flash(q: Tensor) -> bool:
-    """Whether the kernel can run forward and backward for this device, dtype and head size."""
-    if not q.is_cuda or q.dtype not in (torch.float16, torch.bfloat16):
-        return False
-    capability = torch.cuda.get_device_capability(q.device)
-    # The backward of wider heads needs the shared memory of a data-centre GPU.
-    widest = 256 if capability == (8, 0) or capability[0] in (9, 10) else 192
-    return torch.backends.cuda.is_flash_attention_available() and capability >= (8, 0) and q.shape[-1] <= widest
 
 
 class Packing(NamedTuple):
@@ -70,10 +58,11 @@ class VarlenFlash:
     pattern: Pattern
     scale: float
     dropout_probability: float = 0.0
+    flash: Flash = TORCH_FLASH
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
         packing = self._packing(q)
-        packed, lse, seed, offset, _ = aten._flash_attention_forward(
+        packed, lse, seed, offset, _ = self.flash.forward(
             _pack(q),
             _pack(k, packing.key_rows),
             _pack(v, packing.key_rows),
@@ -89,7 +78,7 @@ class VarlenFlash:
     ) -> tuple[Tensor, Tensor, Tensor]:
         out, lse, seed, offset = saved
         packing = self._packing(q)
-        grad_q, grad_k, grad_v = aten._flash_attention_backward(
+        grad_q, grad_k, grad_v = self.flash.backward(
             _pack(grad),
             _pack(q),
             _pack(k, packing.key_rows),

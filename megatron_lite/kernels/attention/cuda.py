@@ -1,0 +1,64 @@
+"""What a GPU's attention kernels can do, and which of them torch would choose."""
+
+from __future__ import annotations
+
+import warnings
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_cudnn_attention
+from torch.nn.attention import SDPBackend
+
+HEAD_SIZE_MULTIPLE = 8
+
+# Some of cuDNN's kernels round the dropout probability to this many steps. torch 2.11 does not check for that.
+_CUDNN_DROPOUT_STEPS = 16
+
+
+def has_cuda_flash(q: Tensor) -> bool:
+    """Whether FlashAttention can run forward and backward for this device, dtype and head size."""
+    return q.shape[-1] <= _widest_flash_head(q.device, q.dtype)
+
+
+@cache
+def _widest_flash_head(device: torch.device, dtype: torch.dtype) -> int:
+    if device.type != "cuda" or dtype not in (torch.float16, torch.bfloat16):
+        return 0
+    capability = torch.cuda.get_device_capability(device)
+    if capability < (8, 0) or not torch.backends.cuda.is_flash_attention_available():
+        return 0
+    # The backward of wider heads needs the shared memory of a data-centre GPU.
+    return 256 if capability == (8, 0) or capability[0] in (9, 10) else 192
+
+
+def cudnn_keeps(probability: float) -> bool:
+    """Whether every kernel of cuDNN's drops with exactly this probability."""
+    return (probability * _CUDNN_DROPOUT_STEPS) % 1 == 0
+
+
+def cudnn_can_run(q: Tensor, k: Tensor, v: Tensor, probability: float, *, causal: bool) -> bool:
+    """Whether cuDNN is enabled and takes these `[b, heads, s, d]` tensors, in backward too if they need that."""
+    grouped = q.shape[1] != k.shape[1]
+    return cudnn_keeps(probability) and can_use_cudnn_attention(SDPAParams(q, k, v, None, probability, causal, grouped))
+
+
+def torch_prefers_cudnn(q: Tensor, k: Tensor, v: Tensor, probability: float, *, causal: bool) -> bool:
+    """Whether `scaled_dot_product_attention` would run cuDNN on these `[b, heads, s, d]` tensors.
+
+    By default it does on Hopper and Blackwell. The answer follows `sdpa_kernel`, torch's deterministic mode, and
+    torch's list of faulty cuDNN releases. No public function tells the order of preference.
+    """
+    choice = torch._fused_sdp_choice(q, k, v, None, probability, causal, enable_gqa=q.shape[1] != k.shape[1])
+    return choice == SDPBackend.CUDNN_ATTENTION.value
+
+
+def fused_kernels_repeat() -> bool:
+    """Whether torch makes its fused kernels add up their gradients in a fixed order. It then avoids cuDNN."""
+    return torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
+
+
+@cache
+def warn_once(message: str) -> None:
+    """Every layer of every step would say the same."""
+    warnings.warn(message, stacklevel=2)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_lite.comm.activity import ACTIVITY
+from megatron_lite.comm.activity import ACTIVITY, Wait
 from megatron_lite.comm.fake import FakeProcessGroup
 from megatron_lite.comm.gloo_threads import patient_threads
 from megatron_lite.comm.group import Call, Group, Work
@@ -20,17 +20,88 @@ from megatron_lite.comm.session import agree_on_session
 from megatron_lite.errors import ConfigError
 
 _REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
-# Newer torch releases rename these two and deprecate the old names.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+_Messages = list[tuple[Tensor, int]]
+_Finish = Callable[[], object]
+
+
+class _DirectCalls:
+    """The methods of torch's C++ process group, with their options built once.
+
+    torch.distributed's functions check their arguments again and build new options at every call, which takes about
+    as long as the call. These methods are not public. They were checked on torch 2.11, 2.13 and 2.14.
+
+    Each returns torch's work, or None if NCCL has put a blocking call on the current stream. That saves the hop to
+    NCCL's stream and back. NCCL keeps the calls of one communicator in order, whichever streams they are on.
+    """
+
+    def __init__(self, group: Any) -> None:
+        c10d = dist.distributed_c10d
+        self._group = group
+        # Newer releases rename these three.
+        self._all_gather = getattr(group, "all_gather_single", None) or group._allgather_base
+        self._reduce_scatter = getattr(group, "reduce_scatter_single", None) or group._reduce_scatter_base
+        self._all_to_all = getattr(group, "all_to_all_single", None) or group.alltoall_base
+        self._gather_options = self._options(c10d.AllgatherOptions)
+        self._scatter_options = self._options(c10d.ReduceScatterOptions, reduceOp=dist.ReduceOp.SUM)
+        self._all_to_all_options = self._options(c10d.AllToAllOptions)
+        self._reduce_options = {
+            name: self._options(c10d.AllreduceOptions, reduceOp=op) for name, op in _REDUCTIONS.items()
+        }
+
+    @staticmethod
+    def _options(kind: Any, **values: Any) -> dict[bool, Any]:
+        """By whether the call is blocking."""
+        made = {False: kind(), True: kind()}
+        for blocking, options in made.items():
+            options.asyncOp = not blocking
+            for name, value in values.items():
+                setattr(options, name, value)
+        return made
+
+    def all_reduce(self, tensor: Tensor, call: Call) -> Any:
+        return self._group.allreduce([tensor], self._reduce_options[call.reduction][call.blocking])
+
+    def all_gather(self, whole: Tensor, shard: Tensor, call: Call) -> Any:
+        return self._all_gather(whole, shard, self._gather_options[call.blocking])
+
+    def reduce_scatter(self, shard: Tensor, whole: Tensor, call: Call) -> Any:
+        return self._reduce_scatter(shard, whole, self._scatter_options[call.blocking])
+
+    def all_to_all(self, output: Tensor, tensor: Tensor, call: Call) -> Any:
+        options = self._all_to_all_options[call.blocking]
+        return self._all_to_all(output, tensor, call.output_splits, call.input_splits, options)
+
+    def exchange(self, sends: _Messages, receives: _Messages, batch_on: torch.device | None) -> list[Any]:
+        """The works to wait for. NCCL runs a batch as one kernel, on the group's own communicator."""
+        group = self._group
+        if batch_on is not None:
+            group._start_coalescing(batch_on)
+        works = [group.recv([tensor], peer, 0) for tensor, peer in receives]
+        works += [group.send([tensor], peer, 0) for tensor, peer in sends]
+        return works if batch_on is None else [group._end_coalescing(batch_on)]
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """What a back end may be handed.
+
+    gloo writes with torch's own operators. Through `.data`, those leave the version counter of a flat buffer alone.
+    """
+    if tensor.requires_grad or not tensor.is_cuda:
+        tensor = tensor.data
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 class TorchGroup(Group):
     def __init__(self, process_group: Any, timeout: timedelta | None = None, name: str = "world") -> None:
         self.process_group, self._timeout, self._name = process_group, timeout, name
         self._rank, self._size = int(process_group.rank()), int(process_group.size())
-        on_gpu = "nccl" in dist.get_backend(process_group)
-        self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        self._has_nccl = "nccl" in dist.get_backend(process_group)
+        self.device = torch.device("cuda", torch.cuda.current_device()) if self._has_nccl else torch.device("cpu")
+
+    @cached_property
+    def _direct(self) -> _DirectCalls:
+        return _DirectCalls(self.process_group)
 
     @cached_property
     def _alone(self) -> TorchGroup:
@@ -56,70 +127,74 @@ class TorchGroup(Group):
         return mine
 
     def launch(self, call: Call) -> Work:
-        # Starting a call can block too: NCCL connects a group at its first.
-        work = ACTIVITY.during(call, self._name, partial(self._start, call), completes=False)
-        return Work(partial(ACTIVITY.during, call, self._name, work.wait, completes=True))
+        wait = Wait(call, self._name)
+        if call.blocking:
+            ACTIVITY.complete(wait, self._start_and_finish, call)
+            return Work()
+        finish = ACTIVITY.during(wait, self._start, call)
+        return Work(partial(ACTIVITY.complete, wait, finish))
 
-    def _start(self, call: Call) -> Work:
-        # Through `.data`, a call on a slice of a flat buffer leaves autograd's version counters alone.
-        inputs, outputs = [t.data for t in call.inputs], [t.data for t in call.outputs]
-        if call.op == "exchange":
-            sends = list(zip(inputs, call.targets, strict=True))
-            return self._exchange(sends, list(zip(outputs, call.sources, strict=True)))
-        source, target = inputs[0], outputs[0]
-        options: dict[str, Any] = {"group": self.process_group, "async_op": True}
-        if call.op == "all_reduce":
-            work = dist.all_reduce(target, _REDUCTIONS[call.reduction], **options)
-        elif call.op == "broadcast":
-            work = dist.broadcast(target, group_src=call.sources[0], **options)
-        elif call.op == "all_to_all":
-            splits = list(call.output_splits), list(call.input_splits)
-            work = dist.all_to_all_single(target, source, *splits, **options)
-        elif source.is_cuda:
-            collective = _all_gather if call.op == "all_gather" else _reduce_scatter
-            work = collective(target.view(-1), source.view(-1), **options)
-        elif call.op == "all_gather":
-            return self._gather_by_messages(target.view(self._size, -1), source.view(-1))
+    def _start_and_finish(self, call: Call) -> None:
+        if (finish := self._start(call)) is not None:
+            finish()
+
+    def _start(self, call: Call) -> Any:
+        """The function that finishes the call. A blocking call may need none."""
+        op = call.op
+        if op == "exchange":
+            sends = list(zip(map(_plain, call.inputs), call.targets, strict=True))
+            return self._exchange(sends, list(zip(map(_plain, call.outputs), call.sources, strict=True)))
+        target = _plain(call.outputs[0])
+        if op == "all_reduce":
+            work = self._direct.all_reduce(target, call)
+        elif op == "broadcast":
+            work = dist.broadcast(target, group=self.process_group, group_src=call.sources[0], async_op=True)
+        elif op == "all_to_all":
+            work = self._direct.all_to_all(target, _plain(call.inputs[0]), call)
+        elif target.is_cuda:
+            source = _plain(call.inputs[0])
+            if not self._has_nccl:  # NCCL only counts elements, but gloo compares shapes.
+                source, target = source.view(-1), target.view(-1)
+            collective = self._direct.all_gather if op == "all_gather" else self._direct.reduce_scatter
+            work = collective(target, source, call)
+        elif op == "all_gather":
+            return self._gather_by_messages(target.view(self._size, -1), _plain(call.inputs[0]).view(-1))
         else:
-            return self._scatter_by_messages(target.view(-1), source.view(self._size, -1))
-        return Work(work.wait)
+            return self._scatter_by_messages(target.view(-1), _plain(call.inputs[0]).view(self._size, -1))
+        return None if work is None else work.wait
 
-    def _exchange(self, sends: list[tuple[Tensor, int]], receives: list[tuple[Tensor, int]]) -> Work:
-        batch = [
-            dist.P2POp(op, tensor, group=self.process_group, group_peer=peer)
-            for op, messages in ((dist.irecv, receives), (dist.isend, sends))
-            for tensor, peer in messages
-        ]
-        works = dist.batch_isend_irecv(batch)
+    def _exchange(self, sends: _Messages, receives: _Messages) -> _Finish:
+        first, _ = (sends or receives)[0]
+        works = self._direct.exchange(sends, receives, first.device if self._has_nccl and first.is_cuda else None)
 
         def finish() -> None:
             for work in works:
                 work.wait()
-            batch.clear()  # The batch kept the send buffers alive until now.
+            sends.clear()  # This kept their buffers alive until now.
 
-        return Work(finish)
+        return finish
 
     # gloo's own all-gather and reduce-scatter are two to three times slower than plain messages.
 
-    def _gather_by_messages(self, slots: Tensor, shard: Tensor) -> Work:
+    def _gather_by_messages(self, slots: Tensor, shard: Tensor) -> _Finish:
         others = [peer for peer in range(self._size) if peer != self._rank]
-        work = self._exchange([(shard, peer) for peer in others], [(slots[peer], peer) for peer in others])
+        finish = self._exchange([(shard, peer) for peer in others], [(slots[peer], peer) for peer in others])
         if slots[self._rank].data_ptr() != shard.data_ptr():
             slots[self._rank].copy_(shard)
-        return work
+        return finish
 
-    def _scatter_by_messages(self, shard: Tensor, slots: Tensor) -> Work:
+    def _scatter_by_messages(self, shard: Tensor, slots: Tensor) -> _Finish:
         others = [peer for peer in range(self._size) if peer != self._rank]
         received = [(torch.empty_like(shard), peer) for peer in others]
-        work = self._exchange([(slots[peer], peer) for peer in others], received)
+        finish_messages = self._exchange([(slots[peer], peer) for peer in others], received)
 
         def finish() -> None:
-            work.wait()
+            finish_messages()
             total = slots[self._rank]
             for share, _ in received:
                 total = torch.add(total, share, out=shard)
 
-        return Work(finish)
+        return finish
 
 
 def as_group(group: Any) -> Group:

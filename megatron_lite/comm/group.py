@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -30,7 +30,10 @@ class Work:
 
 @dataclass(frozen=True)
 class Call:
-    """One communication call, as data. `sources` and `targets` are ranks within the group."""
+    """One communication call, as data. `sources` and `targets` are ranks within the group.
+
+    `blocking` says that the caller will wait at once. A back end may use that to save work, or ignore it.
+    """
 
     op: Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "exchange"]
     inputs: tuple[Tensor, ...]
@@ -40,6 +43,7 @@ class Call:
     targets: tuple[int, ...] = ()
     input_splits: tuple[int, ...] = ()
     output_splits: tuple[int, ...] = ()
+    blocking: bool = field(default=False, kw_only=True)
 
 
 class Group(ABC):
@@ -70,17 +74,17 @@ class Group(ABC):
         return self
 
     def all_reduce(self, tensor: Tensor, op: Reduction = "sum", *, async_op: bool = False) -> Work:
-        return self._submit(Call("all_reduce", (tensor,), (tensor,), reduction=op), async_op)
+        return self._submit(Call("all_reduce", (tensor,), (tensor,), reduction=op, blocking=not async_op))
 
     def all_gather(self, output: Tensor, shard: Tensor, *, async_op: bool = False) -> Work:
         """`shard` may be this rank's own slice of `output`."""
         self._check_shard(output, shard)
-        return self._submit(Call("all_gather", (shard,), (output,)), async_op)
+        return self._submit(Call("all_gather", (shard,), (output,), blocking=not async_op))
 
     def reduce_scatter(self, shard: Tensor, tensor: Tensor, *, async_op: bool = False) -> Work:
         """Sum `tensor` over the group and keep one slice. `shard` may be that slice of `tensor`."""
         self._check_shard(tensor, shard)
-        return self._submit(Call("reduce_scatter", (tensor,), (shard,)), async_op)
+        return self._submit(Call("reduce_scatter", (tensor,), (shard,), blocking=not async_op))
 
     def all_to_all(
         self,
@@ -93,14 +97,20 @@ class Group(ABC):
     ) -> Work:
         """Send `input_splits[r]` rows to rank r, and receive `output_splits[r]` rows from it."""
         for buffer, splits in ((output, output_splits), (tensor, input_splits)):
-            if len(splits) != self.size() or sum(splits) != len(buffer):
+            if len(splits) != self.size() or sum(splits) != buffer.shape[0]:
                 raise ValueError(f"{list(splits)} does not split {len(buffer)} rows {self.size()} ways.")
-        sent, received = tuple(input_splits), tuple(output_splits)
-        call = Call("all_to_all", (tensor,), (output,), input_splits=sent, output_splits=received)
-        return self._submit(call, async_op)
+        call = Call(
+            "all_to_all",
+            (tensor,),
+            (output,),
+            input_splits=tuple(input_splits),
+            output_splits=tuple(output_splits),
+            blocking=not async_op,
+        )
+        return self._submit(call)
 
     def broadcast(self, tensor: Tensor, source: int = 0, *, async_op: bool = False) -> Work:
-        return self._submit(Call("broadcast", (tensor,), (tensor,), sources=(source,)), async_op)
+        return self._submit(Call("broadcast", (tensor,), (tensor,), sources=(source,), blocking=not async_op))
 
     def exchange(
         self,
@@ -110,16 +120,15 @@ class Group(ABC):
         async_op: bool = False,
     ) -> Work:
         """Start (tensor, peer) sends and receives as one batch. Messages match by order: no tags."""
-        if any(peer == self.rank() or not 0 <= peer < self.size() for _, peer in (*sends, *receives)):
-            raise ValueError(f"A peer must be another rank of this group of {self.size()}.")
-        call = Call(
-            "exchange",
-            inputs=tuple(tensor for tensor, _ in sends),
-            outputs=tuple(tensor for tensor, _ in receives),
-            targets=tuple(peer for _, peer in sends),
-            sources=tuple(peer for _, peer in receives),
-        )
-        return self._submit(call, async_op) if sends or receives else Work()
+        if not sends and not receives:
+            return Work()
+        inputs, targets = zip(*sends, strict=True) if sends else ((), ())
+        outputs, sources = zip(*receives, strict=True) if receives else ((), ())
+        rank, size = self.rank(), self.size()
+        for peer in targets + sources:
+            if peer == rank or not 0 <= peer < size:
+                raise ValueError(f"A peer must be another rank of this group of {size}.")
+        return self._submit(Call("exchange", inputs, outputs, sources=sources, targets=targets, blocking=not async_op))
 
     def barrier(self) -> None:
         """Block the host until every member has arrived."""
@@ -146,16 +155,17 @@ class Group(ABC):
                 f"{whole.dtype}{list(whole.shape)}."
             )
 
-    def _submit(self, call: Call, async_op: bool) -> Work:
+    def _submit(self, call: Call) -> Work:
         # gloo returns wrong numbers for a strided view, without an error.
-        if not all(tensor.is_contiguous() for tensor in call.inputs + call.outputs):
-            raise ValueError(f"{call.op} needs contiguous tensors; call .contiguous() first.")
+        for tensor in call.inputs + call.outputs:
+            if not tensor.is_contiguous():
+                raise ValueError(f"{call.op} needs contiguous tensors; call .contiguous() first.")
         if self.size() == 1:
             (source,), (target,) = call.inputs, call.outputs
             if source is not target and not source.is_meta and source.data_ptr() != target.data_ptr():
                 target.detach().view(-1).copy_(source.detach().view(-1))
             return Work()
         work = self.launch(call)
-        if not async_op:
+        if call.blocking:
             work.wait()
         return work

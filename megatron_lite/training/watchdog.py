@@ -2,8 +2,8 @@
 
 A thread on each rank posts what the rank is doing to torchrun's store, which works while collectives do not. A rank
 that raises posts the verdict itself. One whose call breaks, or has waited nearly the whole timeout, raises the alarm
-and reads the others' posts: at fault are those that have fallen silent, or else those that are not waiting.
-So does a rank that has made no call for that long, since all may hang on one file system.
+and reads the others' posts: at fault are those that have fallen silent, or else those whose call has failed, or else
+those that are not waiting. So does a rank that has made no call for that long, since all may hang on one file system.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ from megatron_lite.layout import Layout
 _PATIENCE = 0.7
 _POSTS_PER_SECOND = 2000  # By all ranks together.
 _RANKS_SHOWN = 8
+_ERRORS_SHOWN = 3
 
 Post = dict[str, Any]
 
@@ -65,23 +67,47 @@ def diagnose(posts: list[Post | None], layout: Layout | None) -> str:
     def line(rank: int, fate: str) -> str:
         post = posts[rank] or {}
         call = f"in the {post['call']}" if post.get("call") else f"after the {post.get('last') or 'start'}"
-        place = f" on {post['host']}, process {post['pid']}," if post else ""
-        return f"  {describe_rank(layout, rank)}{place} {fate} {call}" + f", at {post.get('where')}" * bool(post)
+        if not post:
+            return f"  {describe_rank(layout, rank)} {fate} {call}"
+        place = f"on {post['host']}, process {post['pid']},"
+        return f"  {describe_rank(layout, rank)} {place} {fate} {call}, at {post['where']}"
 
     answers = {rank: post for rank, post in enumerate(posts) if post and post["answer"]}
-    lines = [line(rank, "has died or is frozen. It was last seen") for rank in range(len(posts)) if rank not in answers]
-    if not lines:
-        lines = [line(rank, "has stalled") for rank, post in answers.items() if not post["call"]]
+    silent = [rank for rank in range(len(posts)) if rank not in answers]
+    failed = [rank for rank, post in answers.items() if post["error"]]
+    stalled = [rank for rank, post in answers.items() if not post["call"]]
+    waiting = [rank for rank, post in answers.items() if post["call"]]
     headline = "The job has stopped, because of:"
-    if not lines:
+    if waiting:
+        headline = f"The job has stopped. Rank {waiting[0]} waited in the {answers[waiting[0]]['call']}, because of:"
+    way_out = "Run the same command again to resume."
+    if silent:
+        lines = [line(rank, "has died or is frozen. It was last seen") for rank in silent]
+    elif failed:
+        headline = "The job has stopped, because a call failed:"
+        lines = [line(rank, "got an error") for rank in failed]
+        way_out = "Mend what that error names (NCCL_DEBUG=WARN makes NCCL say more), then run the same command again."
+    elif stalled:
+        lines = [line(rank, "has stalled") for rank in stalled]
+    else:
         headline = "The job has stopped with every rank waiting, so a link or a GPU has failed, or the calls differ:"
         counts = Counter(post["call"] for post in answers.values())
         lines = [line(rank, "waits") for rank in sorted(answers, key=lambda rank: counts[answers[rank]["call"]])]
-    elif waiting := [rank for rank, post in answers.items() if post["call"]]:
-        headline = f"The job has stopped. Rank {waiting[0]} waited in the {answers[waiting[0]]['call']}, because of:"
-    more = [f"  and {len(lines) - _RANKS_SHOWN} more"] * (len(lines) > _RANKS_SHOWN)
-    way_out = "Run the same command again to resume. If that rank was only slow, raise --distributed-timeout-minutes."
-    return "\n".join([headline, *lines[:_RANKS_SHOWN], *more, way_out])
+    if len(lines) > _RANKS_SHOWN:
+        lines[_RANKS_SHOWN:] = [f"  and {len(lines) - _RANKS_SHOWN} more"]
+    # Once one rank's call has failed, its peers' fail too, and in other words. Each wording is given once.
+    first_to_say = {answers[rank]["error"]: rank for rank in reversed(failed)}
+    for error, rank in sorted(first_to_say.items(), key=itemgetter(1))[:_ERRORS_SHOWN]:
+        lines.append(f"Rank {rank}'s back end said: {error}")
+    if (silent or stalled) and not failed:  # The alarm came from the clock.
+        way_out += " If that rank was only slow, raise --distributed-timeout-minutes."
+    return "\n".join([headline, *lines, way_out])
+
+
+def _back_end_text(error: BrokenCallError) -> str:
+    """On one line, without the C++ stack. NCCL gives the cause last, after "Last error:"."""
+    text, _, _ = str(error.__cause__ or error).partition("Exception raised from")
+    return " ".join(text.split())
 
 
 class _Watchdog:
@@ -94,6 +120,7 @@ class _Watchdog:
         self._main = threading.get_ident()
         self._lock, self._over = threading.RLock(), threading.Event()
         self._contact = time.monotonic()
+        self._error: str | None = None
         self._threads = [threading.Thread(target=job, daemon=True) for job in (self._watch, self._watch_the_store)]
 
     def start(self) -> None:
@@ -112,6 +139,7 @@ class _Watchdog:
         with self._lock:
             self._over.set()
             if isinstance(error, BrokenCallError):
+                self._error = _back_end_text(error)
                 try:
                     return self._investigate()
                 except RuntimeError:
@@ -152,11 +180,12 @@ class _Watchdog:
                 _end(self._without_store(), 1)
 
     def _without_store(self) -> str:
-        return (
+        message = (
             f"The job has stopped: {describe_rank(self._job.layout, self._rank)} waited in the "
             f"{ACTIVITY.oldest_unfinished()}, and the node that holds torchrun's store, which is that of "
             f"{describe_rank(self._job.layout, 0)}, does not answer. Run the same command again to resume."
         )
+        return f"{message}\nRank {self._rank}'s back end said: {self._error}" if self._error else message
 
     def _investigate(self) -> tuple[str, int]:
         self._post(answer=True)
@@ -182,11 +211,12 @@ class _Watchdog:
         self._store.compare_set(self._key("verdict"), "", json.dumps([message, code]))
 
     def _post(self, answer: bool) -> None:
-        wait, frame = ACTIVITY.oldest_unfinished(), sys._current_frames().get(self._main)
+        wait = ACTIVITY.oldest_unfinished()
+        frame = sys._current_frames().get(self._main)
         where = frame and f"{frame.f_code.co_name} ({Path(frame.f_code.co_filename).name}:{frame.f_lineno})"
         call = str(wait) if wait and wait.is_reached() else None
         post: Post = {"answer": answer, "call": call, "last": ACTIVITY.last and str(ACTIVITY.last)}
-        post |= {"where": where, "host": os.uname().nodename, "pid": os.getpid()}
+        post |= {"where": where, "host": os.uname().nodename, "pid": os.getpid(), "error": self._error}
         self._store.set(self._key(str(self._rank)), json.dumps(post))
 
     def _has(self, name: str) -> bool:

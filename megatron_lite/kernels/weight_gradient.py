@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Protocol
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -24,6 +25,20 @@ class GradientSink(Protocol):
 
     def submit(self, accumulate: Accumulate) -> None:
         """Call `accumulate(target)`, now or in the deferred weight pass."""
+
+
+# An operator in a compiled graph takes only tensors, so it finds a weight's sink by the weight's address.
+_by_address: WeakValueDictionary[int, GradientSink] = WeakValueDictionary()
+
+
+def attach_sink(weight: Tensor, sink: GradientSink) -> None:
+    """From now on the weight's memory must stay where it is."""
+    weight.grad_sink = sink  # type: ignore[attr-defined]
+    _by_address[weight.data_ptr()] = sink
+
+
+def sink_at_address_of(weight: Tensor) -> GradientSink:
+    return _by_address[weight.data_ptr()]
 
 
 def sink_of(weight: Tensor | None) -> GradientSink | None:

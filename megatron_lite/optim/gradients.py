@@ -14,6 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from megatron_lite.comm import Work
 from megatron_lite.errors import ConfigError
+from megatron_lite.kernels.weight_gradient import attach_sink
 from megatron_lite.optim.buckets import Bucket
 
 Task = Callable[[], object]
@@ -65,7 +66,7 @@ class GradientReducer:
         arrived = partial(GradientReducer._arrived, weakref.proxy(self))
         for index, bucket in enumerate(buckets):
             for place, member in enumerate(bucket.members):
-                member.param.grad_sink = _Sink(bucket.view(bucket.grads, member), self._state)  # type: ignore[attr-defined]
+                attach_sink(member.param, _Sink(bucket.view(bucket.grads, member), self._state))
                 # This node runs once per backward, after every use, even if each went straight to the sink.
                 self._nodes.append(get_gradient_edge(member.param).node)
                 self._nodes[-1].register_hook(partial(arrived, index, place))

@@ -2,26 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_lite import kernels
-from megatron_lite.kernels.weight_gradient import GradientSink, sink_of
-
-# An operator takes only tensors, so its backward finds a weight's sink by the weight's address.
-_SINKS: WeakValueDictionary[int, GradientSink] = WeakValueDictionary()
-
-
-def announce_sinks(weights: Iterable[Tensor]) -> None:
-    """Call this before a graph that holds these weights' linears runs."""
-    for weight in weights:
-        if sink := sink_of(weight):
-            _SINKS[weight.data_ptr()] = sink
+from megatron_lite.kernels.weight_gradient import sink_at_address_of
 
 
 def traced_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -49,7 +37,7 @@ class _TracedLinear(torch.autograd.Function):
 
 
 def _linear_backward(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    sink, grad = _SINKS[weight.data_ptr()], grad.contiguous()
+    sink, grad = sink_at_address_of(weight), grad.contiguous()
     if sink.deferring:  # The graph reuses their memory.
         grad, x = grad.clone(), x.clone()
     sink.submit(lambda target: kernels.accumulate_weight_grad(target, grad, x))

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
-from torch.utils._pytree import tree_map_only
 
 from megatron_lite.comm import ParallelContext
 from megatron_lite.config import TransformerConfig
@@ -26,7 +25,7 @@ def maybe_compile(enabled: bool, function: Callable[..., Output], *inputs: Any) 
     """Call `function`: as a graph if enabled, or as a part of the graph that is being traced."""
     if not enabled or is_dynamo_compiling():
         return function(*inputs)
-    return _compiled(function)(*tree_map_only(Dropout, _with_tensor_key, inputs))
+    return _compiled(function)(*inputs)
 
 
 @cache
@@ -34,7 +33,9 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function)
 
 
-def _with_tensor_key(dropout: Dropout) -> Dropout:
-    """A number would be a constant of the graph, and each step has other keys."""
+def with_tensor_key(dropout: Dropout | None) -> Dropout | None:
+    """A mask as a graph must take it. A number would be a constant of the graph, and each step has other keys."""
+    if dropout is None:
+        return None
     key: Any = torch.full((), dropout.key, dtype=torch.int64, device=dropout.rows.device)
     return replace(dropout, key=key)

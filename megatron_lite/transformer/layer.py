@@ -12,9 +12,8 @@ from megatron_lite.errors import ConfigError
 from megatron_lite.rng import Dropout
 from megatron_lite.tensor_parallel import Scope
 from megatron_lite.tensor_parallel.matmul import Recompute
-from megatron_lite.tensor_parallel.traced_matmul import announce_sinks
 from megatron_lite.transformer.attention import AttentionInputs, AttnMaskType, SelfAttention
-from megatron_lite.transformer.compiling import compiles, maybe_compile
+from megatron_lite.transformer.compiling import compiles, maybe_compile, with_tensor_key
 from megatron_lite.transformer.frame import Frame, FramedModule
 from megatron_lite.transformer.mlp import MLP
 from megatron_lite.transformer.moe import MoELayer
@@ -70,15 +69,20 @@ class ParallelTransformerLayer(FramedModule):
         self, hidden_states: Tensor, attention_mask: Tensor | None = None, *, frame: Frame | None = None
     ) -> Tensor:
         frame = frame or self.frame_for(hidden_states, attention_mask)
-        probability, name = self.hidden_dropout if self.training else 0.0, self.scope.qualify
-        masks = [frame.dropout(probability, name(site), self.sequence_parallel) for site in _DROPOUT_SITES]
-        inputs = self.self_attention.inputs(frame)
-        if self.is_one_graph and self.self_attention.is_traceable(frame):
-            announce_sinks(self.parameters())
-            inputs = inputs._replace(frame=None)
-        return maybe_compile(
-            inputs.frame is None, ParallelTransformerLayer._compute, self, hidden_states, inputs, masks
-        )
+        masks = self._masks(frame)
+        attention = self.self_attention
+        inputs = attention.inputs(frame)
+        if not (self.is_one_graph and attention.is_traceable(frame)):
+            return self._compute(hidden_states, inputs, masks)
+        inputs = inputs._replace(dropout=with_tensor_key(inputs.dropout), frame=None)
+        return maybe_compile(True, ParallelTransformerLayer._compute, self, hidden_states, inputs, masks)
+
+    def _masks(self, frame: Frame) -> list[Dropout | None]:
+        if not (self.training and self.hidden_dropout):
+            return [None, None]
+        names = map(self.scope.qualify, _DROPOUT_SITES)
+        masks = [frame.dropout(self.hidden_dropout, name, self.sequence_parallel) for name in names]
+        return [with_tensor_key(mask) for mask in masks] if self.compiles else masks
 
     def _compute(self, x: Tensor, inputs: AttentionInputs, masks: list[Dropout | None]) -> Tensor:
         stretch, frame = partial(maybe_compile, self.compiles), inputs.frame

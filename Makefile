@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+CUDA_BIN := .venv-cuda/bin
+CUDA_INSTALLED := .venv-cuda/installed
 
-.PHONY: install demo test test-layouts test-outside lint benchmark gpu-check
+.PHONY: install install-cuda demo test test-cuda test-layouts test-outside lint benchmark benchmark-cuda gpu-check
 
 install: $(INSTALLED)
 
@@ -11,11 +13,22 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
+# A CUDA build of torch, for the null GPU. It needs g++, and no GPU.
+install-cuda: $(CUDA_INSTALLED)
+
+$(CUDA_INSTALLED): pyproject.toml constraints-cuda.txt
+	test -x $(CUDA_BIN)/python || $(PYTHON) -m venv .venv-cuda
+	$(CUDA_BIN)/pip install --quiet --constraint constraints-cuda.txt --editable ".[test-cuda]"
+	touch $@
+
 demo: install
 	$(BIN)/megatron-lite demo
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet
+
+test-cuda: install-cuda
+	$(CUDA_BIN)/pytest --numprocesses 2 --dist worksteal --quiet tests/cuda
 
 # 400 generated layouts against one process; `test` runs the first 60 of them.
 test-layouts: install
@@ -34,6 +47,10 @@ lint: install
 
 benchmark: install
 	$(BIN)/python -m benchmarks.throughput
+
+benchmark-cuda: install-cuda
+	$(CUDA_BIN)/pip install --quiet --constraint constraints-cuda.txt --requirement benchmarks/cuda/requirements.txt
+	$(CUDA_BIN)/python -m benchmarks.cuda
 
 # Uses the ambient Python and installs nothing.
 gpu-check:

@@ -10,7 +10,7 @@ Under torchrun the getters return torch.distributed's process groups, as in Mega
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -19,8 +19,11 @@ from typing import Any
 import torch
 
 from megatron_lite.comm import Group, ParallelContext, as_group, current_world, init_world, unwrap_group
+from megatron_lite.config import TrainingConfig
+from megatron_lite.config.communicators import communicator_settings
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
+from megatron_lite.layout.communicators import PIPELINE_MAX_CTAS
 
 
 @dataclass
@@ -67,8 +70,22 @@ def initialize_model_parallel(
     expert_tensor_parallel_size: int | None = None,
     distributed_timeout_minutes: float = 30,
     order: str = "tp-cp-ep-dp-pp",
+    nccl_communicator_config_path: str | None = None,
+    high_priority_stream_groups: Sequence[str] | None = None,
+    high_priority_streams: bool = True,
+    pipeline_max_ctas: int = PIPELINE_MAX_CTAS,
 ) -> None:
-    """Create the groups of a layout, and make them the default. Every rank calls this."""
+    """Create the groups of a layout, and make them the default. Every rank calls this.
+
+    The last four arguments tune NCCL, as the flags of their names do.
+    """
+    tuning = TrainingConfig(
+        nccl_communicator_config_path=nccl_communicator_config_path,
+        high_priority_stream_groups=tuple(high_priority_stream_groups or ()),
+        high_priority_streams=high_priority_streams,
+        pipeline_max_ctas=pipeline_max_ctas,
+    )
+    communicators = communicator_settings(tuning)
     if order != "tp-cp-ep-dp-pp":
         raise ConfigError(f"The rank order {order!r} is not supported. Leave `order` at its default.")
     if model_parallel_is_initialized():
@@ -83,7 +100,7 @@ def initialize_model_parallel(
         etp=expert_tensor_parallel_size or tensor_model_parallel_size,
     )
     state = _state()
-    state.context = ParallelContext(layout, world)
+    state.context = ParallelContext(layout, world, communicators=communicators)
     state.virtual_size = virtual_pipeline_model_parallel_size
     state.virtual_rank = 0 if virtual_pipeline_model_parallel_size else None
 

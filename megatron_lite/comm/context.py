@@ -10,6 +10,7 @@ from megatron_lite.comm.fake import FakeProcessGroup
 from megatron_lite.comm.group import Group
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
+from megatron_lite.layout.communicators import CommunicatorOptions, CommunicatorSettings
 
 # NCCL runs a communicator's calls in order. Gradient buckets and pipeline messages therefore get
 # channels of their own: a large transfer in the background never delays a layer's collective.
@@ -22,6 +23,7 @@ _CHANNELS: dict[str, list[tuple[str, ...]]] = {
     "pipeline": [("pp",)],
 }
 
+_Partition = tuple[tuple[int, ...], ...]
 _partition = lru_cache(maxsize=256)(Layout.partition)
 
 
@@ -29,8 +31,14 @@ class ParallelContext:
     """Building one is a collective over `world`. With no arguments it is a single rank on the CPU."""
 
     def __init__(
-        self, layout: Layout | None = None, world: Group | None = None, device: torch.device | None = None
+        self,
+        layout: Layout | None = None,
+        world: Group | None = None,
+        device: torch.device | None = None,
+        *,
+        communicators: CommunicatorSettings | None = None,
     ) -> None:
+        self.communicators = communicators or CommunicatorSettings()
         self.layout = layout or Layout()
         self.world = FakeProcessGroup() if world is None else world
         if self.world.size() != self.layout.world_size:
@@ -46,18 +54,19 @@ class ParallelContext:
 
     def _create_groups(self) -> None:
         for channel, combinations in _CHANNELS.items():
-            made: dict[tuple[tuple[int, ...], ...], Group] = {}
+            made: dict[tuple[_Partition, CommunicatorOptions], Group] = {}
             for axes in combinations:
                 partition = tuple(_partition(self.layout, axes))
-                if partition not in made:
-                    made[partition] = self._make_group(partition, f"{'+'.join(axes)} {channel}")
-                self._groups[channel, axes] = made[partition]
+                options = self.communicators.options_for(axes, channel)
+                if (partition, options) not in made:
+                    made[partition, options] = self._make_group(partition, f"{'+'.join(axes)} {channel}", options)
+                self._groups[channel, axes] = made[partition, options]
         # NCCL requires that a communicator's first call be one that all its members make.
         if self.device.type != "meta":
             self.group("pp", channel="pipeline").all_reduce(torch.zeros(1, device=self.device))
 
-    def _make_group(self, partition: tuple[tuple[int, ...], ...], name: str) -> Group:
-        return self.world.split(partition, name)
+    def _make_group(self, partition: _Partition, name: str, options: CommunicatorOptions) -> Group:
+        return self.world.split_with(partition, name, options)
 
     def __deepcopy__(self, memo: dict[int, object]) -> ParallelContext:
         """A copy of a module stays on the same ranks."""
@@ -79,5 +88,5 @@ class ParallelContext:
 
 
 class _TensorGroupContext(ParallelContext):
-    def _make_group(self, partition: tuple[tuple[int, ...], ...], name: str) -> Group:
+    def _make_group(self, partition: _Partition, name: str, options: CommunicatorOptions) -> Group:
         return self.world if len(partition) == 1 else FakeProcessGroup()

@@ -18,6 +18,7 @@ from megatron_lite.comm.gloo_threads import patient_threads
 from megatron_lite.comm.group import Call, Group, Work
 from megatron_lite.comm.session import agree_on_session
 from megatron_lite.errors import ConfigError
+from megatron_lite.layout.communicators import CommunicatorOptions
 
 _REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 
@@ -82,6 +83,16 @@ class _DirectCalls:
         return works if batch_on is None else [group._end_coalescing(batch_on)]
 
 
+def _nccl_options(options: CommunicatorOptions, timeout: timedelta | None) -> Any:
+    made: Any = dist.ProcessGroupNCCL.Options(is_high_priority_stream=options.is_high_priority_stream)
+    for name in ("min_ctas", "max_ctas", "cga_cluster_size", "net_name"):
+        if (value := getattr(options, name)) is not None:
+            setattr(made.config, name, value)
+    if timeout is not None:
+        made._timeout = timeout  # torch warns if this differs from the group's.
+    return made
+
+
 def _plain(tensor: Tensor) -> Tensor:
     """What a back end may be handed.
 
@@ -115,14 +126,22 @@ class TorchGroup(Group):
         return self._size
 
     def split(self, partition: Sequence[Sequence[int]], name: str) -> Group:
+        return self._split(partition, name, None)
+
+    def split_with(self, partition: Sequence[Sequence[int]], name: str, options: CommunicatorOptions) -> Group:
+        return self._split(partition, name, options) if self._has_nccl else self.split(partition, name)
+
+    def _split(self, partition: Sequence[Sequence[int]], name: str, options: CommunicatorOptions | None) -> Group:
         if self.process_group is not dist.group.WORLD:
             raise ValueError("torch.distributed can split only the group of all ranks.")
         mine = self._alone
         for ranks in partition:
             if len(ranks) > 1:
+                # torch writes a group's ranks and name into its options, so each needs its own.
+                for_nccl = options and _nccl_options(options, self._timeout)
                 with patient_threads(dist.get_backend()):
                     # A new group does not inherit the world's timeout.
-                    made = dist.new_group(list(ranks), timeout=self._timeout, group_desc=name)
+                    made = dist.new_group(list(ranks), timeout=self._timeout, pg_options=for_nccl, group_desc=name)
                 mine = TorchGroup(made, self._timeout, name) if self._rank in ranks else mine
         return mine
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite import readback
+from megatron_lite.layout.communicators import CommunicatorOptions
 
 Reduction = Literal["sum", "max", "min"]
 
@@ -68,6 +69,10 @@ class Group(ABC):
     @abstractmethod
     def split(self, partition: Sequence[Sequence[int]], name: str) -> Group:
         """Make a new group of each run of ranks, and return this rank's. All members call it together."""
+
+    def split_with(self, partition: Sequence[Sequence[int]], name: str, options: CommunicatorOptions) -> Group:
+        """As `split`. The `options` are NCCL's, and mean nothing to another back end."""
+        return self.split(partition, name)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Group:
         """A copy of a module talks to the same peers."""

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 
 from megatron_lite.config.data import DataConfig
 from megatron_lite.config.optimizer import OptimizerConfig
 from megatron_lite.config.option import option
 from megatron_lite.config.transformer import TransformerConfig
+from megatron_lite.layout.communicators import GROUP_NAMES, PIPELINE_MAX_CTAS
+
+COMMUNICATOR_NAMES = tuple(sorted({name for names in GROUP_NAMES.values() for name in names}))
+
+_tuning = partial(option, kind="tuning")
 
 
 @dataclass
@@ -49,6 +55,22 @@ class TrainingConfig:
     )
     dry_run: bool = option(False, "Validate the job and print its stages, memory and schedule; train nothing.")
     world_size: int | None = option(None, "The number of ranks that --dry-run assumes.", minimum=1)
+    _: KW_ONLY
+    high_priority_streams: bool = _tuning(
+        True, "Let NCCL's kernels start ahead of compute, in every group unless --high-priority-stream-groups is given."
+    )
+    high_priority_stream_groups: tuple[str, ...] = _tuning(
+        (), "Give high priority to these groups' NCCL streams only.", choices=COMMUNICATOR_NAMES
+    )
+    nccl_communicator_config_path: str | None = _tuning(
+        None, "A YAML file of NCCL options by group, such as 'pp: {max_ctas: 8}'. They override the defaults here."
+    )
+    pipeline_max_ctas: int = _tuning(
+        PIPELINE_MAX_CTAS, "Thread blocks that NCCL may give a pipeline message; 0 for no cap.", minimum=0, below=65
+    )
+    pipeline_late_receives: bool = _tuning(
+        False, "Post each pipeline receive between two passes, so that it does not wait on the GPU during one."
+    )
 
 
 @dataclass

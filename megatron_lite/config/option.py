@@ -17,7 +17,8 @@ class Option:
     Attributes:
         flag: The flag without its dashes, where Megatron-LM's differs from the field's name.
         kind: An "architecture" setting fixes what the weights mean, so resume refuses a change. A
-            "layout" setting only moves work. A "run" setting changes training from here on.
+            "layout" setting only moves work. A "run" setting changes training from here on. A "tuning" setting
+            changes only how the hardware is driven, so a checkpoint does not record it.
         inverted: The flag is a switch that turns this field off.
         parse: Reads the flag's text, where the field's type is not enough.
         minimum, below: The range of a number; `below` is exclusive.

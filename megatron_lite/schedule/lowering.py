@@ -15,6 +15,11 @@ ones at most, or up to 2 pp when interleaved messages wait for their chunk's tur
 
 Each message is an exchange of its own. A send batched with the receive after it would be batched
 differently at its two ends, and the argument above would then rest on how a back end orders a batch.
+
+On a GPU, a receive that is posted early is a kernel that spins beside that pass. With `late_receives` it goes behind
+the pass instead. Messages keep their stamps and their order, and a pass is placed by its start and not by its end. All
+that an action needs then still lies before it in time, so the argument against deadlock holds. The price is that a
+transfer no longer hides behind compute, and that a send waits for its receiver's pass to end.
 """
 
 from __future__ import annotations
@@ -33,13 +38,14 @@ _TICKS_PER_PASS = 2**30
 _COSTS = Costs(_TICKS_PER_PASS, _TICKS_PER_PASS, _TICKS_PER_PASS)
 
 
-def lower(schedule: Schedule) -> Program:
+def lower(schedule: Schedule, *, late_receives: bool = False) -> Program:
     """Each rank's passes, with exchanges between them."""
     pp, stages = len(schedule), count_stages(schedule)
     stamped: list[list[tuple[float, Compute | Exchange]]] = [[] for _ in schedule]
-    for rank, spans in enumerate(simulate(schedule, _COSTS, latency=1).spans):
-        for action, _, end in spans:
-            stamped[rank].append((end, action))
+    for rank, spans in enumerate(simulate(schedule, _COSTS, latency=0 if late_receives else 1).spans):
+        for action, start, end in spans:
+            # Three quarters of a tick put a pass behind the messages of the moment at which it starts.
+            stamped[rank].append((start + 0.75 if late_receives else end, action))
             kind, stage, microbatch = action
             backward = kind is not Pass.FORWARD
             consumer = stage - 1 if backward else stage + 1
@@ -55,6 +61,8 @@ def lower(schedule: Schedule) -> Program:
 
 
 @lru_cache(maxsize=16)
-def build_program(name: str, pp: int, microbatches: int, chunks: int = 1, forward_only: bool = False) -> Program:
+def build_program(
+    name: str, pp: int, microbatches: int, chunks: int = 1, forward_only: bool = False, *, late_receives: bool = False
+) -> Program:
     """The named schedule, ready to run, indexed by pipeline rank."""
-    return lower(generate(name, pp, microbatches, chunks, forward_only))
+    return lower(generate(name, pp, microbatches, chunks, forward_only), late_receives=late_receives)

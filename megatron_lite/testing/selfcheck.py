@@ -19,6 +19,7 @@ from megatron_lite.config import (
     plan_pipeline,
     validate_job,
 )
+from megatron_lite.config.communicators import communicator_settings
 from megatron_lite.config.option import options_of
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
@@ -99,7 +100,8 @@ def _trace(job: JobConfig, context: ParallelContext) -> Trace:
 
 def _compare(job: JobConfig, world: Group, reference: Trace) -> list[Difference]:
     """The worst differences on any rank, worst first."""
-    trace = _trace(job, ParallelContext(validate_job(job, world.size()), world))
+    layout = validate_job(job, world.size())
+    trace = _trace(job, ParallelContext(layout, world, communicators=communicator_settings(job.training)))
     worst: dict[str, float] = {}
     for found in world.all_gather_json(sorted(trace.differences(reference), reverse=True)[:8]):
         for error, what in found:

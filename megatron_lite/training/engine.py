@@ -34,6 +34,7 @@ from megatron_lite.training.resume import check_architecture, check_optimizer, r
 from megatron_lite.training.setup import Setup
 from megatron_lite.training.source import Source
 from megatron_lite.training.state import TrainingState
+from megatron_lite.training.warm_up import warm_up
 from megatron_lite.transformer import Router
 
 
@@ -85,6 +86,8 @@ class Engine:
         buckets = build_buckets(trained, context, settings.use_distributed_optimizer, settings.ddp_bucket_size)
         wire_dtype = torch.bfloat16 if settings.grad_reduce_in_bf16 else None
         self._reducer = GradientReducer(buckets, settings.overlap_grad_reduce, wire_dtype)
+        if context.world.device.type == "cuda":
+            warm_up(job, context, buckets, self.plan.chunks)
         self.optimizer = Optimizer(buckets, settings, device, job.model.use_apex)
         self.state = TrainingState(context, self.optimizer, [pair for pair in tensors if not pair[1].requires_grad])
         self._loss_scale = LossScale(settings, job.model.dtype_name == "float16", device)
@@ -230,7 +233,10 @@ class Engine:
             self._model.train(training)
         self.optimizer.wait_for(self._outside_layers)
         passes, plan = self.passes(batch), self.plan
-        programs = build_program(plan.schedule, plan.pp, passes.num_microbatches, plan.chunks, not training)
+        late = self.job.training.pipeline_late_receives
+        programs = build_program(
+            plan.schedule, plan.pp, passes.num_microbatches, plan.chunks, not training, late_receives=late
+        )
         run_program(programs[self.context.coordinates.pp], passes, self.context.group("pp", channel="pipeline"))
         return passes.result
 

@@ -18,7 +18,7 @@ def run_settings(job: JobConfig) -> dict[str, Any]:
     found = {}
     for section in (job.model, job.optimizer, job.training, job.data):
         for name, details in options_of(section).items():
-            if details.kind != "architecture":
+            if details.kind in ("run", "layout"):
                 value = getattr(section, name)
                 found[flag_of(name, details)] = list(value) if isinstance(value, tuple) else value
     if job.data.fingerprint:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from megatron_lite.checkpoint import find_checkpoint
 from megatron_lite.config import BatchSchedule, CheckpointConfig, JobConfig, ParsedJob, validate_job
+from megatron_lite.config.communicators import communicator_settings
 from megatron_lite.data import Splits, Tokenizer, build_datasets
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
@@ -88,6 +89,7 @@ def settle_model(parsed: ParsedJob) -> Setup:
 
 def set_up(parsed: ParsedJob, world_size: int | None) -> Setup:
     """Writes nothing. Without `world_size`, take as few ranks as will do. Only --auto-parallel needs other ranks."""
+    communicator_settings(parsed.job.training)  # A mistake in its file should come before any long work.
     setup = settle_model(parsed)
     source = setup.source
     if source and setup.under_way:

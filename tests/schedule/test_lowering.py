@@ -247,6 +247,50 @@ def test_few_receives_are_posted_ahead(job):
     assert most_buffers(build_program(*job)) <= allowed
 
 
+@settings(max_examples=150)
+@given(jobs())
+def test_late_receives_deliver_every_message_without_deadlock(job):
+    program = build_program(*job, late_receives=True)
+    run_strictly(program)
+    assert [[step for step in steps if isinstance(step, Compute)] for steps in program] == list(
+        map(list, generate(*job))
+    )
+    assert most_buffers(program) <= most_buffers(build_program(*job))
+
+
+@pytest.mark.parametrize("pp", [2, 4, 8])
+@pytest.mark.parametrize(("name", "chunks"), TYPICAL)
+def test_late_receives_add_little_bubble(name, chunks, pp):
+    schedule, draw = generate(name, pp, 4 * pp, chunks), random.Random(0)
+    program = lower(schedule, late_receives=True)
+    assert replay(program, [Costs()] * pp * chunks) == simulate(schedule).makespan
+    scales = [draw.uniform(0.8, 1.2) for _ in range(pp * chunks)]
+    costs = [Costs(scale, 1.2 * scale, 0.8 * scale) for scale in scales]
+    assert replay(program, costs) <= 1.04 * simulate(schedule, costs).makespan
+
+
+def passes_beside_a_waiting_receive(schedule, program):
+    """How many passes start after a receive is posted, but before its message exists."""
+    spans = {span.action: span for row in simulate(schedule).spans for span in row}
+    last, count = last_stage(program), 0
+    made_at = {produced(action, last): span.end for action, span in spans.items()}
+    for steps in program:
+        latest = 0
+        for step in steps:
+            if isinstance(step, Compute):
+                count += spans[step].start < latest
+            else:
+                latest = max([latest, *(made_at[message[:3]] for message in step.receives)])
+    return count
+
+
+@pytest.mark.parametrize(("name", "chunks"), TYPICAL)
+def test_no_pass_runs_beside_a_late_receive_whose_message_does_not_exist(name, chunks):
+    schedule = generate(name, 4, 16, chunks)
+    assert passes_beside_a_waiting_receive(schedule, lower(schedule)) > 16
+    assert passes_beside_a_waiting_receive(schedule, lower(schedule, late_receives=True)) == 0
+
+
 def test_a_long_step_holds_no_more_buffers_than_a_short_one():
     long, short = (lower(generate("interleaved", 16, microbatches, 8)) for microbatches in (512, 48))
     assert most_buffers(long) == most_buffers(short)

@@ -42,6 +42,7 @@ MODEL_SWITCHES = [
     "--tp-comm-overlap",
     jobs.PACKED,
     jobs.ZERO,
+    "--pipeline-late-receives",
 ]
 MOE_SWITCHES = [
     "--moe-layer-freq 2",

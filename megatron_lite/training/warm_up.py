@@ -1,0 +1,111 @@
+"""Makes at start-up the kinds of call that a step will make, so that NCCL sets them up while there is memory.
+
+NCCL makes a communicator at its first call. It connects each algorithm, and each pair of peers, at the first call that
+needs it, and it picks the algorithm by the operation and the size. All of that takes device memory which torch's
+allocator cannot supply, and the first backward pass is when that allocator holds the most.
+
+Every call here is blocking, and all ranks go through the groups in one order, so they cannot deadlock.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from megatron_lite.comm import Group, ParallelContext
+from megatron_lite.config import JobConfig
+from megatron_lite.optim.buckets import Bucket
+
+# Layers also send statistics, counts and pieces of their activations. An algorithm is chosen over a wide range of
+# sizes, so calls this many times apart meet each one.
+_SIZE_RATIO = 8
+
+
+@torch.no_grad()
+def warm_up(job: JobConfig, context: ParallelContext, buckets: Sequence[Bucket], chunks: int) -> None:
+    """All ranks call this together, before the first step. `chunks` is the number of a rank's virtual stages."""
+    model, layout = job.model, context.layout
+    dtype = getattr(torch, model.dtype_name)
+    tokens = job.training.micro_batch_size * (job.training.seq_length or 1) // layout.cp
+    hidden = tokens * model.hidden_size
+    keys_and_values = 2 * tokens * layout.cp * max(model.num_query_groups // layout.tp, 1) * model.kv_channels
+
+    _all_reduce(context.world, 1, torch.float64)
+    _all_reduce(context.group("cp", "dp"), 1, torch.float64)
+    for size in _sizes_from(hidden):
+        _all_reduce(context.group("tp"), size, dtype)
+        _gather_and_scatter(context.group("tp"), size, dtype)
+    if model.num_query_groups < layout.tp:  # Ranks then share key-value heads.
+        _all_to_all(context.group("tp"), hidden // layout.tp, dtype)
+    for size in _sizes_from(keys_and_values):
+        _gather_and_scatter(context.group("cp"), size, dtype)
+    if model.num_moe_experts:
+        _all_reduce(context.group("tp", "cp"), model.num_moe_experts, torch.float32)
+        _all_to_all(context.group("etp", "ep"), hidden // layout.tp * model.moe_router_topk * layout.etp, dtype)
+    message = hidden // layout.tp if model.sequence_parallel else hidden
+    _pass_along(context.group("pp", channel="pipeline"), message, dtype, ring=chunks > 1)
+    _reduce_and_gather(buckets, torch.bfloat16 if job.optimizer.grad_reduce_in_bf16 else None)
+
+
+def _sizes_from(largest: int) -> Iterator[int]:
+    size = largest
+    while size:
+        yield size
+        size //= _SIZE_RATIO
+
+
+def _zeros(group: Group, size: int, dtype: torch.dtype) -> torch.Tensor:
+    """At least `size` elements, as one row for each rank."""
+    return torch.zeros(group.size(), max(-(-size // group.size()), 1), dtype=dtype, device=group.device)
+
+
+def _all_reduce(group: Group, size: int, dtype: torch.dtype) -> None:
+    if group.size() > 1:
+        group.all_reduce(_zeros(group, size, dtype))
+
+
+def _gather_and_scatter(group: Group, size: int, dtype: torch.dtype) -> None:
+    if group.size() > 1:
+        whole = _zeros(group, size, dtype)
+        group.all_gather(whole.view(-1), whole[group.rank()])
+        group.reduce_scatter(whole[group.rank()], whole.view(-1))
+
+
+def _all_to_all(group: Group, size: int, dtype: torch.dtype) -> None:
+    if group.size() > 1:
+        sent = _zeros(group, size, dtype)
+        group.all_to_all(torch.empty_like(sent), sent, [1] * group.size(), [1] * group.size())
+
+
+def _pass_along(group: Group, size: int, dtype: torch.dtype, ring: bool) -> None:
+    """To the next stage, and then to the previous one. Only a `ring` joins the last rank to the first."""
+    if group.size() == 1:
+        return
+    sent = torch.zeros(max(size, 1), dtype=dtype, device=group.device)
+    received = torch.empty_like(sent)
+
+    def peers(offset: int) -> list[int]:
+        peer = group.rank() + offset
+        return [peer % group.size()] if ring or 0 <= peer < group.size() else []
+
+    for step in (1, -1):
+        group.exchange([(sent, peer) for peer in peers(step)], [(received, peer) for peer in peers(-step)])
+
+
+def _reduce_and_gather(buckets: Sequence[Bucket], wire_dtype: torch.dtype | None) -> None:
+    """One bucket of each size. Its gradients, which are zero and stay so, stand in for its weights too."""
+    done = set()
+    for bucket in buckets:
+        length = len(bucket.grads)
+        likeness = (id(bucket.group), length, bucket.params.dtype)
+        if bucket.group.size() == 1 or likeness in done:
+            continue
+        done.add(likeness)
+        gradients = bucket.grads.view(wire_dtype or bucket.grads.dtype)[:length]
+        if bucket.sharded:
+            weights = bucket.grads.view(bucket.params.dtype)[:length]
+            bucket.group.reduce_scatter(gradients[bucket.share], gradients)
+            bucket.group.all_gather(weights, weights[bucket.share])
+        else:
+            bucket.group.all_reduce(gradients)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch.utils.checkpoint
 
 from null_gpu import library
 from null_gpu.build import NullGpuError
@@ -62,10 +64,12 @@ class Answers:
     def _expert_counts(self, values: Any, rows: int) -> list[Any]:
         """`[2, ranks, local experts]`: the `rows` that this rank sends to each expert, and those that it receives."""
         _, ranks, local = np.shape(values)
+        # A recomputed layer must route as it did the first time, and nothing here tells which layer is asking.
+        random = np.random.default_rng(0) if _is_under_recompute() else self._random
         shares = np.full(ranks * local, 1 / (ranks * local))
         if self._skew:
-            shares = self._random.dirichlet(np.full(ranks * local, self._skew**-2))
-        sent = self._random.multinomial(rows, shares).reshape(ranks, local)
+            shares = random.dirichlet(np.full(ranks * local, self._skew**-2))
+        sent = random.multinomial(rows, shares).reshape(ranks, local)
         if ranks == 1:  # A rank that is alone receives just what it sends.
             return [sent.tolist(), sent.tolist()]
         from_each_rank = (sent[0] * self._load).astype(int)
@@ -75,3 +79,8 @@ class Answers:
 def _finite_step(values: list[float], names: Sequence[str]) -> list[float]:
     expert_loads = [1.0] * (len(values) - len(names))
     return [1.0 if name in _MEASURED else 0.0 for name in names] + expert_loads
+
+
+def _is_under_recompute() -> bool:
+    """True in both runs of a function under torch's `checkpoint`."""
+    return any(frame.f_code.co_filename == torch.utils.checkpoint.__file__ for frame, _ in traceback.walk_stack(None))

@@ -23,7 +23,7 @@ from null_gpu.role import Role, playing
 Result = TypeVar("Result")
 
 _FORKSERVER = multiprocessing.get_context("forkserver")
-_server_imports = ["torch", "null_gpu.answers", "null_gpu.peers", "null_gpu.tracing"]
+_server_imports = ["torch", "torch._dynamo", "triton", "null_gpu.answers", "null_gpu.peers", "null_gpu.tracing"]
 
 
 class RankError(Exception):

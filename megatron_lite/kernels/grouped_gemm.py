@@ -1,33 +1,52 @@
 """The three matrix products of `gemm`, for stacked weights and rows grouped by expert.
 
-None is recorded by autograd. A group may be empty, and so may all of them.
+None is recorded by autograd. A group may be empty, and so may all of them. Each product takes one of three ways:
+
+- torch's `grouped_mm`, for bf16 rows on the GPUs that it has a kernel for. It can neither add a bias nor accumulate.
+- A Triton kernel, in one launch, for other 16-bit products on NVIDIA's GPUs from Ampere on.
+- One plain GEMM for each expert: where the experts are few, and anywhere else.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from types import ModuleType
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_lite.kernels.gemm import accumulate_weight_grad, linear, linear_input_grad
+from megatron_lite.kernels import torch_backend
+from megatron_lite.kernels.backend import backend_for
+from megatron_lite.kernels.unrecorded import unrecorded
 
 # The limits of the CUTLASS kernel behind `grouped_mm`.
 _ALIGNMENT_BYTES = 16
 _MAX_GROUPS = 1023
 
+# cuBLAS tunes each GEMM by its shape, and splits a deep one over idle SMs. That is worth a launch for each expert if
+# they are very few, or if each one's matrix alone has enough tiles to fill a GPU, as Mixtral's have.
+_FEW_EXPERTS = 4
+_FEW_LARGE_EXPERTS = 8
+_LARGE_MATRIX_ELEMENTS = 1 << 22
+
 
 @dataclass(frozen=True, eq=False)
 class RowGroups:
-    """How many consecutive rows each expert has: `sizes` on the host, and `counts` (int64) on the device."""
+    """How many consecutive rows each expert has: `sizes` on the host, and `counts` (int64) on the device.
+
+    `known_ends` is the value of `ends`, from a caller that has it already.
+    """
 
     sizes: list[int]
     counts: Tensor
+    known_ends: Tensor | None = field(default=None, kw_only=True)
 
     @cached_property
     def ends(self) -> Tensor:
         """Where each group ends, in the int32 that `grouped_mm` takes."""
+        if self.known_ends is not None:
+            return self.known_ends
         return self.counts.cumsum(0, dtype=torch.int32)
 
     def occupied(self) -> Iterator[tuple[int, slice]]:
@@ -40,21 +59,28 @@ class RowGroups:
 
 
 def _check_fit(rows: Tensor, stacked: Tensor, groups: RowGroups) -> None:
-    if len(stacked) != len(groups.sizes) or len(rows) != sum(groups.sizes):
+    if stacked.shape[0] != len(groups.sizes) or rows.shape[0] != sum(groups.sizes):
         raise ValueError(
             f"{len(groups.sizes)} groups of {sum(groups.sizes)} rows in all "
             f"do not fit {len(stacked)} experts and {len(rows)} rows"
         )
 
 
+def _check_width(rows: Tensor, width: int) -> None:
+    """A Triton kernel would read past the rows' end."""
+    if rows.dim() != 2 or rows.shape[1] != width:
+        raise ValueError(f"the experts need rows of width {width}, not {list(rows.shape)}")
+
+
+@cache
+def _nvidia_generation(device: int) -> int:
+    """A GPU's major compute capability, or 0 for another maker's."""
+    return torch.cuda.get_device_capability(device)[0] if torch.version.hip is None else 0
+
+
 def _has_grouped_kernel(x: Tensor) -> bool:
     """Anywhere else `grouped_mm` is itself a loop, and first waits to read the offsets from the device."""
-    return (
-        x.is_cuda
-        and x.dtype == torch.bfloat16
-        and torch.version.hip is None
-        and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
-    )
+    return x.is_cuda and x.dtype == torch.bfloat16 and _nvidia_generation(x.get_device()) in (9, 10)
 
 
 def _is_aligned(tensor: Tensor) -> bool:
@@ -67,8 +93,8 @@ def _takes_grouped_mm(rows: Tensor, weight: Tensor) -> bool:
     # One expert is a plain GEMM, which cuBLAS tunes by shape.
     return (
         _has_grouped_kernel(rows)
-        and len(rows) > 0
-        and 1 < len(weight) <= _MAX_GROUPS
+        and rows.shape[0] > 0
+        and 1 < weight.shape[0] <= _MAX_GROUPS
         and _is_aligned(rows)
         and _is_aligned(weight)
         # Otherwise `grouped_mm` pads the rows of its result.
@@ -76,40 +102,54 @@ def _takes_grouped_mm(rows: Tensor, weight: Tensor) -> bool:
     )
 
 
-@torch.no_grad()
+def _backend(rows: Tensor, stacked: Tensor) -> ModuleType:
+    """Where `grouped_mm` does not serve: Triton's one launch, or torch's loop over the experts of `stacked`."""
+    experts = stacked.shape[0]
+    is_large = stacked.numel() >= experts * _LARGE_MATRIX_ELEMENTS
+    if experts <= (_FEW_LARGE_EXPERTS if is_large else _FEW_EXPERTS) or not stacked.is_contiguous():
+        return torch_backend
+    # Triton's tiles are made for tensor cores that are fed by asynchronous copies.
+    if rows.is_cuda and (rows.element_size() != 2 or _nvidia_generation(rows.get_device()) < 8):
+        return torch_backend
+    return backend_for(rows)
+
+
+@unrecorded
 def grouped_linear(x: Tensor, weight: Tensor, bias: Tensor | None, groups: RowGroups) -> Tensor:
     """`[rows, in] -> [rows, out]`, by each row's expert of `weight` `[E, out, in]` and `bias` `[E, out]`."""
     _check_fit(x, weight, groups)
-    if _takes_grouped_mm(x, weight):
-        out = F.grouped_mm(x, weight.mT, offs=groups.ends)
-        if bias is not None:
-            # `grouped_mm` has a bias argument, but refuses it.
-            out += bias.repeat_interleave(groups.counts, dim=0, output_size=len(x))
-        return out
-    out = x.new_empty(len(x), weight.shape[1])
-    for expert, rows in groups.occupied():
-        linear(x[rows], weight[expert], None if bias is None else bias[expert], out=out[rows])
-    return out
+    _check_width(x, weight.shape[2])
+    if bias is None and _takes_grouped_mm(x, weight):
+        return F.grouped_mm(x, weight.mT, offs=groups.ends)
+    return _backend(x, weight).grouped_linear(x, weight, bias, groups)
 
 
-@torch.no_grad()
+@unrecorded
 def grouped_linear_input_grad(grad: Tensor, weight: Tensor, groups: RowGroups) -> Tensor:
     """`[rows, out] -> [rows, in]`: each row times its expert's weight."""
     _check_fit(grad, weight, groups)
+    _check_width(grad, weight.shape[1])
     if _takes_grouped_mm(grad, weight):
         return F.grouped_mm(grad, weight, offs=groups.ends)
-    out = grad.new_empty(len(grad), weight.shape[2])
-    for expert, rows in groups.occupied():
-        linear_input_grad(grad[rows], weight[expert], out=out[rows])
-    return out
+    return _backend(grad, weight).grouped_linear_input_grad(grad, weight, groups)
 
 
-@torch.no_grad()
+@unrecorded
 def accumulate_grouped_weight_grad(target: Tensor, grad: Tensor, x: Tensor, groups: RowGroups) -> None:
-    """`target[e] += grad.T @ x` over expert e's rows, in place. `target` may be fp32 for 16-bit operands.
+    """`target[e] += grad.T @ x` over expert e's rows, in place.
 
-    Always one GEMM for each expert: `grouped_mm` cannot accumulate, and rounds to its operands' dtype.
+    `target` may be fp32 while the operands have 16 bits. The product is then never rounded to 16 bits.
     """
     _check_fit(grad, target, groups)
-    for expert, rows in groups.occupied():
-        accumulate_weight_grad(target[expert], grad[rows], x[rows])
+    _check_fit(x, target, groups)
+    _check_width(grad, target.shape[1])
+    _check_width(x, target.shape[2])
+    _backend(grad, target).accumulate_grouped_weight_grad(target, grad, x, groups)
+
+
+@unrecorded
+def accumulate_grouped_bias_grad(target: Tensor, grad: Tensor, groups: RowGroups) -> None:
+    """`target[e] +=` the sum of expert e's rows, in place. The sum has at least fp32's precision."""
+    _check_fit(grad, target, groups)
+    _check_width(grad, target.shape[1])
+    _backend(grad, target).accumulate_grouped_bias_grad(target, grad, groups)

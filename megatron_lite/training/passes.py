@@ -70,10 +70,8 @@ class Passes:
         chunk, inputs = self._chunks[stage], self._batch.microbatch(microbatch)
         frame = self._frame(microbatch, inputs)
         hidden = chunk.hidden_states(inputs["tokens"] if received is None else received, frame)
-        for layer, report in frame.routing.items():
-            self.result.load_on_device(layer).add_(report.load)
-            self.result.add("balancing_loss", report.balancing_loss)
-            self.result.add("z_loss", report.z_loss)
+        if frame.routing:
+            self._count_routing(frame)
         if chunk.output_layer is None:
             return hidden
 
@@ -109,6 +107,16 @@ class Passes:
             position_ids=inputs["position_ids"].t() if "position_ids" in inputs else None,
             documents=batch.documents[microbatch] if batch.documents else None,
         )
+
+    def _count_routing(self, frame: Frame) -> None:
+        """Add the routers' reports, with the same few kernels however many layers there are."""
+        reports = frame.routing.values()
+        loads = torch.stack([report.load for report in reports]).double()
+        torch._foreach_add_([self.result.load_on_device(layer) for layer in frame.routing], loads.unbind())
+        losses = torch.stack([loss for report in reports for loss in (report.balancing_loss, report.z_loss)])
+        balancing_loss, z_loss = losses.view(-1, 2).sum(0, dtype=torch.float64).unbind()
+        self.result.add("balancing_loss", balancing_loss)
+        self.result.add("z_loss", z_loss)
 
     def _count(self, name: str, value: Tensor) -> None:
         """Add a value that all TP ranks compute alike."""

@@ -11,6 +11,8 @@ from megatron_lite.kernels import (
     grouped_linear,
     grouped_linear_input_grad,
 )
+from megatron_lite.kernels.backend import force_backend
+from megatron_lite.kernels.grouped_gemm import accumulate_grouped_bias_grad
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 DTYPES = pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16], ids=str)
@@ -70,7 +72,8 @@ def test_each_row_meets_its_own_expert(outputs, inputs, biased, sizes, dtype, de
 @pytest.mark.parametrize("biased", [False, True])
 def test_grouped_mm_gives_the_same_products_in_one_call_each(biased, dtype, sizes, grouped_mm):
     assert_both_products(*operands(sizes, 8, 16, biased, dtype=dtype), sizes)
-    assert grouped_mm.call_count == (2 if len(sizes) > 1 and sum(sizes) else 0)
+    products = 1 if biased else 2  # It cannot add a bias.
+    assert grouped_mm.call_count == (products if len(sizes) > 1 and sum(sizes) else 0)
 
 
 @pytest.mark.parametrize(
@@ -91,9 +94,10 @@ def test_grouped_mm_never_sees_what_its_cuda_kernel_refuses(experts, weight, gro
 
 @pytest.mark.gpu
 @DTYPES
-def test_no_product_waits_for_the_device(dtype):
-    x, weight, bias = operands([3, 0, 9], 8, 16, True, dtype=dtype, device="cuda")
-    groups, previous = make_groups([3, 0, 9], "cuda"), torch.cuda.get_sync_debug_mode()
+@pytest.mark.parametrize("sizes", [[3, 0, 9], [3, 0, 9, 1, 1, 2]], ids=str)
+def test_no_product_waits_for_the_device(sizes, dtype):
+    x, weight, bias = operands(sizes, 8, 16, True, dtype=dtype, device="cuda")
+    groups, previous = make_groups(sizes, "cuda"), torch.cuda.get_sync_debug_mode()
     torch.cuda.set_sync_debug_mode("error")
     try:
         out = grouped_linear(x, weight, bias, groups)
@@ -127,3 +131,92 @@ def test_a_wide_target_never_sees_a_rounded_product(dtype, device):
 def test_groups_that_do_not_cover_the_rows_and_experts_are_refused(sizes):
     with pytest.raises(ValueError, match="do not fit 2 experts and 5 rows"):
         grouped_linear(integers(5, 4), integers(2, 3, 4), None, make_groups(sizes))
+
+
+def test_rows_of_another_width_are_refused():
+    with pytest.raises(ValueError, match=r"rows of width 4, not \[5, 3\]"):
+        accumulate_grouped_weight_grad(integers(2, 3, 4), integers(5, 3), integers(5, 3), make_groups([2, 3]))
+
+
+@DEVICES
+@DTYPES
+def test_bias_gradients_accumulate_without_rounding(dtype, device):
+    target = torch.full((6, 8), 0.5, dtype=torch.promote_types(dtype, torch.float32), device=device)
+    sizes = [4097, 0, 3, 0, 0, 1]
+    accumulate_grouped_bias_grad(target, torch.ones(4101, 8, dtype=dtype, device=device), make_groups(sizes, device))
+    assert [expert.unique().tolist() for expert in target] == [[size + 0.5] for size in sizes]
+
+
+# Triton's interpreter multiplies bf16 wrongly.
+TRITON_PLATFORMS = pytest.mark.parametrize(
+    ("device", "dtype"),
+    [
+        ("cpu", torch.float16),
+        *(pytest.param("cuda", d, marks=pytest.mark.gpu) for d in (torch.float16, torch.bfloat16)),
+    ],
+    ids=str,
+)
+
+
+@pytest.fixture
+def only_triton(monkeypatch):
+    """Fails any product that would loop over the experts."""
+    pytest.importorskip("triton")
+    monkeypatch.setattr(grouped_gemm, "torch_backend", None)
+    monkeypatch.setattr(grouped_gemm, "_has_grouped_kernel", lambda x: False)
+    with force_backend("triton"):
+        yield
+
+
+@TRITON_PLATFORMS
+@pytest.mark.usefixtures("only_triton")
+@pytest.mark.parametrize(
+    ("sizes", "outputs", "inputs"),
+    [
+        pytest.param([0, 129, 0, 128, 1, 65, 0], 136, 200, id="ragged tiles"),
+        pytest.param([3, 0, 70, 1, 9], 8, 130, id="LoRA down"),
+        pytest.param([3, 0, 70, 1, 9], 130, 1, id="LoRA up"),
+        pytest.param([0] * 5, 8, 16, id="no rows"),
+    ],
+)
+def test_tritons_products_are_exact(sizes, outputs, inputs, device, dtype):
+    x, weight, bias = operands(sizes, outputs, inputs, True, dtype=dtype, device=device)
+    grad, groups = integers(len(x), outputs, dtype=dtype, device=device), make_groups(sizes, device)
+    weight_grad, bias_grad = (torch.full(like.shape, 0.5, device=device) for like in (weight, bias))
+    out, grad_x = grouped_linear(x, weight, bias, groups), grouped_linear_input_grad(grad, weight, groups)
+    accumulate_grouped_weight_grad(weight_grad, grad, x, groups)
+    accumulate_grouped_bias_grad(bias_grad, grad, groups)
+
+    leaves = [tensor.detach().double().requires_grad_() for tensor in (x, weight, bias)]
+    expected = torch.cat(list(map(F.linear, leaves[0].split(sizes), *leaves[1:])))
+    expected.backward(grad.double())
+    assert torch.equal(out, expected.to(dtype))
+    assert torch.equal(grad_x, leaves[0].grad.to(dtype))
+    assert torch.equal(weight_grad, leaves[1].grad.float() + 0.5)
+    assert torch.equal(bias_grad, leaves[2].grad.float() + 0.5)
+
+
+@TRITON_PLATFORMS
+@pytest.mark.usefixtures("only_triton")
+def test_triton_never_rounds_a_weight_gradient_or_mixes_experts(device, dtype):
+    sizes = [4097, 0, 3, 1, 2]
+    rows = torch.ones(sum(sizes), 8, dtype=dtype, device=device)
+    rows[4100] = torch.inf
+    target = torch.full((5, 8, 8), 0.5, device=device)
+    accumulate_grouped_weight_grad(target, rows, rows, make_groups(sizes, device))
+    assert [expert.unique().tolist() for expert in target] == [[4097.5], [0.5], [3.5], [torch.inf], [2.5]]
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("only_triton")
+def test_tritons_rows_may_pass_two_to_the_31_elements():
+    sizes, width = [2**16] * 4 + [3], 2**13
+    if torch.cuda.mem_get_info()[0] < 3 * sum(sizes) * width:
+        pytest.skip("needs 6 GiB of free GPU memory")
+    groups, options = make_groups(sizes, "cuda"), {"dtype": torch.float16, "device": "cuda"}
+    wide = torch.zeros(sum(sizes), width, **options)
+    wide[-3:] = 1
+    narrow = grouped_linear(wide, torch.full((5, 16, width), 1 / width, **options), None, groups)
+    target = torch.zeros(5, 16, width, device="cuda")
+    accumulate_grouped_weight_grad(target, narrow, wide, groups)
+    assert [expert.unique().tolist() for expert in target] == [[0]] * 4 + [[3]]

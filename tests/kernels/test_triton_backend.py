@@ -6,6 +6,8 @@ GPU, where there is one, in every dtype. To cover a new kernel, add a case and a
 
 import inspect
 import pkgutil
+import re
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib import import_module
@@ -14,7 +16,7 @@ import pytest
 import torch
 
 from megatron_lite import kernels
-from megatron_lite.kernels import torch_backend
+from megatron_lite.kernels import routing, sorting, torch_backend
 from megatron_lite.kernels.activations import KINDS
 from megatron_lite.kernels.backend import backend_for, force_backend
 from megatron_lite.rng import Dropout, derive_key
@@ -120,6 +122,44 @@ def combine_case(make, tokens, copies, width, weights=torch.float32, learned=Tru
     return [kernels.combine(y, make.slots(tokens, copies), scales)]
 
 
+def routing_case(make, shape, topk, sigmoid=False, pre_softmax=False, bias=False, counts=None, z_weight=0.0):
+    """`counts` is how many rows of counts the balancing loss has. With neither loss, the router is not training."""
+    logits = 2 * make.leaf(*shape, dtype=torch.float32)
+    shift = make.constant(shape[-1], dtype=torch.float32) / 10 if bias else None
+    experts = routing.choose_experts(logits, shift, topk, sigmoid=sigmoid)
+    losses = None
+    if counts or z_weight:
+        sent = make.integers(0, 9, counts or 1, shape[-1])
+        loss_scale = torch.tensor(4.0, dtype=torch.float64, device=make.device) if bias else None
+        losses = routing.RouterLosses(sent, 0.3, 0.7 if counts else 0.0, 0.2, z_weight, loss_scale)
+    weights, values = routing.weigh_experts(logits, experts, routing.Scoring(sigmoid, pre_softmax, 2.5), losses)
+    return [weights, experts, *([] if values is None else values)]
+
+
+def sorting_case(make, shape, bins):
+    keys, like = make.integers(0, bins, *shape), make.constant(1)
+    counts = make.integers(1, 9, bins)
+    places = sorting.sorted_places(keys, counts, like=like)
+    return [places, counts, sorting.count_by_sample(keys, bins, like=like)]
+
+
+def regroup_case(make, sources, experts, most):
+    received = make.integers(0, most, sources, experts) * make.integers(0, 2, sources, experts)
+    results = sorting.regroup(received, int(received.sum()), like=make.constant(1))
+    return [result for result in results if result is not None]
+
+
+def grouped_case(make, sizes, outputs, inputs):
+    x, grad = make.constant(sum(sizes), inputs), make.constant(sum(sizes), outputs)
+    weight, bias = make.constant(len(sizes), outputs, inputs), make.constant(len(sizes), outputs)
+    groups, backend = kernels.RowGroups(sizes, torch.tensor(sizes, device=make.device)), backend_for(x)
+    weight_grad, bias_grad = (make.constant(*like.shape, dtype=torch.float32) for like in (weight, bias))
+    backend.accumulate_grouped_weight_grad(weight_grad, grad, x, groups)
+    backend.accumulate_grouped_bias_grad(bias_grad, grad, groups)
+    products = backend.grouped_linear(x, weight, bias, groups), backend.grouped_linear_input_grad(grad, weight, groups)
+    return [*products, weight_grad, bias_grad]
+
+
 def case(function, *args, **kwargs):
     words = [*(getattr(arg, "__name__", arg) for arg in args), *(f"{k}={v}" for k, v in kwargs.items())]
     name = "-".join(map(str, [function.__name__.removesuffix("_case"), *words])).replace(" ", "")
@@ -194,6 +234,21 @@ CASES = [
     ),
     case(combine_case, 5, 2, 37, weights=torch.float64),
     case(combine_case, 5, 2, 37, learned=False),
+    case(routing_case, (7, 3, 70), 6, counts=3, z_weight=0.4),
+    case(routing_case, (7, 3, 5), 5, bias=True, counts=1),
+    case(routing_case, (7, 3, 70), 3, pre_softmax=True, bias=True, z_weight=0.4),
+    case(routing_case, (7, 3, 70), 3, sigmoid=True, bias=True, counts=3, z_weight=0.4),
+    case(routing_case, (7, 3, 5), 1, sigmoid=True, pre_softmax=True, counts=1),
+    case(routing_case, (2, 1, 1100), 2),
+    case(routing_case, (0, 2, 4), 2, counts=2),
+    case(sorting_case, (70, 3, 3), 70),
+    case(sorting_case, (300, 1, 1), 1),
+    case(sorting_case, (0, 2, 2), 4),
+    case(regroup_case, 3, 5, 1200),
+    case(regroup_case, 1, 5, 9),
+    case(regroup_case, 3, 1, 9),
+    case(regroup_case, 2, 2, 1),
+    case(grouped_case, [0, 130, 3], 37, 140),
 ]
 
 
@@ -204,10 +259,11 @@ def run(function, backend, device, dtype, strided_grads=False):
         outputs = list(function(make))
     if not make.leaves:
         return outputs
-    grads = [make.constant(*out.shape, dtype=out.dtype) for out in outputs]
+    differentiable = [out for out in outputs if out.requires_grad]
+    grads = [make.constant(*out.shape, dtype=out.dtype) for out in differentiable]
     if strided_grads:
         grads = [grad.transpose(0, -1).contiguous().transpose(0, -1) for grad in grads]
-    return [*outputs, *torch.autograd.grad(outputs, make.leaves, grads)]
+    return [*outputs, *torch.autograd.grad(differentiable, make.leaves, grads)]
 
 
 @pytest.mark.parametrize(("device", "dtype"), PLATFORMS)
@@ -216,6 +272,9 @@ def run(function, backend, device, dtype, strided_grads=False):
 def test_triton_matches_torch(function, strided_grads, device, dtype):
     results = (run(function, backend, device, dtype, strided_grads) for backend in ("triton", "torch"))
     for actual, expected in zip(*results, strict=True):
+        if not expected.is_floating_point():
+            torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+            continue
         largest = expected.nan_to_num(neginf=0).abs().max().item() if expected.numel() else 0
         torch.testing.assert_close(actual, expected, rtol=0, atol=TOLERANCES[dtype] * largest)
 
@@ -247,6 +306,32 @@ def test_logsumexp_survives_huge_and_infinite_logits(device):
     with force_backend("triton"):
         stats = kernels.cross_entropy_stats(logits.to(device), torch.zeros(4, device=device).long(), 0, 3)
     torch.testing.assert_close(stats[0].cpu(), logits.logsumexp(1), equal_nan=True)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize(("sigmoid", "biased"), [(False, False), (False, True), (True, True)])
+def test_logits_that_overflowed_choose_distinct_experts_and_spoil_the_gradient(sigmoid, biased, backend, device):
+    rows = [[torch.nan] * 5, [-torch.inf] * 5, [torch.inf] * 5, [0, torch.nan, -torch.inf, torch.inf, 1]]
+    logits = torch.tensor(rows, device=device).unsqueeze(1).requires_grad_()
+    with force_backend(backend):
+        experts = routing.choose_experts(logits, logits.new_zeros(5) if biased else None, 3, sigmoid=sigmoid)
+        weights, _ = routing.weigh_experts(logits, experts, routing.Scoring(sigmoid, False, 1.0), None)
+    assert [len(set(chosen) & set(range(5))) for chosen in experts.squeeze(1).tolist()] == [3] * 4
+    (grad,) = torch.autograd.grad(weights.square().sum(), logits)
+    assert grad[[0, 3]].isnan().any(-1).all()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_keys_of_more_spans_than_a_tile_holds_sort_stably(device, monkeypatch):
+    if device == "cpu":  # The interpreter is slow, so it gets small tiles and few keys.
+        for name, value in {"_TILE_ELEMENTS": 32, "_SHORTEST_SPAN": 8, "_MOST_SPANS": 10}.items():
+            monkeypatch.setattr(triton_backend.sorting, name, value)
+        monkeypatch.setattr(triton_backend.sorting, "_blocks", triton_backend.sorting._blocks.__wrapped__)
+    shape, bins = ((25, 2, 3), 7) if device == "cpu" else ((8200, 2, 8), 384)
+    function = partial(sorting_case, shape=shape, bins=bins)
+    results = [run(function, backend, device, torch.float32) for backend in ("triton", "torch")]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 @pytest.mark.gpu
@@ -317,6 +402,12 @@ def training_step():
     yield partial(permute_case, tokens=4, copies=8, width=7168)
     yield partial(combine_case, tokens=4, copies=2, width=4096)
     yield partial(combine_case, tokens=4, copies=6, width=2048, weights=torch.float64, learned=False)
+    yield partial(routing_case, shape=(4, 2, 128), topk=8, counts=2)
+    yield partial(routing_case, shape=(4, 1, 384), topk=6, sigmoid=True, bias=True, counts=1, z_weight=0.1)
+    yield partial(routing_case, shape=(4, 1, 8), topk=1, pre_softmax=True, bias=True)
+    yield partial(sorting_case, shape=(4, 2, 8), bins=128)
+    yield partial(regroup_case, sources=8, experts=16, most=9)
+    yield partial(grouped_case, sizes=[3, 1], outputs=16, inputs=2048)
 
 
 @pytest.fixture
@@ -341,6 +432,38 @@ def test_kernels_compile_for_an_h100(function, launches):
     assert launches
     for _, source, options in launches:
         assert triton.compile(source, target=H100, options=options.__dict__).asm["cubin"]
+
+
+@pytest.mark.parametrize(
+    ("capability", "instruction", "shared_kib"),
+    [(90, "wgmma.mma_async", 113), (86, "mma.sync", 99)],
+    ids=["two programs on an H100's SM", "one on the smallest Ampere's"],
+)
+def test_grouped_gemms_feed_tensor_cores_through_a_pipeline_that_fits(capability, instruction, shared_kib, launches):
+    run(partial(grouped_case, sizes=[3, 1], outputs=1536, inputs=2048), "triton", "cpu", torch.bfloat16)
+    target = GPUTarget("cuda", capability, 32)
+    gemms = [(source, options) for kernel, source, options in launches if "gemm" in kernel.__name__]
+    assert len(gemms) == 3
+    for source, options in gemms:
+        binary = triton.compile(
+            source, target=target, options={"num_warps": options.num_warps, "num_stages": options.num_stages}
+        )
+        assert instruction in binary.asm["ptx"]
+        assert "cp.async.cg" in binary.asm["ptx"]
+        assert binary.metadata.shared <= shared_kib * 1024
+
+
+def test_an_h100_overlaps_the_grouped_gemms_products_and_has_registers_for_two_programs(launches, tmp_path):
+    run(partial(grouped_case, sizes=[3, 1], outputs=1536, inputs=2048), "triton", "cpu", torch.bfloat16)
+    path = tmp_path / "kernel.cubin"
+    for source, options in [(source, options) for kernel, source, options in launches if "gemm" in kernel.__name__]:
+        path.write_bytes(triton.compile(source, target=H100, options=options.__dict__).asm["cubin"])
+        dump = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", path], text=True)
+        registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", dump).groups())
+        assert 2 * registers * options.num_warps * 32 <= 65536
+        assert spilled == 0
+        # The loop leaves one product in flight. Where the assembler cannot prove that safe, it waits for each.
+        assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in dump
 
 
 def test_no_kernel_escapes_the_compiler(launches):
@@ -369,6 +492,17 @@ def test_new_expert_loads_compile_nothing(launches):
     for tokens in (1, 5, 16):
         run(partial(combine_case, tokens=tokens, copies=2, width=64), "triton", "cpu", torch.bfloat16)
     assert len({source.hash() for _, source, _ in launches}) == 2
+
+
+def test_new_lengths_and_loads_compile_no_routing_or_grouped_gemm(launches):
+    def binaries_after(length):
+        run(partial(routing_case, shape=(length, 2, 8), topk=2, counts=2), "triton", "cpu", torch.bfloat16)
+        run(partial(sorting_case, shape=(length, 2, 2), bins=8), "triton", "cpu", torch.bfloat16)
+        run(partial(regroup_case, sources=2, experts=4, most=length + 4), "triton", "cpu", torch.bfloat16)
+        run(partial(grouped_case, sizes=[length, 0], outputs=16, inputs=16), "triton", "cpu", torch.bfloat16)
+        return {source.hash() for _, source, _ in launches}
+
+    assert binaries_after(1) == binaries_after(16) == binaries_after(40001)
 
 
 @pytest.mark.parametrize("stream", [torch.bfloat16, torch.float32])

@@ -78,8 +78,8 @@ def test_a_dense_step_reads_nothing_on_the_host_and_has_no_stray_cpu_tensor(mode
 
 
 def test_an_moe_layer_reads_on_the_host_once_per_forward(monkeypatch):
-    reads, read_counts = [], dispatch._read_counts
-    monkeypatch.setattr(dispatch, "_read_counts", lambda *args: reads.append(1) or read_counts(*args))
+    reads, read_counts = [], dispatch._start_reading
+    monkeypatch.setattr(dispatch, "_start_reading", lambda *args: reads.append(1) or read_counts(*args))
     flags = "--moe-aux-loss-coeff 0.1 --moe-router-enable-expert-bias --micro-batch-size 2"
     assert record(MOE, flags, layout(tp=2, ep=2, sp=True), device="meta").mixed == []
     assert len(reads) == 3

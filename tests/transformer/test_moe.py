@@ -1,11 +1,15 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from megatron_lite import TransformerConfig
+from megatron_lite.kernels.backend import force_backend
 from megatron_lite.testing import assert_matches_single_process
 from megatron_lite.training import Engine
 from megatron_lite.transformer import MoELayer
+from megatron_lite.transformer.moe import logits as router_product
 from tests import jobs
 from tests.jobs import MOE, ZERO, layout
 
@@ -20,10 +24,11 @@ def plain_moe(layer, x, config):
     """Every expert on every token, and the losses from their definitions."""
     logits = x @ layer.router.weight.t()
     scores = logits.sigmoid() if config.moe_router_score_function == "sigmoid" else logits.softmax(-1)
+    topk = config.moe_router_topk
     bias = 0 if layer.router.expert_bias is None else layer.router.expert_bias
-    chosen = F.one_hot((scores + bias).topk(2).indices, 4).sum(-2)
+    chosen = F.one_hot((scores + bias).topk(topk).indices, 4).sum(-2)
     weights = scores * chosen
-    if not config.moe_router_pre_softmax:
+    if not config.moe_router_pre_softmax and topk > 1:
         weights = weights / weights.sum(-1, keepdim=True)
     first, second = layer.experts.linear_fc1, layer.experts.linear_fc2
     each = [
@@ -39,7 +44,7 @@ def plain_moe(layer, x, config):
 
     tokens = (0,) if config.moe_router_load_balancing_type == "seq_aux_loss" else (0, 1)
     shares = (scores / scores.sum(-1, keepdim=True)).mean(tokens)
-    balancing = (4 / 2 * (shares * chosen.double().mean(tokens)).sum(-1)).mean()
+    balancing = (4 / topk * (shares * chosen.double().mean(tokens)).sum(-1)).mean()
     return output, 0.7 * balancing + 0.3 * logits.logsumexp(-1).square().mean()
 
 
@@ -50,8 +55,9 @@ def plain_moe(layer, x, config):
         {"moe_router_pre_softmax": True, "moe_router_load_balancing_type": "aux_loss"},
         {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True},
         {"moe_shared_expert_intermediate_size": 6, "moe_router_topk_scaling_factor": 2.5},
+        {"moe_router_score_function": "sigmoid", "moe_router_topk": 1},
     ],
-    ids=["softmax after", "softmax before, per micro-batch", "sigmoid and bias", "shared and scaled"],
+    ids=["softmax after", "softmax before, per micro-batch", "sigmoid and bias", "shared and scaled", "one sigmoid"],
 )
 def test_the_layer_and_its_losses_match_their_definitions(settings):
     losses = {"moe_aux_loss_coeff": 0.7, "moe_z_loss_coeff": 0.3}
@@ -133,3 +139,67 @@ def test_ranks_whose_experts_get_no_token_keep_in_step():
 def test_a_stage_with_no_moe_layer_keeps_in_step():
     flags = "--moe-layer-freq [0,1,1] --pipeline-split 1 2 --moe-router-enable-expert-bias"
     assert matches(flags, LOSSES, layout(pp=2, ep=2), ZERO)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"--moe-router-pre-softmax --moe-router-load-balancing-type aux_loss --no-disable-bias-linear {layout(ep=2)}",
+        "--moe-router-score-function sigmoid --moe-router-enable-expert-bias --moe-router-topk-scaling-factor 2.5 "
+        f"--num-experts 5 {layout(tp=2, sp=True)}",
+    ],
+    ids=["ep2", "etp2"],
+)
+def test_tritons_layers_match_torchs(flags):
+    pytest.importorskip("triton")
+    sizes = "--num-layers 1 --num-experts 10 --moe-router-topk 3 --micro-batch-size 2"
+    job = jobs.job(MOE, LOSSES, sizes, flags, dtype="float32")
+
+    def step(engine):
+        result = engine.compute_gradients(jobs.batch(size=2 * engine.context.layout.dp, length=4))
+        return engine.gradients(), result.balancing_loss, result.z_loss, result.expert_loads
+
+    with force_backend("triton"):
+        interpreted = jobs.on_engines(job, step)
+    torch.testing.assert_close(interpreted[0], jobs.on_engines(job, step)[0], rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_a_step_whose_logits_overflow_is_skipped(backend):
+    if backend == "triton":
+        pytest.importorskip("triton")
+
+    def spoil(shard):
+        if shard.name.endswith("router.weight"):
+            shard.tensor[1:] = torch.inf
+
+    engine = Engine(jobs.job(MOE, "--num-layers 1 --num-experts 5 --global-batch-size 1", dtype="float32"))
+    engine.state.edit_weights(spoil)
+    with force_backend(backend):
+        result = engine.train_step(jobs.batch(size=1))
+    assert result.skipped
+    assert sum(result.expert_loads[0]) == 16 * 2
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_routers_product_keeps_its_precision_with_16_bit_operands(dtype, device, monkeypatch):
+    monkeypatch.setattr(router_product, "_multiplies_16_bits", lambda x, weight: True)
+    torch.manual_seed(0)
+    x = torch.randn(32, 2, 64).to(device, dtype).requires_grad_()
+    # The experts have much in common, and each token's gradients cancel: the worst case for a rounded gradient.
+    weight = (torch.randn(16, 64) + 30).to(device, dtype).requires_grad_()
+    grad = torch.randn(32, 2, 16, device=device)
+    grad -= grad.mean(-1, keepdim=True)
+    target = torch.zeros(16, 64, device=device)
+    weight.grad_sink = SimpleNamespace(target=target, deferring=False, submit=lambda add: add(target))
+    logits = router_product.router_logits(x, weight)
+    logits.backward(grad)
+
+    def error(actual, exact):
+        return ((actual - exact).abs().max() / exact.abs().max()).item()
+
+    assert error(logits, x.double() @ weight.double().t()) < 2**-19
+    assert error(target, grad.double().flatten(0, 1).t() @ x.double().flatten(0, 1)) < 2**-16
+    # Its own rounding to 16 bits, and no more.
+    assert error(x.grad, grad.double() @ weight.double()) < torch.finfo(dtype).eps

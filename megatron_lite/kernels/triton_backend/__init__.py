@@ -7,6 +7,12 @@ Arguments that change from step to step are listed in `do_not_specialize`, so th
 from megatron_lite.kernels.triton_backend.activations import activation_backward, activation_forward
 from megatron_lite.kernels.triton_backend.cross_entropy import cross_entropy_grad_, cross_entropy_stats
 from megatron_lite.kernels.triton_backend.dropout import bias_dropout_add_forward, dropout_backward
+from megatron_lite.kernels.triton_backend.grouped_gemm import (
+    accumulate_grouped_bias_grad,
+    accumulate_grouped_weight_grad,
+    grouped_linear,
+    grouped_linear_input_grad,
+)
 from megatron_lite.kernels.triton_backend.norms import norm_backward, norm_forward
 from megatron_lite.kernels.triton_backend.permutation import (
     combine_backward,
@@ -14,20 +20,32 @@ from megatron_lite.kernels.triton_backend.permutation import (
     permute_forward,
 )
 from megatron_lite.kernels.triton_backend.rotary import rotate, rotate_qkv, split_qkv_backward
+from megatron_lite.kernels.triton_backend.routing import choose_experts, weigh_backward, weigh_forward
+from megatron_lite.kernels.triton_backend.sorting import count_by_sample, regroup, sorted_places
 
 __all__ = [
+    "accumulate_grouped_bias_grad",
+    "accumulate_grouped_weight_grad",
     "activation_backward",
     "activation_forward",
     "bias_dropout_add_forward",
+    "choose_experts",
     "combine_backward",
     "combine_forward",
+    "count_by_sample",
     "cross_entropy_grad_",
     "cross_entropy_stats",
     "dropout_backward",
+    "grouped_linear",
+    "grouped_linear_input_grad",
     "norm_backward",
     "norm_forward",
     "permute_forward",
+    "regroup",
     "rotate",
     "rotate_qkv",
+    "sorted_places",
     "split_qkv_backward",
+    "weigh_backward",
+    "weigh_forward",
 ]

@@ -9,12 +9,7 @@ from torch import Tensor
 
 from megatron_lite import kernels, readback
 from megatron_lite.comm import ParallelContext, autograd
-
-
-def _sorted_places(keys: Tensor) -> Tensor:
-    """Where each element lands in a stable sort."""
-    order = keys.flatten().argsort(stable=True)
-    return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=keys.device)).view_as(keys)
+from megatron_lite.kernels import sorting
 
 
 class Dispatch:
@@ -25,48 +20,61 @@ class Dispatch:
     layer's only host sync.
     """
 
-    def __init__(self, experts: Tensor, num_experts: int, context: ParallelContext) -> None:
-        """`experts` is `[n, k]`."""
-        self._group, self._slices = context.group("etp", "ep"), context.layout.etp
-        ranks, local = self._group.size(), num_experts // context.layout.ep
-        # Destinations are numbered by rank, then by local expert.
-        first_slice = experts // local * (self._slices * local) + experts % local
-        offsets = torch.arange(0, self._slices * local, local, device=experts.device)
-        destinations = (first_slice.unsqueeze(-1) + offsets).flatten(1)
-        self._slots = _sorted_places(destinations)
+    def __init__(self, x: Tensor, experts: Tensor, num_experts: int, context: ParallelContext) -> None:
+        """Launch the exchange of the tokens `x` `[n, h]`, whose `experts` are `[n, k]`."""
+        self._group = context.group("etp", "ep")
+        self._slices = context.layout.etp
+        ranks = self._group.size()
+        local = num_experts // context.layout.ep
 
-        counts = destinations.new_zeros(2, ranks, local)
-        counts[0].view(-1).scatter_add_(0, destinations.flatten(), torch.ones_like(destinations).flatten())
-        self._group.all_to_all(counts[1], counts[0], [1] * ranks, [1] * ranks)
-        sent, received = _read_counts(counts, destinations.numel())
-        self._sent, self._received = [sum(row) for row in sent], [sum(row) for row in received]
-        self.groups = kernels.RowGroups([sum(column) for column in zip(*received, strict=True)], counts[1].sum(0))
+        # The rows that this rank sends to each rank's experts, then those that it receives from each rank.
+        counts = experts.new_empty(2, ranks, local)
+        outgoing, incoming = counts.unbind()
+        destinations = _destinations(experts, num_experts, local, self._slices)
+        self._slots = sorting.sorted_places(destinations, outgoing, like=x)
+        self._group.all_to_all(incoming, outgoing, [1] * ranks, [1] * ranks)
+        finish_reading = _start_reading(counts, destinations.numel())
+        # Queued behind the transfer, this keeps the device busy while the host waits and then launches the exchange.
+        rows = kernels.permute(x, self._slots)
+        sent, received = finish_reading()
+
+        self._sent = [sum(row) for row in sent]
+        self._received = [sum(row) for row in received]
+        self._wait = autograd.start_all_to_all(rows, self._group, self._received, self._sent)
 
         # Rows arrive by source, and the experts want them by expert.
-        self._regroup = None
-        if ranks > 1 and local > 1:
-            owners = torch.arange(local, device=experts.device).repeat(ranks)
-            arrivals = owners.repeat_interleave(counts[1].flatten(), output_size=sum(self._received))
-            self._regroup = _sorted_places(arrivals).unsqueeze(1)
+        self._regroup, totals, ends = sorting.regroup(incoming, sum(self._received), like=x)
+        sizes = [sum(column) for column in zip(*received, strict=True)]
+        self.groups = kernels.RowGroups(sizes, totals, known_ends=ends)
 
-    def send(self, x: Tensor) -> Callable[[], Tensor]:
-        """Launch the exchange, and return the function that waits for the rows."""
-        wait = autograd.start_all_to_all(kernels.permute(x, self._slots), self._group, self._received, self._sent)
-        regroup = self._regroup
-        return wait if regroup is None else lambda: kernels.permute(wait(), regroup)
+    def arrived(self) -> Tensor:
+        """Wait for the rows, which `groups` describes. Call this once."""
+        rows = self._wait()
+        # With one rank, that function holds the rows, which need not outlive their use.
+        del self._wait
+        return rows if self._regroup is None else kernels.permute(rows, self._regroup)
 
     def collect(self, rows: Tensor, weights: Tensor) -> Tensor:
         """Each token's sum of its experts' results, times `weights` `[n, k]`."""
         if self._regroup is not None:
             rows = kernels.combine(rows, self._regroup, None)
         rows = autograd.all_to_all(rows, self._group, self._sent, self._received)
-        weights = weights.unsqueeze(-1).expand(-1, -1, self._slices).flatten(1)
+        if self._slices > 1:
+            weights = weights.unsqueeze(-1).expand(-1, -1, self._slices).flatten(1)
         return kernels.combine(rows, self._slots, weights)
 
 
-def _read_counts(counts: Tensor, rows: int) -> list[list[list[int]]]:
+def _destinations(experts: Tensor, num_experts: int, local: int, slices: int) -> Tensor:
+    """`[n, k] -> [n, k * slices]`: each slice of each expert, numbered by rank and then by local expert."""
+    if slices == 1:
+        return experts
+    numbers = torch.arange(num_experts * slices, device=experts.device).view(-1, slices, local)
+    return numbers.transpose(1, 2).reshape(num_experts, slices)[experts].flatten(1)
+
+
+def _start_reading(counts: Tensor, rows: int) -> Callable[[], list[list[list[int]]]]:
     if not counts.is_meta:
-        return readback.read(counts, "expert counts", rows=rows)
+        return readback.start_read(counts, "expert counts", rows=rows)
     # The meta device has no values, so assume even loads.
     even = (rows + torch.arange(counts[0].numel(), device="cpu")) // counts[0].numel()
-    return [even.view(counts[0].shape).tolist()] * 2
+    return lambda: [even.view(counts[0].shape).tolist()] * 2

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from megatron_lite import kernels
 from megatron_lite.config import TransformerConfig
 from megatron_lite.kernels import OWN, Library, RowGroups
+from megatron_lite.kernels.grouped_gemm import accumulate_grouped_bias_grad
 from megatron_lite.layout import Init, ParamSpec, Part
 from megatron_lite.tensor_parallel import Scope, ShardedModule
 from megatron_lite.tensor_parallel.matmul import Recompute
@@ -31,22 +32,26 @@ class _GroupedMatmul(torch.autograd.Function):
         library: Library,
     ) -> Tensor:
         ctx.groups, ctx.recompute, ctx.sink, ctx.library = groups, recompute, sink_of(weight), library
-        ctx.save_for_backward(x if weight.requires_grad and recompute is None else None, weight)
+        ctx.bias_sink = None if bias is None else sink_of(bias)
+        ctx.save_for_backward(x if weight.requires_grad and recompute is None else None, weight, bias)
         return library.grouped_linear(x, weight, bias, groups)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
+        x, weight, bias = ctx.saved_tensors
         needs_input, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         groups, recompute, grad = ctx.groups, ctx.recompute, grad.contiguous()
 
         def accumulate(target: Tensor) -> None:
             ctx.library.accumulate_grouped_weight_grad(target, grad, x if recompute is None else recompute(), groups)
 
+        def accumulate_bias(target: Tensor) -> None:
+            accumulate_grouped_bias_grad(target, grad, groups)
+
         return (
             ctx.library.grouped_linear_input_grad(grad, weight, groups) if needs_input else None,
             weight_gradient(weight, ctx.sink, accumulate) if needs_weight else None,
-            torch.stack([rows.sum(0) for rows in grad.split(groups.sizes)]) if needs_bias else None,
+            weight_gradient(bias, ctx.bias_sink, accumulate_bias) if needs_bias else None,
             None,
             None,
             None,

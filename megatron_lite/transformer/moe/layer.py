@@ -37,12 +37,11 @@ class MoELayer(FramedModule):
         frame, context = frame or self.frame_for(x), self.scope.context
         mine = x if self.sequence_parallel else autograd.scatter_to(x, context.group("tp"))
         weights, experts = self.router(mine, frame)
-        route = Dispatch(experts.flatten(0, 1), self.router.num_experts, context)
-        arrived = route.send(mine.flatten(0, 1))
+        route = Dispatch(mine.flatten(0, 1), experts.flatten(0, 1), self.router.num_experts, context)
         shared = bias = None
         if self.shared_experts is not None:  # They run while the tokens travel.
             shared, bias = maybe_recompute(self.recompute_shared, self.shared_experts, x, recompute)
-        output = route.collect(self.experts(arrived(), route.groups), weights.flatten(0, 1)).view_as(mine)
+        output = route.collect(self.experts(route.arrived(), route.groups), weights.flatten(0, 1)).view_as(mine)
         if not self.sequence_parallel:
             output = autograd.gather_from(output, context.group("tp"))
         return output if shared is None else output + shared, bias

@@ -2,45 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from megatron_lite.config import TransformerConfig
+from megatron_lite.kernels.routing import RouterLosses, Scoring, choose_experts, weigh_experts
+from megatron_lite.kernels.sorting import count_by_sample
 from megatron_lite.layout import ParamSpec, Part
 from megatron_lite.tensor_parallel import Scope, ShardedModule
 from megatron_lite.tensor_parallel.module import init_rule
 from megatron_lite.transformer.frame import Frame, RouterReport
-
-
-class _PreciseLinear(torch.autograd.Function):
-    """Logits in at least fp32, since rounding would change the choice. It saves its inputs as they are."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        precise = torch.promote_types(x.dtype, torch.float32)
-        return x.to(precise) @ weight.to(precise).t()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        x, weight = ctx.saved_tensors
-        grad_weight = grad.flatten(0, -2).t() @ x.flatten(0, -2).to(grad.dtype)
-        return (grad @ weight.to(grad.dtype)).to(x.dtype), grad_weight.to(weight.dtype)
-
-
-class _WithLoss(torch.autograd.Function):
-    """Passes x on. Whenever backward comes through x, it also starts from `loss`, times `scale`."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, loss: Tensor, scale: Tensor | None) -> Tensor:
-        ctx.scale = torch.ones_like(loss) if scale is None else scale.to(loss.dtype)
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        return grad, ctx.scale, None
+from megatron_lite.transformer.moe.logits import router_logits
 
 
 class Router(ShardedModule):
@@ -78,46 +50,39 @@ class Router(ShardedModule):
             self.expert_bias = None
 
     def forward(self, x: Tensor, frame: Frame) -> tuple[Tensor, Tensor]:
-        logits = _PreciseLinear.apply(x, self.use("weight") if self.adapter is None else self.adapter(self.weight))
-        scores = logits.sigmoid() if self.sigmoid else logits.softmax(-1)
-        preference = logits if self.expert_bias is None else scores + self.expert_bias
-        experts = preference.detach().topk(self.topk, dim=-1).indices
-        if self.sigmoid:
-            weights = scores.gather(-1, experts)
-            weights = _normalized(weights) if self.topk > 1 else weights
-        else:
-            weights = scores.gather(-1, experts) if self.pre_softmax else logits.gather(-1, experts).softmax(-1)
-        if self.scaling_factor:
-            weights = weights * self.scaling_factor
-        return self._add_losses(weights, logits, scores, experts, frame) if self.training else weights, experts
+        logits = router_logits(x, self.use("weight") if self.adapter is None else self.adapter(self.weight))
+        experts = choose_experts(logits, self.expert_bias, self.topk, sigmoid=self.sigmoid)
+        scoring = Scoring(sigmoid=self.sigmoid, pre_softmax=self.pre_softmax, scale=self.scaling_factor or 1.0)
+        if not self.training:
+            weights, _ = weigh_experts(logits, experts, scoring, None)
+            return weights, experts
 
-    def _add_losses(self, weights: Tensor, logits: Tensor, scores: Tensor, experts: Tensor, frame: Frame) -> Tensor:
-        by_sample = experts.transpose(0, 1).flatten(1)
-        counts = by_sample.new_zeros(frame.batch_size, self.num_experts)
-        counts.scatter_add_(1, by_sample, torch.ones_like(by_sample))
+        counts = count_by_sample(experts, self.num_experts, like=logits)
         load = counts.sum(0)
-        balancing = z_loss = logits.new_zeros(())
+        weights, values = weigh_experts(logits, experts, scoring, self._losses(counts, frame))
+        assert values is not None
+        frame.routing[self.layer_number - 1] = RouterReport(load, *values.unbind())
+        return weights, experts
+
+    def _losses(self, counts: Tensor, frame: Frame) -> RouterLosses:
+        """`counts` is `[b, E]`, of this rank's tokens. It may be overwritten."""
+        step_tokens = frame.seq_length * frame.step_samples
+        balancing_factor = self.num_experts / (self.topk * frame.seq_length * step_tokens)
         if self.balancing_weight:
-            self.sequence_group.all_reduce(counts)
-            shares = (_normalized(scores) if self.sigmoid else scores).sum(0)
             if self.balancing == "aux_loss":  # As if each sample had the micro-batch's mean counts.
-                products = shares.sum(0) * counts.sum(0) / frame.batch_size
-            else:
-                products = shares * counts
-            balancing = products.sum() * (self.num_experts / (self.topk * frame.seq_length**2 * frame.step_samples))
-        if self.z_weight:
-            z_loss = logits.logsumexp(-1).square().sum() / (frame.seq_length * frame.step_samples)
-        frame.routing[self.layer_number - 1] = RouterReport(load, balancing.detach(), z_loss.detach())
-        if not (self.balancing_weight or self.z_weight):
-            return weights
-        loss = self.balancing_weight * balancing + self.z_weight * z_loss
-        return _WithLoss.apply(weights, loss, frame.loss_scale)
+                counts = counts.sum(0, keepdim=True)
+                balancing_factor /= frame.batch_size
+            self.sequence_group.all_reduce(counts)
+        return RouterLosses(
+            counts=counts,
+            balancing_factor=balancing_factor,
+            balancing_weight=self.balancing_weight,
+            z_factor=1 / step_tokens,
+            z_weight=self.z_weight,
+            loss_scale=frame.loss_scale,
+        )
 
     def update_bias(self, load: Tensor) -> None:
         """Favour the experts that got less than their share of a step's tokens (arXiv 2408.15664)."""
         if self.expert_bias is not None and self.weight.requires_grad:  # It is frozen with the weight.
             self.expert_bias += self.bias_rate * (load.sum() - load * self.num_experts).sign()
-
-
-def _normalized(scores: Tensor) -> Tensor:
-    return scores / (scores.sum(-1, keepdim=True) + 1e-20)

@@ -1,0 +1,79 @@
+"""The router's choices, weights and losses in torch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from megatron_lite.kernels.routing import RouterLosses, Scoring
+
+
+def _shares(logits: Tensor, sigmoid: bool) -> Tensor:
+    if not sigmoid:
+        return logits.softmax(-1)
+    scores = logits.sigmoid()
+    return scores / (scores.sum(-1, keepdim=True) + 1e-20)
+
+
+def _shares_backward(grad: Tensor, logits: Tensor, sigmoid: bool) -> Tensor:
+    shares = _shares(logits, sigmoid)
+    result = shares * (grad - (grad * shares).sum(-1, keepdim=True))
+    if sigmoid:
+        result *= 1 - logits.sigmoid()
+    return result
+
+
+def choose_experts(logits: Tensor, bias: Tensor | None, topk: int, sigmoid: bool) -> Tensor:
+    preference = logits
+    if bias is not None:
+        preference = (logits.sigmoid() if sigmoid else logits.softmax(-1)) + bias
+    return preference.topk(topk, dim=-1).indices
+
+
+def weigh_forward(
+    logits: Tensor, experts: Tensor, scoring: Scoring, losses: RouterLosses | None
+) -> tuple[Tensor, Tensor | None]:
+    if scoring.sigmoid and experts.shape[-1] == 1:
+        weights = logits.gather(-1, experts).sigmoid()
+    elif scoring.pre_softmax and not scoring.sigmoid:
+        weights = logits.softmax(-1).gather(-1, experts)
+    else:
+        weights = _shares(logits.gather(-1, experts), scoring.sigmoid)
+    weights *= scoring.scale
+    if losses is None:
+        return weights, None
+
+    values = logits.new_zeros(2)
+    if losses.balancing_weight:
+        values[0] = (_shares(logits, scoring.sigmoid).sum(0) * losses.counts).sum() * losses.balancing_factor
+    if losses.z_weight:
+        values[1] = logits.logsumexp(-1).square().sum() * losses.z_factor
+    return weights, values
+
+
+def weigh_backward(
+    grad: Tensor, logits: Tensor, experts: Tensor, scoring: Scoring, losses: RouterLosses | None
+) -> Tensor:
+    grad = grad * scoring.scale
+    result = torch.zeros_like(logits)
+    if scoring.sigmoid and experts.shape[-1] == 1:
+        score = logits.gather(-1, experts).sigmoid()
+        result.scatter_(-1, experts, grad * score * (1 - score))
+    elif scoring.pre_softmax and not scoring.sigmoid:
+        result = _shares_backward(result.scatter_(-1, experts, grad), logits, sigmoid=False)
+    else:
+        result.scatter_(-1, experts, _shares_backward(grad, logits.gather(-1, experts), scoring.sigmoid))
+    if losses is None:
+        return result
+
+    loss_scale = 1.0 if losses.loss_scale is None else losses.loss_scale.to(logits.dtype)
+    if losses.balancing_weight:
+        grad_shares = losses.counts.to(logits.dtype) * (losses.balancing_weight * losses.balancing_factor * loss_scale)
+        result += _shares_backward(grad_shares, logits, scoring.sigmoid)
+    if losses.z_weight:
+        grad_logsumexp = logits.logsumexp(-1, keepdim=True) * (2 * losses.z_weight * losses.z_factor * loss_scale)
+        result.addcmul_(grad_logsumexp, logits.softmax(-1))
+    return result

@@ -1,0 +1,174 @@
+"""torchtitan's own `Trainer` and its `train_step`, with compiled blocks, its chunked loss and its fused SwiGLU."""
+
+from __future__ import annotations
+
+import dataclasses
+import tempfile
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, ClassVar
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torchtitan.components.loss import ChunkedLossWrapper, CrossEntropyLoss
+from torchtitan.components.optimizer import default_adamw
+from torchtitan.config import CompileConfig, Configurable, OverrideConfig, ParallelismConfig, TrainingConfig
+from torchtitan.distributed import ParallelDims
+from torchtitan.distributed.activation_checkpoint import FullAC
+from torchtitan.models import llama3, qwen3
+from torchtitan.models.common import CosSinRoPE
+from torchtitan.models.common.attention import ScaledDotProductAttention
+from torchtitan.models.common.token_dispatcher import AllToAllTokenDispatcher
+from torchtitan.protocols.model_spec import ModelSpec
+from torchtitan.trainer import Trainer
+
+from benchmarks.cuda.contenders import Step
+from megatron_lite.config import JobConfig
+
+
+class _Unused(Configurable):
+    """In place of the tokenizer and the data loader."""
+
+    @dataclasses.dataclass(kw_only=True, slots=True)
+    class Config(Configurable.Config):
+        pass
+
+    def __init__(self, config: Config, **_: Any) -> None:
+        pass
+
+
+class _Trainer(Trainer):
+    """The deep model and the shallow one share their meshes, since torch's caches cannot tell equal meshes apart."""
+
+    _dimensions: ClassVar[ParallelDims | None] = None
+
+    def init_distributed(self) -> ParallelDims:
+        # torchtitan does this where it starts the world, which here has been started for it.
+        torch.autograd.set_multithreading_enabled(False)
+        if _Trainer._dimensions is None:
+            _Trainer._dimensions = super().init_distributed()
+        return _Trainer._dimensions
+
+
+def build(job: JobConfig, *, reshard: bool = False) -> Step:
+    """`reshard` frees each block's gathered weights after its forward, for a model that would not fit otherwise."""
+    if job.model.num_moe_experts:
+        _answer_with_even_loads(job.training.micro_batch_size * job.training.seq_length * job.model.moe_router_topk)
+    # This initialiser draws again until the device says that every value is in range.
+    with tempfile.TemporaryDirectory() as folder, mock.patch("torch.nn.init._no_grad_trunc_normal_"):
+        trainer = _Trainer(_config(job, folder, reshard=reshard))
+    # Not a step on which it logs, and so waits for its loss.
+    trainer.step = 2
+    batches = _batches(job)
+
+    def step(micro_batches: int) -> None:
+        trainer.gradient_accumulation_steps = micro_batches
+        trainer.train_step(batches)
+
+    return step
+
+
+def _batches(job: JobConfig) -> Iterator[tuple[dict[str, Tensor], Tensor]]:
+    positions = torch.arange(job.training.seq_length or 0).repeat(job.training.micro_batch_size, 1)
+    ids = torch.zeros_like(positions)
+    while True:
+        yield {"input": ids, "positions": positions}, ids
+
+
+def _config(job: JobConfig, folder: str, *, reshard: bool) -> Trainer.Config:
+    model = job.model
+    fusion = "fused_grouped_experts" if model.num_moe_experts else "fused_swiglu"
+    parallelism = ParallelismConfig(
+        tensor_parallel_degree=model.tensor_model_parallel_size,
+        context_parallel_degree=model.context_parallel_size,
+        expert_parallel_degree=model.expert_model_parallel_size,
+        fsdp_reshard_after_forward="default" if reshard else "never",
+    )
+    if model.context_parallel_size > 1:
+        # Only this back end can split SDPA.
+        parallelism.spmd_backend = "partial_dtensor"
+    return Trainer.Config(
+        model_spec=_model(job),
+        dump_folder=folder,
+        tokenizer=_Unused.Config(),
+        dataloader=_Unused.Config(),
+        loss=ChunkedLossWrapper.Config(loss_fn=CrossEntropyLoss.Config(global_vocab_size=model.vocab_size)),
+        optimizer=default_adamw(lr=job.optimizer.lr),
+        training=TrainingConfig(
+            local_batch_size=job.training.micro_batch_size, seq_len=job.training.seq_length, disable_cuda_graphs=True
+        ),
+        parallelism=parallelism,
+        activation_checkpoint=FullAC.Config() if model.recompute_granularity == "full" else None,
+        compile=CompileConfig(enable=True),
+        override=OverrideConfig(imports=[f"torchtitan.overrides.fused_swiglu.{fusion}"]),
+    )
+
+
+def _model(job: JobConfig) -> ModelSpec:
+    """One of its own models, resized to the job's."""
+    model = job.model
+    # Inductor cannot fuse its Llama's usual RoPE, which multiplies complex numbers.
+    rope = CosSinRoPE.Config(dim=model.kv_channels, max_seq_len=job.training.seq_length, theta=model.rotary_base)
+    sizes = {
+        "n_layers": model.num_layers,
+        "dim": model.hidden_size,
+        "n_heads": model.num_attention_heads,
+        "n_kv_heads": model.num_query_groups,
+        "rope": rope,
+        "attn_backend": "flex",
+    }
+    if model.num_moe_experts:
+        spec = qwen3.model_registry("30B-A3B")
+        layers = qwen3._build_qwen3_moe_layers(
+            **sizes,
+            head_dim=model.kv_channels,
+            moe_hidden_dim=model.moe_ffn_hidden_size,
+            num_experts=model.num_moe_experts,
+            top_k=model.moe_router_topk,
+            moe_comm_backend="standard",
+        )
+        for layer in layers:
+            # The job balances its experts neither by a bias nor by a loss.
+            layer.moe.load_balance_coeff = None
+    else:
+        spec = llama3.model_registry("8B")
+        layers = llama3._build_llama3_layers(**sizes, hidden_dim=model.ffn_hidden_size)
+    for layer in layers:
+        # The job packs no documents, so cuDNN's causal kernel can replace FlexAttention.
+        layer.attention.inner_attention = ScaledDotProductAttention.Config()
+    spec.model = dataclasses.replace(
+        spec.model,
+        dim=model.hidden_size,
+        vocab_size=model.vocab_size,
+        layers=layers,
+        tok_embeddings=dataclasses.replace(
+            spec.model.tok_embeddings, num_embeddings=model.vocab_size, embedding_dim=model.hidden_size
+        ),
+        norm=dataclasses.replace(spec.model.norm, normalized_shape=model.hidden_size),
+        lm_head=dataclasses.replace(spec.model.lm_head, in_features=model.hidden_size, out_features=model.vocab_size),
+    )
+    return spec
+
+
+@cache
+def _answer_with_even_loads(rows: int) -> None:
+    """Its dispatcher reads from the device how many of `rows` go to each rank, and how many come from each.
+
+    The read still happens. Only then does the answer change, where the compiler cannot see it, so that the
+    sizes stay as unknown to the compiled block as they are in a real run.
+    """
+
+    @torch.library.custom_op("benchmark::even_loads", mutates_args=())
+    def even_loads(loads: Tensor) -> Tensor:
+        return torch.full_like(loads, rows // len(loads))
+
+    even_loads.register_fake(torch.empty_like)
+
+    def read_loads(self: Any, sent: Tensor, received: Tensor, ranks: int) -> tuple[Tensor, list[int], list[int]]:
+        received = torch.ops._c10d_functional.wait_tensor(received).reshape(-1)
+        to_each = sent.view(ranks, -1).sum(dim=1).to("cpu", non_blocking=True)
+        from_each = received.view(ranks, -1).sum(dim=1).to("cpu")
+        return received, even_loads(to_each).tolist(), even_loads(from_each).tolist()
+
+    AllToAllTokenDispatcher._sync_token_count_exchange = read_loads

@@ -1,0 +1,166 @@
+"""The jobs, each stated in our flags, and who trains them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from benchmarks.workloads import WORKLOADS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contender:
+    """
+    Attributes:
+        module: Its module in `contenders`, whose `build` gets the job and `options`.
+        flags: Added to the job's.
+        packages: What must be installed. Their versions are reported.
+        unequal: What it does differently from the others, or lacks here.
+        checkout: Where to take `megatron_lite` from, if not from beside this file.
+    """
+
+    name: str
+    module: str
+    flags: str = ""
+    options: dict[str, Any] = field(default_factory=dict)
+    packages: tuple[str, ...] = ()
+    unequal: str = ""
+    checkout: Path | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """
+    Attributes:
+        ranks: The world size. Rank 0 is measured.
+        per_layer: Whether to find one layer's figures, by comparison with a shallow model.
+    """
+
+    title: str
+    flags: str
+    ranks: int
+    contenders: tuple[Contender, ...]
+    per_layer: bool = True
+
+
+def _ours(name: str = "ours", flags: str = "", unequal: str = "") -> Contender:
+    return Contender(name=name, module="ours", flags=flags, unequal=unequal)
+
+
+def _torchtitan(unequal: str, *, experts: bool = False, **options: Any) -> Contender:
+    shared = "Its CUDA graphs, which would hide most of its host time, are off: the null GPU has none."
+    if experts:
+        shared = "It cannot use CUDA graphs with this dispatcher. DeepEP is not installed."
+    return Contender(
+        name="torchtitan", module="torchtitan", options=options, packages=("torchtitan",), unequal=f"{unequal} {shared}"
+    )
+
+
+def _transformers(name: str, unequal: str, *, liger: bool = False, lora: bool = False) -> Contender:
+    packages = ["transformers"]
+    if liger:
+        packages.append("liger-kernel")
+    if lora:
+        packages.append("peft")
+    return Contender(
+        name=name, module="transformers", options={"liger": liger}, packages=tuple(packages), unequal=unequal
+    )
+
+
+_TRAINING = "--bf16 --lr 1e-4 --train-iters 100000 --hidden-dropout 0 --attention-dropout 0 --micro-batch-size 1"
+_LLAMA_8B = f"--preset llama3-8b {_TRAINING}"
+_LLAMA_1B = f"{WORKLOADS['llama-1b']} {_TRAINING}"
+_QWEN3_30B = f"""{_TRAINING} --num-layers 8 --hidden-size 2048 --num-attention-heads 32 --kv-channels 128
+    --group-query-attention --num-query-groups 4 --qk-layernorm --swiglu --normalization RMSNorm --disable-bias-linear
+    --position-embedding-type rope --rotary-base 1000000 --untie-embeddings-and-output-weights --vocab-size 151936
+    --ffn-hidden-size 6144 --num-experts 128 --moe-router-topk 8 --moe-ffn-hidden-size 768 --seq-length 4096"""
+_ZERO_1 = "--use-distributed-optimizer"
+_TP_8 = "--tensor-model-parallel-size 8 --sequence-parallel"
+
+_FSDP = "FSDP2 shards weights and gradients too, and keeps the gathered weights from forward to backward."
+_AUTOCAST = "fp32 weights under autocast, so it casts them in each micro-batch and its residual stream is fp32."
+_ADAPTERS = "It has 7 adapters a layer to our 4, since ours share one among Q, K and V and one between gate and up."
+
+JOBS = {
+    "dp8": Job(
+        title="Llama-3 8B, length 8,192, DP 8",
+        flags=f"{_LLAMA_8B} --global-batch-size 16",
+        ranks=8,
+        contenders=(
+            _ours(flags=_ZERO_1, unequal="ZeRO-1 shards only the optimizer's state."),
+            _torchtitan(_FSDP),
+            _transformers("transformers-liger", _FSDP, liger=True),
+        ),
+    ),
+    "tp8": Job(
+        title="Llama-3 8B, length 8,192, TP 8 with SP",
+        flags=f"{_LLAMA_8B} {_TP_8} --global-batch-size 2",
+        ranks=8,
+        contenders=(
+            _ours(),
+            _ours("ours-overlap", "--tp-comm-overlap"),
+            _torchtitan("Its asynchronous TP needs symmetric memory, which the null GPU lacks."),
+            Contender(
+                name="megatron-core",
+                module="megatron_core",
+                packages=("megatron-core",),
+                unequal="Without Transformer Engine and Apex, so not its production form: it has torch's attention, "
+                "RMSNorm and fused AdamW, and neither fused RoPE, nor fused gradient accumulation, nor TP overlap.",
+            ),
+        ),
+    ),
+    "llama-1b": Job(
+        title="1B Llama, length 4,096, one GPU",
+        flags=f"{_LLAMA_1B} --global-batch-size 2",
+        ranks=1,
+        contenders=(
+            _ours(),
+            _ours("ours-compiled", "--compile"),
+            _transformers("transformers-compiled", _AUTOCAST),
+            _transformers("transformers-liger", _AUTOCAST, liger=True),
+        ),
+    ),
+    "gpt2": Job(
+        title="GPT-2 124M, micro-batches of 32 x 1,024, one GPU",
+        flags=f"{WORKLOADS['gpt2']} --train-iters 100000 --global-batch-size 64",
+        ranks=1,
+        contenders=(_ours(), _ours("ours-compiled", "--compile"), _transformers("transformers-compiled", _AUTOCAST)),
+    ),
+    "lora": Job(
+        title="Llama-3 8B, LoRA 16, length 4,096, one GPU",
+        flags=f"{_LLAMA_8B} --lora-rank 16 --seq-length 4096 --global-batch-size 2",
+        ranks=1,
+        contenders=(
+            _ours(),
+            _transformers("peft-liger", _ADAPTERS, liger=True, lora=True),
+            _transformers("peft-compiled", _ADAPTERS, lora=True),
+        ),
+    ),
+    "moe": Job(
+        title="Qwen3-30B-A3B, 8 layers, length 4,096, EP 8, even loads",
+        flags=f"{_QWEN3_30B} --expert-model-parallel-size 8 --global-batch-size 16",
+        ranks=8,
+        contenders=(_ours(flags=_ZERO_1), _torchtitan(_FSDP, experts=True)),
+    ),
+    "cp8": Job(
+        title="1B Llama, length 32,768, CP 8",
+        flags=f"{_LLAMA_1B} --seq-length 32768 --context-parallel-size 8 --global-batch-size 2",
+        ranks=8,
+        contenders=(_ours(flags=_ZERO_1), _torchtitan(f"{_FSDP} Its attention is torch's ring.")),
+    ),
+    "llama-70b": Job(
+        title="Llama-3 70B, length 8,192, 32 GPUs, full recompute, 64 sequences",
+        flags=f"--preset llama3-70b {_TRAINING} --global-batch-size 64 --recompute-granularity full "
+        "--recompute-method uniform",
+        ranks=32,
+        contenders=(
+            _ours(
+                flags=f"{_TP_8} --pipeline-model-parallel-size 4",
+                unequal="TP 8 x PP 4. The first stage is measured, and the modelled times add 1F1B's bubble to it.",
+            ),
+            _torchtitan("FSDP2 over all 32 GPUs.", reshard=True),
+        ),
+        per_layer=False,
+    ),
+}

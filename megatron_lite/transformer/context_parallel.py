@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from megatron_lite.comm import Group
 from megatron_lite.comm.autograd import finish, start_gather, start_reduce_scatter
+from megatron_lite.kernels.attention.function import AsyncExpansion
 
 
 @dataclass(frozen=True)
-class KeyValueGather:
+class KeyValueGather(AsyncExpansion):
     """`[s/cp, b, heads, d] -> all-gather -> [s, b, heads, d]`; backward gathers again, then reduce-scatters.
 
     Attention saves only the shards. Rank r holds the r-th of 2 x cp runs from each end of the sequence.
@@ -20,14 +23,36 @@ class KeyValueGather:
 
     group: Group
 
-    def gather(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        by_rank = finish(*start_gather(torch.stack([k, v], dim=1), self.group))
-        early, late = by_rank.unflatten(0, (self.group.size(), 2, -1)).unbind(1)
-        in_order = [torch.cat([early[:, :, index], late[:, :, index].flip(0)]).flatten(0, 1) for index in (0, 1)]
-        return in_order[0], in_order[1]
+    @property
+    def rank(self) -> int:
+        return self.group.rank()
 
-    def reduce(self, dk: Tensor, dv: Tensor) -> tuple[Tensor, Tensor]:
-        early, late = torch.stack([dk, dv], dim=1).unflatten(0, (2, self.group.size(), -1))
-        by_rank = torch.stack([early, late.flip(0)], dim=1).flatten(0, 2)
-        shard = finish(*start_reduce_scatter(by_rank, self.group))
-        return shard[:, 0], shard[:, 1]
+    @property
+    def ranks(self) -> int:
+        return self.group.size()
+
+    def start_all_gather(self, shard: Tensor) -> Callable[[], Tensor]:
+        return partial(finish, *start_gather(shard, self.group))
+
+    def start_reduce_scatter(self, by_rank: Tensor) -> Callable[[], Tensor]:
+        return partial(finish, *start_reduce_scatter(by_rank, self.group))
+
+    def start_gather(self, k: Tensor, v: Tensor) -> Callable[[], tuple[Tensor, Tensor]]:
+        by_rank = self.start_all_gather(torch.stack([k, v], dim=1))
+
+        def in_order() -> tuple[Tensor, Tensor]:
+            runs = by_rank().chunk(2 * self.ranks)
+            early, late = runs[::2], runs[1::2]
+            return _keys_and_values(torch.cat(early + late[::-1]))
+
+        return in_order
+
+    def start_reduce(self, grads: Tensor) -> Callable[[], tuple[Tensor, Tensor]]:
+        runs = grads.chunk(2 * self.ranks)
+        by_rank = [run for rank in range(self.ranks) for run in (runs[rank], runs[-1 - rank])]
+        shard = self.start_reduce_scatter(torch.cat(by_rank))
+        return lambda: _keys_and_values(shard())
+
+
+def _keys_and_values(stacked: Tensor) -> tuple[Tensor, Tensor]:
+    return stacked[:, 0], stacked[:, 1]

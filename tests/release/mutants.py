@@ -79,8 +79,14 @@ MUTANTS = {
     ),
     "late keys in the wrong order": (
         "transformer/context_parallel.py",
-        "late[:, :, index].flip(0)",
-        "late[:, :, index]",
+        "early + late[::-1]",
+        "early + late",
+        "kernels/test_attention_parallel.py",
+    ),
+    "earlier ranks' late keys are seen": (
+        "kernels/attention/zigzag.py",
+        "gathered[: rank * run, 0]",
+        "gathered[: rank * run, 1]",
         GRADIENTS,
     ),
     "a wrong attention scale": (

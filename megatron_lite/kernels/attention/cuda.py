@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
+import logging
+import os
 from functools import cache
 
 import torch
 from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_cudnn_attention
 from torch.nn.attention import SDPBackend
+
+_logger = logging.getLogger(__name__)
 
 HEAD_SIZE_MULTIPLE = 8
 
@@ -60,5 +63,6 @@ def fused_kernels_repeat() -> bool:
 
 @cache
 def warn_once(message: str) -> None:
-    """Every layer of every step would say the same."""
-    warnings.warn(message, stacklevel=2)
+    """Every layer of every step would say the same, and so would every rank of a node."""
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        _logger.warning("Warning: %s", message)

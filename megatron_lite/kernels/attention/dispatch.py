@@ -6,13 +6,25 @@ import torch
 from torch import Tensor
 
 from megatron_lite.kernels.attention.blockwise import CpuFlashBlocks, MatmulBlocks
-from megatron_lite.kernels.attention.cuda import fused_kernels_repeat, has_cuda_flash, warn_once
+from megatron_lite.kernels.attention.cuda import (
+    HEAD_SIZE_MULTIPLE,
+    cudnn_can_run,
+    fused_kernels_repeat,
+    has_cuda_flash,
+    torch_prefers_cudnn,
+    warn_once,
+)
+from megatron_lite.kernels.attention.dense import CpuDense, CudnnDense, DenseKernel, FlashDense
 from megatron_lite.kernels.attention.flash import flash_for
-from megatron_lite.kernels.attention.function import Kernel, KernelAttention, KeyValueExpansion
+from megatron_lite.kernels.attention.function import AsyncExpansion, Kernel, KernelAttention, KeyValueExpansion
+from megatron_lite.kernels.attention.packed_zigzag import PackedZigzag, plan_runs
 from megatron_lite.kernels.attention.pattern import Pattern
+from megatron_lite.kernels.attention.products import heads_first
 from megatron_lite.kernels.attention.unfused import Unfused
 from megatron_lite.kernels.attention.varlen import VarlenFlash
 from megatron_lite.kernels.attention.whole import NOT_CUDNN, whole_attention
+from megatron_lite.kernels.attention.zigzag import Zigzag
+from megatron_lite.layout import context_spans
 from megatron_lite.rng import Dropout, seeded_generator
 
 _BACKENDS = ("auto", "flash", "fused")
@@ -101,6 +113,10 @@ def _fused(
         out = whole_attention(q, k, v, scale, probability, backend, causal=pattern.causal)
         if out is not None:
             return out
+    if dropout is None and isinstance(expand, AsyncExpansion):
+        kernel = _overlapping_kernel(q, k, pattern, scale, expand, backend)
+        if kernel is not None:
+            return KernelAttention.apply(q, k, v, kernel, None).flatten(2)
     if backend == "fused" and q.is_cuda:
         warn_once(NOT_CUDNN)
     return KernelAttention.apply(q, k, v, _kernel_for(q, k, pattern, scale, dropout), expand).flatten(2)
@@ -114,6 +130,43 @@ def _kernel_for(q: Tensor, k: Tensor, pattern: Pattern, scale: float, dropout: D
     if flash is None:
         return MatmulBlocks(pattern, scale, dropout=dropout)
     return VarlenFlash(pattern, scale, 0.0 if dropout is None else dropout.probability, flash)
+
+
+def _overlapping_kernel(
+    q: Tensor, k: Tensor, pattern: Pattern, scale: float, expand: AsyncExpansion, backend: str
+) -> Kernel | None:
+    """A kernel that hides context parallelism's traffic, if one fits. Every rank comes to the same answer."""
+    if not pattern.causal or pattern.is_windowed or expand.ranks == 1 or k.shape[0] != q.shape[0]:
+        return None
+    if pattern.spans != context_spans(pattern.seq_length, expand.ranks, expand.rank):
+        return None
+    # Each packed sample would need calls of its own. On ROCm, a packed batch's logsumexp has another layout.
+    if pattern.is_packed and (q.shape[1] > 1 or torch.version.hip is not None):
+        return None
+    dense = _dense_kernel(q, k, scale, backend, shapes_repeat=not pattern.is_packed)
+    if dense is None:
+        return None
+    if not pattern.is_packed:
+        return Zigzag(dense, expand)
+    runs = pattern.cached("runs", lambda: plan_runs(pattern))
+    return PackedZigzag(runs, tuple(_kernel_for(q, k, run.own, scale, None) for run in runs), dense, expand)
+
+
+def _dense_kernel(q: Tensor, k: Tensor, scale: float, backend: str, *, shapes_repeat: bool) -> DenseKernel | None:
+    if q.is_cpu or q.is_meta:
+        return CpuDense(scale)
+    if not has_cuda_flash(q) or q.shape[3] % HEAD_SIZE_MULTIPLE:
+        return None
+    # cuDNN refuses a block of one key.
+    if shapes_repeat and backend != "flash" and q.shape[0] > 2:
+        keys = heads_first(k)
+        wants_cudnn = cudnn_can_run if backend == "fused" else torch_prefers_cudnn
+        if wants_cudnn(heads_first(q), keys, keys, 0.0, causal=True):
+            return CudnnDense(scale)
+    if backend == "fused":
+        warn_once(NOT_CUDNN)
+    flash = flash_for(q, k)
+    return None if flash is None else FlashDense(scale, flash)
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, *, sharded: bool) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -19,6 +21,43 @@ class KeyValueExpansion(Protocol):
         """Contiguous gradients of the gathered tensors to the local shards', summed over ranks."""
 
 
+class AsyncExpansion(ABC):
+    """A `KeyValueExpansion` over the shards of `context_spans`, whose traffic can run behind attention.
+
+    Each `start_` method launches one collective, and returns the function that waits for its result.
+    """
+
+    @property
+    @abstractmethod
+    def rank(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def ranks(self) -> int: ...
+
+    @abstractmethod
+    def start_all_gather(self, shard: Tensor) -> Callable[[], Tensor]:
+        """Any tensor, to a new one that holds every rank's along dimension 0."""
+
+    @abstractmethod
+    def start_reduce_scatter(self, by_rank: Tensor) -> Callable[[], Tensor]:
+        """The transpose of `start_all_gather`."""
+
+    @abstractmethod
+    def start_gather(self, k: Tensor, v: Tensor) -> Callable[[], tuple[Tensor, Tensor]]:
+        """As `gather`, which puts the tokens in global order."""
+
+    @abstractmethod
+    def start_reduce(self, grads: Tensor) -> Callable[[], tuple[Tensor, Tensor]]:
+        """As `reduce`, of gradients that are stacked as `[seq_length, K|V, b, kv_heads, d]`."""
+
+    def gather(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        return self.start_gather(k, v)()
+
+    def reduce(self, grad_k: Tensor, grad_v: Tensor) -> tuple[Tensor, Tensor]:
+        return self.start_reduce(torch.stack([grad_k, grad_v], dim=1))()
+
+
 class Kernel(Protocol):
     """Attention for one pattern. Inputs, output and gradients are all `[s, b, heads, d]`."""
 
@@ -34,7 +73,7 @@ class Kernel(Protocol):
 class KernelAttention(torch.autograd.Function):
     """Saves only the local keys and values, so that activation memory falls as 1/CP.
 
-    Forward: gather. Backward: gather again, then reduce.
+    Forward: gather. Backward: gather again, then reduce. A kernel that does these itself comes with no `expand`.
     """
 
     @staticmethod

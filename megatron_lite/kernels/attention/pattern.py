@@ -68,11 +68,17 @@ class Pattern:
     @cached_property
     def is_plain(self) -> bool:
         """Whether `causal` alone describes the pattern."""
-        return (
-            self.runs == ((0, self.seq_length),)
-            and (self.window is None or self.window >= self.seq_length - 1)
-            and all(len(bounds) == 2 for bounds in self.documents or ())
-        )
+        return self.runs == ((0, self.seq_length),) and not self.is_windowed and not self.is_packed
+
+    @cached_property
+    def is_packed(self) -> bool:
+        """Whether some sample has more than one document."""
+        return any(len(bounds) > 2 for bounds in self.documents or ())
+
+    @property
+    def is_windowed(self) -> bool:
+        """Whether the window hides anything."""
+        return self.window is not None and self.window < self.seq_length - 1
 
     @property
     def samples_differ(self) -> bool:

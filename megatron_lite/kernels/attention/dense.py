@@ -1,0 +1,114 @@
+"""One block of scores on a flash kernel: a causal square, or a rectangle in which every query sees every key.
+
+Tensors are `[batch, s, heads, d]`, and a logsumexp is `[batch, heads, s]`. Only squares are causal, since cuDNN
+aligns the diagonal with the first key and FlashAttention with the last.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from megatron_lite.kernels.attention.flash import Flash
+
+aten = torch.ops.aten
+
+Gradients = tuple[Tensor, Tensor, Tensor]
+# The generator's state, which a backward takes even without dropout. That of any forward will do.
+State = tuple[Tensor, ...]
+
+
+class DenseKernel(Protocol):
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, *, causal: bool) -> tuple[Tensor, Tensor, State]:
+        """The output and the logsumexp over these keys alone."""
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, state: State, *, causal: bool
+    ) -> Gradients:
+        """This block's share of the gradients, given the output and logsumexp over all keys.
+
+        `grad`, `q` and `out` must be contiguous.
+        """
+
+
+@dataclass(frozen=True)
+class CudnnDense:
+    """cuDNN builds a plan for each new shape, so give it few.
+
+    torch 2.11 finds a plan by the strides of q, k and v alone, and before 9.26 cuDNN may ignore those of the
+    logsumexp. So the other tensors of a backward always have the layout that a forward would give them.
+    """
+
+    scale: float
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, *, causal: bool) -> tuple[Tensor, Tensor, State]:
+        out, lse, _, _, _, _, seed, offset, _ = aten._scaled_dot_product_cudnn_attention(
+            *_swap(q, k, v), None, True, 0.0, causal, scale=self.scale
+        )
+        return out.transpose(1, 2), lse.squeeze(3), (seed, offset)
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, state: State, *, causal: bool
+    ) -> Gradients:
+        no_bias_or_bounds = None, None, None
+        grad_q, grad_k, grad_v = aten._scaled_dot_product_cudnn_attention_backward(
+            *_swap(grad, q, k, v, out),
+            _packed(lse).unsqueeze(3),
+            *state,
+            *no_bias_or_bounds,
+            q.shape[1],
+            k.shape[1],
+            0.0,
+            causal,
+            scale=self.scale,
+        )
+        return grad_q.transpose(1, 2), grad_k.transpose(1, 2), grad_v.transpose(1, 2)
+
+
+@dataclass(frozen=True)
+class FlashDense:
+    scale: float
+    flash: Flash
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, *, causal: bool) -> tuple[Tensor, Tensor, State]:
+        sizes = None, None, q.shape[1], k.shape[1]
+        out, lse, seed, offset, _ = self.flash.forward(q, k, v, *sizes, 0.0, causal, False, scale=self.scale)
+        return out, lse, (seed, offset)
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, state: State, *, causal: bool
+    ) -> Gradients:
+        sizes = None, None, q.shape[1], k.shape[1]
+        return self.flash.backward(grad, q, k, v, out, _packed(lse), *sizes, 0.0, causal, *state, scale=self.scale)
+
+
+@dataclass(frozen=True)
+class CpuDense:
+    scale: float
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, *, causal: bool) -> tuple[Tensor, Tensor, State]:
+        out, lse = aten._scaled_dot_product_flash_attention_for_cpu(*_swap(q, k, v), 0.0, causal, scale=self.scale)
+        return out.transpose(1, 2), lse, ()
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, state: State, *, causal: bool
+    ) -> Gradients:
+        grad_q, grad_k, grad_v = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *_swap(grad, q, k, v, out), lse, 0.0, causal, scale=self.scale
+        )
+        return grad_q.transpose(1, 2), grad_k.transpose(1, 2), grad_v.transpose(1, 2)
+
+
+def _swap(*tensors: Tensor) -> list[Tensor]:
+    """To `[batch, heads, s, d]`."""
+    return [tensor.transpose(1, 2) for tensor in tensors]
+
+
+def _packed(lse: Tensor) -> Tensor:
+    """Contiguous and aligned to 16 bytes, as CUDA's kernels assume. A slice may be only the first."""
+    if lse.is_contiguous() and lse.storage_offset() * lse.element_size() % 16 == 0:
+        return lse
+    return lse.clone(memory_format=torch.contiguous_format)

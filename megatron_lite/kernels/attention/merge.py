@@ -1,0 +1,26 @@
+"""Attention over two sets of keys, from attention over each."""
+
+import torch
+from torch import Tensor
+
+from megatron_lite.kernels import torch_backend
+from megatron_lite.kernels.backend import backend_for
+from megatron_lite.kernels.precision import widen
+
+
+def merge_(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:
+    """Add the keys of `part` to those of `out`, in place.
+
+    Outputs are `[s, heads, d]` with a contiguous last dimension, and logsumexps are `[heads, s]`.
+    """
+    if backend_for(out) is not torch_backend:
+        from megatron_lite.kernels.attention import triton_merge
+
+        triton_merge.merge_(out, lse, part, part_lse)
+        return
+    share = torch.sigmoid(part_lse - lse).t().unsqueeze(2)
+    if out.dtype == share.dtype:
+        out.lerp_(part, share)
+    else:
+        out.copy_(widen(out).lerp_(widen(part), share))
+    lse.copy_(torch.logaddexp(lse, part_lse))

@@ -1,0 +1,106 @@
+"""Causal attention under context parallelism, with each collective behind a part of the work.
+
+Rank r holds an early run of tokens, the r-th from the start, and a late one, the r-th from the end. Whatever the
+number of ranks, the scores that it needs are three blocks:
+
+| Block   | Queries  | Keys                                      | Shape           |
+|---------|----------|-------------------------------------------|-----------------|
+| own     | all      | its own                                   | a causal square |
+| earlier | all      | the early runs of the ranks before it     | full            |
+| later   | the late | both runs of the ranks after it           | full            |
+
+The own block needs no traffic, so it runs while the keys travel. Backward cuts it into halves of equal work: the two
+squares on the diagonal hide the second gather, and the square below them hides the reduce-scatter.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megatron_lite.kernels.attention.dense import DenseKernel, Gradients
+from megatron_lite.kernels.attention.function import AsyncExpansion
+from megatron_lite.kernels.attention.merge import merge_
+
+
+@dataclass(frozen=True)
+class Zigzag:
+    """A `Kernel` for this rank's shards of the keys and values. Samples are folded into the heads."""
+
+    dense: DenseKernel
+    expand: AsyncExpansion
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        shape = q.shape
+        q, k, v = map(_fold, (q, k, v))
+        finish_gather = self.expand.start_all_gather(_interleave(k, v))
+        out, lse, state = self.dense.forward(q, k, v, causal=True)
+        for first, keys_and_values in self._remote_blocks(finish_gather()):
+            part, part_lse, _ = self.dense.forward(q[:, first:], *keys_and_values.unbind(2), causal=False)
+            merge_(out[0, first:], lse[0, :, first:], part[0], part_lse[0])
+        out = out.contiguous().view(shape)
+        return out, (out, lse, *state)
+
+    def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: tuple[Tensor, ...]) -> Gradients:
+        query_shape, key_shape = q.shape, k.shape
+        out, lse, state = saved[0], saved[1], saved[2:]
+        grad, q, k, v, out = map(_fold, (grad, q, k, v, out))
+        run = query_shape[0] // 2
+        finish_gather = self.expand.start_all_gather(_interleave(k, v))
+
+        # The two runs as a batch of two.
+        lse_by_run = lse[0].unflatten(1, (2, run)).transpose(0, 1).contiguous()
+        by_run = (x.view(2, run, *x.shape[2:]) for x in (grad, q, k, v, out))
+        grad_q, grad_k, grad_v = self.dense.backward(*by_run, lse_by_run, state, causal=True)
+
+        gathered = finish_gather()
+        shares = []
+        for first, keys_and_values in self._remote_blocks(gathered):
+            inputs = grad[:, first:], q[:, first:], *keys_and_values.unbind(2), out[:, first:]
+            share_q, *share = self.dense.backward(*inputs, lse_by_run[1:] if first else lse, state, causal=False)
+            grad_q[first // run :].add_(share_q.unflatten(1, (-1, run))[0])
+            shares.append(share)
+        finish_reduce = self.expand.start_reduce_scatter(self._overwrite(gathered, shares))
+
+        late_on_early = grad[:, run:], q[:, run:], k[:, :run], v[:, :run], out[:, run:]
+        below = self.dense.backward(*late_on_early, lse_by_run[1:], state, causal=False)
+        torch._foreach_add_([grad_q[1:], grad_k[:1], grad_v[:1]], below)
+
+        from_others_k, from_others_v = finish_reduce().permute(2, 1, 0, 3, 4)
+        grad_k.add_(from_others_k)
+        grad_v.add_(from_others_v)
+        return grad_q.reshape(query_shape), grad_k.reshape(key_shape), grad_v.reshape(key_shape)
+
+    def _remote_blocks(self, gathered: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """Each block's first query, and a view of its keys and values as `[1, s, K|V, heads, d]`."""
+        rank, ranks = self.expand.rank, self.expand.ranks
+        run = len(gathered) // ranks
+        if rank > 0:
+            yield 0, gathered[: rank * run, 0].unsqueeze(0)
+        if rank < ranks - 1:
+            yield run, gathered[(rank + 1) * run :].flatten(0, 1).unsqueeze(0)
+
+    def _overwrite(self, gathered: Tensor, shares: list[list[Tensor]]) -> Tensor:
+        """Turn the gathered keys and values into their gradients from the remote blocks."""
+        run = len(gathered) // self.expand.ranks
+        gathered[: (self.expand.rank + 1) * run].zero_()
+        for (_, place), share in zip(self._remote_blocks(gathered), shares, strict=True):
+            torch.stack(share, dim=2, out=place)
+        return gathered
+
+
+def _fold(x: Tensor) -> Tensor:
+    """`[s, b, heads, d]` as `[1, s, b * heads, d]`, which keeps each query head with its key head."""
+    return x.contiguous().view(1, x.shape[0], -1, x.shape[3])
+
+
+def _interleave(k: Tensor, v: Tensor) -> Tensor:
+    """A rank's shard, as `[run, early|late, K|V, heads, d]`.
+
+    A full block may take its keys in any order. In this one, both blocks are views of the gathered shards.
+    """
+    (early_k, late_k), (early_v, late_v) = k[0].chunk(2), v[0].chunk(2)
+    return torch.stack([early_k, early_v, late_k, late_v], dim=1).unflatten(1, (2, 2))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from megatron_lite import kernels, rng
 from megatron_lite.comm import autograd
@@ -17,6 +18,7 @@ from megatron_lite.kernels.attention import Pattern, attention, dropout_is_hashe
 from megatron_lite.kernels.attention.cuda import has_cuda_flash
 from megatron_lite.kernels.attention.heads import SplitHeadsFirst
 from megatron_lite.kernels.attention.products import sequence_first
+from megatron_lite.kernels.attention.qk_norm import NormedSplit, fuses_qk_norm
 from megatron_lite.kernels.attention.whole import sdpa
 from megatron_lite.tensor_parallel import ColumnParallelLinear, Scope, ShardedModule
 from megatron_lite.tensor_parallel.matmul import Recompute
@@ -75,6 +77,7 @@ class SelfAttention(ShardedModule):
         self.compiles = compiles(config, context)
         self._scale = self.head_size**-0.5
         self._kernel_choice = _kernel_choice(config)
+        self._may_fuse_norms = config.normalization == "RMSNorm" and self.library.norm is kernels.norm
         self._may_take_shortcut = (
             self.fused
             and type(self).core_attention is SelfAttention.core_attention
@@ -130,10 +133,15 @@ class SelfAttention(ShardedModule):
         return self.linear_proj(maybe_recompute(self.recompute_core, self.core_attention, q, k, v, frame, dropout))
 
     def _split_heads(self, qkv: Tensor, rotary: Rotary | None) -> tuple[Tensor, Tensor, Tensor]:
-        if self.q_layernorm is None or self.k_layernorm is None:
+        q_norm, k_norm = self.q_layernorm, self.k_layernorm
+        if q_norm is None or k_norm is None:
             return kernels.split_qkv(qkv, self.heads, self.kv_heads, rotary)
+        if self._may_fuse_norms and not is_dynamo_compiling() and rotary and fuses_qk_norm(qkv, q_norm.weight, rotary):
+            weights = q_norm.use("weight"), k_norm.use("weight")
+            eps, zero_centered = q_norm.options["eps"], q_norm.options["zero_centered"]
+            return NormedSplit.apply(qkv, *weights, self.heads, rotary, eps, zero_centered)
         q, k, v = kernels.split_qkv(qkv, self.heads, self.kv_heads, None)
-        q, k = self.q_layernorm(q), self.k_layernorm(k)
+        q, k = q_norm(q), k_norm(k)
         return (kernels.rope(q, rotary), kernels.rope(k, rotary), v) if rotary else (q, k, v)
 
     def _complete_kv_head(self, qkv: Tensor) -> Tensor:

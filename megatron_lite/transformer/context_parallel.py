@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -39,19 +39,27 @@ class KeyValueGather(AsyncExpansion):
 
     def start_gather(self, k: Tensor, v: Tensor) -> Callable[[], tuple[Tensor, Tensor]]:
         by_rank = self.start_all_gather(torch.stack([k, v], dim=1))
-
-        def in_order() -> tuple[Tensor, Tensor]:
-            runs = by_rank().chunk(2 * self.ranks)
-            early, late = runs[::2], runs[1::2]
-            return _keys_and_values(torch.cat(early + late[::-1]))
-
-        return in_order
+        return lambda: _keys_and_values(_reorder(by_rank(), self.ranks, to_ranks=False))
 
     def start_reduce(self, grads: Tensor) -> Callable[[], tuple[Tensor, Tensor]]:
-        runs = grads.chunk(2 * self.ranks)
-        by_rank = [run for rank in range(self.ranks) for run in (runs[rank], runs[-1 - rank])]
-        shard = self.start_reduce_scatter(torch.cat(by_rank))
+        shard = self.start_reduce_scatter(_reorder(grads, self.ranks, to_ranks=True))
         return lambda: _keys_and_values(shard())
+
+
+def _reorder(tokens: Tensor, ranks: int, *, to_ranks: bool) -> Tensor:
+    """From the sequence's order to the ranks', or back. It is one kernel, where `cat` would copy run by run."""
+    runs = tokens.unflatten(0, (2 * ranks, -1))
+    return runs.index_select(0, _run_order(ranks, tokens.device, to_ranks=to_ranks)).flatten(0, 1)
+
+
+@lru_cache(maxsize=16)
+def _run_order(ranks: int, device: torch.device, *, to_ranks: bool) -> Tensor:
+    """Made on the device: a copy from the host would wait for it."""
+    with torch.inference_mode(False):
+        rank = torch.arange(ranks, device=device)
+        if to_ranks:
+            return torch.stack([rank, 2 * ranks - 1 - rank], dim=1).flatten()
+        return torch.cat([2 * rank, 2 * rank.flip(0) + 1])
 
 
 def _keys_and_values(stacked: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from megatron_lite.config import TransformerConfig
 from megatron_lite.kernels.attention import Pattern, attention, dropout_is_hashed
 from megatron_lite.kernels.attention.blockwise import CpuFlashBlocks, MatmulBlocks
 from megatron_lite.kernels.attention.function import KernelAttention
@@ -255,6 +256,11 @@ def test_only_a_fused_cuda_kernel_leaves_the_hash():
     assert dropout_is_hashed(torch.device("cpu")) and dropout_is_hashed(torch.device("meta"))
 
 
+@pytest.mark.parametrize(("dropout", "fused"), [(0.0, True), (0.1, False)])
+def test_deterministic_mode_stores_the_scores_only_with_dropout(dropout, fused):
+    assert TransformerConfig(deterministic_mode=True, attention_dropout=dropout).fused_attention == fused
+
+
 # Bad arguments
 
 
@@ -280,5 +286,7 @@ def test_tensors_that_do_not_fit_the_pattern_are_refused():
         attention(q[:, :, :3], k, v, Pattern(8), scale=SCALE)
     with pytest.raises(ValueError, match="4 queries and 8 keys"):
         attention(q, k, v, Pattern(8, ((0, 4),)), scale=SCALE)
+    with pytest.raises(ValueError, match="backend is 'cudnn'"):
+        attention(q, k, v, Pattern(8), scale=SCALE, backend="cudnn")
     with pytest.raises(ValueError, match="documents for 1 samples"):
         attention(q, k, v, Pattern(8, documents=((0, 8),)), scale=SCALE)

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -127,3 +128,41 @@ def test_cuda_dropout_repeats_for_a_key_and_leaves_the_generator_alone(kind, dty
     )
     assert torch.equal(first, again) and not torch.equal(first, other)
     assert torch.equal(state, torch.cuda.get_rng_state())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["flash", "fused"])
+@each_kind
+def test_each_cuda_backend_matches_a_dense_mask(kind, backend):
+    pattern = examples(1100)[kind]
+    inputs = make_inputs(pattern, size=64, dtype=torch.bfloat16, device="cuda")
+    assert_near_oracle(attention, inputs, pattern, backend=backend)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["auto", "flash", "fused"])
+def test_cuda_dropout_has_the_probability_that_was_asked_for(backend):
+    # Every weight is 1/128, and the values show each one alone. cuDNN would round 0.1 to 2/16.
+    q = torch.zeros(128, 4, 16, 128, dtype=torch.bfloat16, device="cuda")
+    v = torch.eye(128).to(q)[:, None, None].expand_as(q).contiguous()
+    dropout = replace(make_dropout(q), probability=0.1)
+    out = attention(q, q, v, Pattern(128, causal=False), scale=1.0, dropout=dropout, backend=backend)
+    # FlashAttention resolves it to 1/256.
+    assert (out == 0).float().mean().item() == pytest.approx(0.1, abs=0.006)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("torch_is_deterministic", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@each_kind
+def test_deterministic_gradients_repeat_bit_for_bit(kind, dtype, torch_is_deterministic, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    pattern = examples(2048)[kind]
+    inputs = make_inputs(pattern, size=64, dtype=dtype, device="cuda")
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(torch_is_deterministic)
+    try:
+        first, again = (run(attention, inputs, pattern, deterministic=True) for _ in range(2))
+    finally:
+        torch.use_deterministic_algorithms(before)
+    assert all(map(torch.equal, first, again))

@@ -79,8 +79,8 @@ MUTANTS = {
     ),
     "late keys in the wrong order": (
         "transformer/context_parallel.py",
-        "early + late[::-1]",
-        "early + late",
+        "rank.flip(0)",
+        "rank",
         "kernels/test_attention_parallel.py",
     ),
     "earlier ranks' late keys are seen": (

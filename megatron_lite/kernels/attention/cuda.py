@@ -40,6 +40,14 @@ def cudnn_keeps(probability: float) -> bool:
     return (probability * _CUDNN_DROPOUT_STEPS) % 1 == 0
 
 
+def cudnn_takes_blocks(shortest: int, head_size: int) -> bool:
+    """What torch's checks of the largest block leave out.
+
+    cuDNN refuses a single key. torch 2.11 offers it heads wider than 128, which torch 2.14 holds back until 9.23.
+    """
+    return shortest > 1 and (head_size <= 128 or (torch.backends.cudnn.version() or 0) >= 92300)
+
+
 def cudnn_can_run(q: Tensor, k: Tensor, v: Tensor, probability: float, *, causal: bool) -> bool:
     """Whether cuDNN is enabled and takes these `[b, heads, s, d]` tensors, in backward too if they need that."""
     grouped = q.shape[1] != k.shape[1]

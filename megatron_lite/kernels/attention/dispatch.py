@@ -9,6 +9,7 @@ from megatron_lite.kernels.attention.blockwise import CpuFlashBlocks, MatmulBloc
 from megatron_lite.kernels.attention.cuda import (
     HEAD_SIZE_MULTIPLE,
     cudnn_can_run,
+    cudnn_takes_blocks,
     fused_kernels_repeat,
     has_cuda_flash,
     torch_prefers_cudnn,
@@ -157,8 +158,7 @@ def _dense_kernel(q: Tensor, k: Tensor, scale: float, backend: str, *, shapes_re
         return CpuDense(scale)
     if not has_cuda_flash(q) or q.shape[3] % HEAD_SIZE_MULTIPLE:
         return None
-    # cuDNN refuses a block of one key.
-    if shapes_repeat and backend != "flash" and q.shape[0] > 2:
+    if shapes_repeat and backend != "flash" and cudnn_takes_blocks(q.shape[0] // 2, q.shape[3]):
         keys = heads_first(k)
         wants_cudnn = cudnn_can_run if backend == "fused" else torch_prefers_cudnn
         if wants_cudnn(heads_first(q), keys, keys, 0.0, causal=True):

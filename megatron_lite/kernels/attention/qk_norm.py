@@ -1,0 +1,76 @@
+"""The split of `[Q|K|V]`, the norms of Q's and K's heads, and RoPE: one launch forward, and two backward.
+
+It computes what `split_qkv`, `norm` and `rope` do in turn. They are its reference, and run wherever it does not.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_lite.kernels import torch_backend
+from megatron_lite.kernels.backend import backend_for
+from megatron_lite.kernels.rotary import Rotary
+from megatron_lite.kernels.weight_gradient import sink_of
+
+
+def fuses_qk_norm(qkv: Tensor, weight: Tensor, rotary: Rotary) -> bool:
+    """Whether `NormedSplit` takes these: with Triton, where RoPE pairs the two halves of whole heads."""
+    length, batch, _ = qkv.shape
+    half, odd = divmod(weight.shape[0], 2)
+    return (
+        backend_for(qkv) is not torch_backend
+        and qkv.dtype == weight.dtype
+        and qkv.is_contiguous()
+        and not (odd or rotary.interleaved)
+        and rotary.cos.shape in ((length, 1, half), (length, batch, half))
+    )
+
+
+class NormedSplit(torch.autograd.Function):
+    """`[s, b, Q|K|V]` -> Q, K and V as `[s, b, n, d]`, for RMSNorm. V is a view of the input, which is saved."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        qkv: Tensor,
+        q_weight: Tensor,
+        k_weight: Tensor,
+        heads: int,
+        rotary: Rotary,
+        eps: float,
+        zero_centered: bool,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        from megatron_lite.kernels.attention import triton_qk_norm
+
+        ctx.save_for_backward(qkv, q_weight, k_weight)
+        ctx.kernels = triton_qk_norm
+        ctx.settings = rotary, float(eps), zero_centered
+        ctx.sinks = sink_of(q_weight), sink_of(k_weight)
+        by_head = qkv.unflatten(2, (-1, q_weight.shape[0]))
+        weights = q_weight.contiguous(), k_weight.contiguous()
+        q, k = triton_qk_norm.forward(by_head, weights, heads, rotary, float(eps), zero_centered=zero_centered)
+        return q, k, by_head[:, :, heads + k.shape[2] :]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        qkv, q_weight, k_weight = ctx.saved_tensors
+        rotary, eps, zero_centered = ctx.settings
+        size = q_weight.shape[0]
+        targets = []
+        if ctx.needs_input_grad[1] or ctx.needs_input_grad[2]:
+            for sink in ctx.sinks:
+                targets.append(qkv.new_zeros(size, dtype=torch.float32) if sink is None else sink.target)
+        # Saved-tensor hooks may give back other strides.
+        by_head = qkv.contiguous().unflatten(2, (-1, size))
+        weights = q_weight.contiguous(), k_weight.contiguous()
+        grad_qkv = ctx.kernels.backward(
+            grads, by_head, weights, rotary, eps, tuple(targets), zero_centered=zero_centered
+        )
+        grad_weights: list[Tensor | None] = [None, None]
+        for index, target in enumerate(targets):
+            if ctx.sinks[index] is None:
+                grad_weights[index] = target.to(qkv.dtype)
+        return grad_qkv, *grad_weights, None, None, None, None

@@ -162,7 +162,7 @@ class SelfAttention(ShardedModule):
             return frame.cache.attend(self.scope.name, q, k, v, self._scale)
         # Another library's kernels make no promise to repeat.
         attend = attention if "deterministic" in self._kernel_choice else self.library.attention
-        options = {"mask": frame.mask, "dropout": dropout, "fused": self.fused, "expand": self.expand}
+        options: dict[str, Any] = {"mask": frame.mask, "dropout": dropout, "fused": self.fused, "expand": self.expand}
         return attend(q, k, v, self._pattern(frame), scale=self._scale, **options, **self._kernel_choice)
 
     def _is_plain(self, frame: Frame) -> bool:

@@ -1,11 +1,12 @@
 from dataclasses import replace
+from importlib import import_module
 from itertools import pairwise
 
 import pytest
 import torch
 from hypothesis import given, settings
 
-from megatron_lite.kernels.attention import Pattern, attention
+from megatron_lite.kernels.attention import Pattern, attention, flash
 from megatron_lite.kernels.attention.flash import Flash
 from megatron_lite.kernels.attention.varlen import VarlenFlash
 from megatron_lite.kernels.attention.whole import as_one_ungrouped_sample
@@ -61,6 +62,24 @@ def test_the_packed_batch_shows_each_query_the_keys_of_its_pattern(problem):
     pattern, inputs = problem
     actual = run(through(VarlenFlash, flash=Flash(varlen_model_forward, varlen_model_backward)), inputs, pattern)
     assert_equal(actual, run(oracle, inputs, pattern))
+
+
+@pytest.mark.parametrize(
+    ("load", "adapter", "importer"),
+    [(flash._load_flash_3, "_fa3", "_fa3_import_module"), (flash._load_flash_4, "_fa4", "_fa4_import_module")],
+)
+def test_torchs_adapters_for_newer_flash_attentions_take_our_arguments(load, adapter, importer, monkeypatch):
+    """They get as far as their own check of the device. The packages themselves need a GPU."""
+    module = import_module(f"torch.nn.attention.{adapter}")
+    monkeypatch.setattr(module, importer, lambda name: None)
+    monkeypatch.setattr(import_module("torch.nn.attention._fa4"), "_FA4_MODULE_PATH", None)
+    pattern = Pattern(8, window=3)
+    q, k, v = make_inputs(pattern, size=8, dtype=torch.bfloat16)
+    kernel = VarlenFlash(pattern, 1.0, flash=load())
+    with pytest.raises(RuntimeError, match="forward unsupported: inputs must be CUDA"):
+        kernel.forward(q, k, v)
+    with pytest.raises(RuntimeError, match="backward unsupported: inputs must be CUDA"):
+        VarlenFlash(Pattern(8), 1.0, flash=load()).backward(q, q, k, v, (q, torch.zeros(4, 16), None, None))
 
 
 @pytest.mark.parametrize("function", [attention, unfused, through(VarlenFlash, dropout_probability=0.1)])

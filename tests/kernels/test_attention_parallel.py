@@ -11,8 +11,9 @@ from megatron_lite.kernels.attention import Pattern, attention
 from megatron_lite.kernels.attention.merge import merge_
 from megatron_lite.kernels.backend import force_backend
 from megatron_lite.layout import context_spans
-from megatron_lite.testing import run_ranks
+from megatron_lite.testing import assert_matches_single_process, run_ranks
 from megatron_lite.transformer.context_parallel import KeyValueGather
+from tests import jobs
 from tests.kernels.test_attention import SCALE, assert_equal, make_inputs, oracle, positions, saved_by
 
 
@@ -75,6 +76,16 @@ def test_16_bit_ranks_stay_near_float64(kind, dtype, device, backend, run):
         for got, want in zip(actual, expected, strict=True):
             assert got.dtype == dtype
             assert (got - want).norm() <= 2 * torch.finfo(dtype).eps * want.norm()
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_an_engine_without_dropout_matches_one_process(packed):
+    """With attention dropout, which is the default, a CPU stores the scores and hides no traffic."""
+    flags = (
+        f"--micro-batch-size 1 {jobs.PACKED}" if packed else "--micro-batch-size 2 --recompute-granularity selective"
+    )
+    job = jobs.job(jobs.LLAMA, jobs.NO_DROPOUT, "--num-layers 1", flags, jobs.layout(tp=2, cp=2, sp=True))
+    assert assert_matches_single_process(job) < 1e-9
 
 
 class Timeline(TorchDispatchMode):

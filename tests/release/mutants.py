@@ -87,7 +87,7 @@ MUTANTS = {
         "kernels/attention/zigzag.py",
         "gathered[: rank * run, 0]",
         "gathered[: rank * run, 1]",
-        GRADIENTS,
+        "kernels/test_attention_parallel.py",
     ),
     "a wrong attention scale": (
         "transformer/attention.py",

@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 from megatron_lite.testing import run_ranks
 from megatron_lite.testing.selfcheck import selfcheck
@@ -27,9 +26,8 @@ def test_a_sound_layout_passes(flags):
 
 
 def test_a_fault_is_traced_to_its_tensor_and_its_axis(monkeypatch):
-    start = KeyValueGather.start_reduce_scatter
-    double_keys = torch.tensor([2, 1]).view(2, 1, 1)
-    monkeypatch.setattr(KeyValueGather, "start_reduce_scatter", lambda self, grads: start(self, grads * double_keys))
+    reduce = KeyValueGather.reduce
+    monkeypatch.setattr(KeyValueGather, "reduce", lambda self, dk, dv: reduce(self, dk * 2, dv))
     verdict = check(jobs.LLAMA, jobs.ZERO, jobs.layout(tp=2, cp=2, sp=True), world_size=4)[0]
     assert "linear_qkv.key.weight" in verdict.failures[0].what
     assert verdict.axes == ["context parallelism"]

@@ -26,7 +26,7 @@ class DenseKernel(Protocol):
         """The output and the logsumexp over these keys alone."""
 
     def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, state: State, *, causal: bool
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, *, lse: Tensor, state: State, causal: bool
     ) -> Gradients:
         """This block's share of the gradients, given the output and logsumexp over all keys.
 
@@ -51,7 +51,7 @@ class CudnnDense:
         return out.transpose(1, 2), lse.squeeze(3), (seed, offset)
 
     def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, state: State, *, causal: bool
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, *, lse: Tensor, state: State, causal: bool
     ) -> Gradients:
         no_bias_or_bounds = None, None, None
         grad_q, grad_k, grad_v = aten._scaled_dot_product_cudnn_attention_backward(
@@ -79,7 +79,7 @@ class FlashDense:
         return out, lse, (seed, offset)
 
     def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, state: State, *, causal: bool
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, *, lse: Tensor, state: State, causal: bool
     ) -> Gradients:
         sizes = None, None, q.shape[1], k.shape[1]
         return self.flash.backward(grad, q, k, v, out, _packed(lse), *sizes, 0.0, causal, *state, scale=self.scale)
@@ -94,7 +94,7 @@ class CpuDense:
         return out.transpose(1, 2), lse, ()
 
     def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, state: State, *, causal: bool
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, *, lse: Tensor, state: State, causal: bool
     ) -> Gradients:
         grad_q, grad_k, grad_v = aten._scaled_dot_product_flash_attention_for_cpu_backward(
             *_swap(grad, q, k, v, out), lse, 0.0, causal, scale=self.scale

@@ -18,9 +18,9 @@ def merge_(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:
 
         triton_merge.merge_(out, lse, part, part_lse)
         return
+    merged = widen(out)
     share = torch.sigmoid(part_lse - lse).t().unsqueeze(2)
-    if out.dtype == share.dtype:
-        out.lerp_(part, share)
-    else:
-        out.copy_(widen(out).lerp_(widen(part), share))
+    merged.lerp_(widen(part), share.to(merged.dtype))
+    if merged is not out:
+        out.copy_(merged)
     lse.copy_(torch.logaddexp(lse, part_lse))

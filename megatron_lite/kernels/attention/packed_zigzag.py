@@ -87,7 +87,8 @@ class PackedZigzag:
         query_shares = []
         for rows, keys, lse in self._remote_blocks(lses):
             inputs = _batch_first(grad[rows], q[rows].contiguous(), all_k[keys], all_v[keys], out[rows])
-            share_q, share_k, share_v = _batch_first(*self.dense.backward(*inputs, lse, state, causal=False))
+            shares = self.dense.backward(*inputs, lse=lse, state=state, causal=False)
+            share_q, share_k, share_v = _batch_first(*shares)
             all_grads[keys, 0].add_(share_k)
             all_grads[keys, 1].add_(share_v)
             query_shares.append((rows, share_q))

@@ -48,8 +48,9 @@ def whole_attention(
         out, _ = aten._scaled_dot_product_flash_attention_for_cpu(*map(heads_first, (q, k, v)), 0, causal, scale=scale)
         return sequence_first(out).flatten(2)
     if q.is_cuda and q.dtype in (torch.float32, torch.float16) and q.shape[-1] % HEAD_SIZE_MULTIPLE == 0:
-        folded = map(heads_first, as_one_ungrouped_sample(q, k, v))
-        return sdpa(*folded, scale, probability, causal=causal).reshape(*q.shape[:2], -1)
+        length, batch = q.shape[:2]
+        q, k, v = map(heads_first, as_one_ungrouped_sample(q, k, v))
+        return sdpa(q, k, v, scale, probability, causal=causal).reshape(length, batch, -1)
     return None
 
 

@@ -53,20 +53,22 @@ class Zigzag:
 
         # The two runs as a batch of two.
         lse_by_run = lse[0].unflatten(1, (2, run)).transpose(0, 1).contiguous()
+        late_lse = lse_by_run[1:]
         by_run = (x.view(2, run, *x.shape[2:]) for x in (grad, q, k, v, out))
-        grad_q, grad_k, grad_v = self.dense.backward(*by_run, lse_by_run, state, causal=True)
+        grad_q, grad_k, grad_v = self.dense.backward(*by_run, lse=lse_by_run, state=state, causal=True)
 
         gathered = finish_gather()
         shares = []
         for first, keys_and_values in self._remote_blocks(gathered):
             inputs = grad[:, first:], q[:, first:], *keys_and_values.unbind(2), out[:, first:]
-            share_q, *share = self.dense.backward(*inputs, lse_by_run[1:] if first else lse, state, causal=False)
-            grad_q[first // run :].add_(share_q.unflatten(1, (-1, run))[0])
+            rows_lse = lse if first == 0 else late_lse
+            share_q, *share = self.dense.backward(*inputs, lse=rows_lse, state=state, causal=False)
+            grad_q[first // run :].add_(share_q[0].unflatten(0, (-1, run)))
             shares.append(share)
         finish_reduce = self.expand.start_reduce_scatter(self._overwrite(gathered, shares))
 
         late_on_early = grad[:, run:], q[:, run:], k[:, :run], v[:, :run], out[:, run:]
-        below = self.dense.backward(*late_on_early, lse_by_run[1:], state, causal=False)
+        below = self.dense.backward(*late_on_early, lse=late_lse, state=state, causal=False)
         torch._foreach_add_([grad_q[1:], grad_k[:1], grad_v[:1]], below)
 
         from_others_k, from_others_v = finish_reduce().permute(2, 1, 0, 3, 4)

@@ -72,6 +72,7 @@ def test_torchs_adapters_for_newer_flash_attentions_take_our_arguments(load, ada
     """They get as far as their own check of the device. The packages themselves need a GPU."""
     module = import_module(f"torch.nn.attention.{adapter}")
     monkeypatch.setattr(module, importer, lambda name: None)
+    monkeypatch.setattr(module, "_get_device_major", lambda device: 9)
     monkeypatch.setattr(import_module("torch.nn.attention._fa4"), "_FA4_MODULE_PATH", None)
     pattern = Pattern(8, window=3)
     q, k, v = make_inputs(pattern, size=8, dtype=torch.bfloat16)

@@ -54,6 +54,7 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     from megatron_lite.inference.text import choose_tokenizer, read_text
     from megatron_lite.layout import Layout
     from megatron_lite.quantization import QuantizeOptions, quantize_checkpoint
+    from megatron_lite.training.hardware import use_expandable_segments
 
     usage = Usage(return_large_blocks=False)
     check_destination(args.dest)
@@ -63,6 +64,7 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
         path and tokenizer.encode(read_text(path.expanduser(), args.encoding, flag))
         for path, flag in ((args.calibration_text, "--calibration-text"), (args.eval_text, "--eval-text"))
     )
+    use_expandable_segments()
     world = parallel_state.get_world(job.training.distributed_backend, job.training.distributed_timeout_minutes)
     if (asked := job.model.tensor_model_parallel_size) not in (1, world.size()):
         raise ConfigError(

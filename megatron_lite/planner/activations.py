@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from megatron_lite.planner.shapes import Shapes
 from megatron_lite.tensor_parallel.cross_entropy import chunk_tokens
 
 _INDEX_BYTES = 8
+# Routing is never even. A rank's experts may get this many times their share of the tokens, in every layer at once.
+EXPERT_LOAD_ALLOWED = 1.25
 
 
 class Activations(NamedTuple):
-    """`dense` and `moe` are a layer's, before full recompute. `scratch` is the most that is needed for a moment."""
+    """`dense` and `moe` are a layer's, before full recompute. `scratch` is the most that is needed for a moment.
+
+    `moe_surplus` is what an MoE layer keeps beyond `moe` on a rank whose experts are favoured.
+    """
 
     dense: int
     moe: int
@@ -20,18 +26,26 @@ class Activations(NamedTuple):
     head: int
     scratch: int
     head_scratch: int
+    moe_surplus: int
 
     @classmethod
     def of(cls, shapes: Shapes, device: str) -> Activations:
         model, size = shapes.model, shapes.size
         shared = 2 * _norm(shapes) + _normed(shapes) + _attention(shapes)
         dense = shared + _mlp(shapes)
-        moe = shared + _moe(shapes) if model.num_moe_experts else 0
+        moe = moe_surplus = most_rows = 0
+        if model.num_moe_experts:
+            load = EXPERT_LOAD_ALLOWED if model.expert_model_parallel_size > 1 else 1
+            most_rows = math.ceil(load * shapes.expert_rows)
+            moe = shared + _moe(shapes, shapes.expert_rows)
+            moe_surplus = shared + _moe(shapes, most_rows) - moe
         split = shapes.tp if model.distribute_saved_activations and not model.sequence_parallel else 1
         whole = shapes.tokens * model.hidden_size * size
         widest = max(shapes.tokens * model.ffn_hidden_size // shapes.tp, shapes.tokens * shapes.query) * size
         scores = shapes.tokens * shapes.heads * shapes.seq_length * shapes.unfused
         keys = 4 * shapes.batch * shapes.seq_length * shapes.key * size * (model.context_parallel_size > 1)
+        rows = most_rows * model.hidden_size * size
+        expert_width = most_rows * model.moe_ffn_hidden_size // model.expert_tensor_parallel_size * size
         logits = chunk_tokens(shapes.tokens, shapes.vocabulary, device) * shapes.vocabulary * size
         return cls(
             dense,
@@ -39,8 +53,9 @@ class Activations(NamedTuple):
             kept_input=shapes.message_bytes // split,
             rotary=shapes.tokens // shapes.batch * model.rotary_channels * shapes.precise_size,
             head=_norm(shapes) + shapes.stream * model.hidden_size * size,
-            scratch=3 * whole + max(3 * widest, 2 * scores * shapes.precise_size + keys),
+            scratch=3 * whole + max(3 * widest, 2 * rows + 3 * expert_width, 2 * scores * shapes.precise_size + keys),
             head_scratch=2 * whole + logits,
+            moe_surplus=moe_surplus,
         )
 
 
@@ -78,13 +93,16 @@ def _mlp(shapes: Shapes) -> int:
     return _normed(shapes) + _feed_forward(shapes, shapes.tokens, model.ffn_hidden_size // shapes.tp, "mlp_act")
 
 
-def _moe(shapes: Shapes) -> int:
+def _moe(shapes: Shapes, received: int) -> int:
+    """The rank sends `shapes.expert_rows` rows to the experts, and its own experts get `received`."""
     model, rows, routed = shapes.model, shapes.expert_rows, shapes.tokens // shapes.tp
     if model.recomputes("moe"):
         return _normed(shapes)
     width, experts = model.moe_ffn_hidden_size // model.expert_tensor_parallel_size, model.num_moe_experts or 0
     # The router's input, the rows before and after the experts, and where each row goes.
-    total = (routed + 2 * rows) * model.hidden_size * shapes.size + _feed_forward(shapes, rows, width, "moe_act")
+    total = (routed + rows + received) * model.hidden_size * shapes.size + _feed_forward(
+        shapes, received, width, "moe_act"
+    )
     total += rows * (2 * _INDEX_BYTES + shapes.precise_size) + routed * experts * shapes.precise_size
     if shared := model.moe_shared_expert_intermediate_size:
         total += _normed(shapes) * (routed != shapes.stream)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 import os
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import KW_ONLY, MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,9 @@ from megatron_lite.errors import ConfigError
 _PROFILES = Path(__file__).parent / "profiles"
 # A collective's latency grows by this share with each step round its ring.
 _LATENCY_PER_STEP = 0.15
-_MAY_BE_ZERO = ("overlap", "dropout_ns", "kernel_latency_us", "intra_node_latency_us", "inter_node_latency_us")
+HOST_TIMES = ("host_dense_layer_us", "host_moe_layer_us", "host_collective_us")
+_LATENCIES = ("kernel_latency_us", "intra_node_latency_us", "inter_node_latency_us")
+_MAY_BE_ZERO = ("overlap", "dropout_ns", *_LATENCIES, *HOST_TIMES)
 _SHARES = ("overlap", "gemm_efficiency", "attention_efficiency")
 
 
@@ -30,6 +32,9 @@ class Hardware:
         overlap: The share of a transfer's time that compute beside it hides.
         all_reduce_cost: An all-reduce's time over that of a reduce-scatter and an all-gather.
         dropout_ns: For each element of a mask, where no kernel fuses it.
+        host_dense_layer_us, host_moe_layer_us: What the host takes to launch a layer's kernels for one micro-batch,
+            forward and backward. A GPU can be no faster than that. On a CPU, `kernel_latency_us` covers it.
+        host_collective_us: What the host takes more for each collective of the layer.
     """
 
     name: str
@@ -49,6 +54,10 @@ class Hardware:
     all_reduce_cost: float = 1.0
     dropout_ns: float = 0.0
     device: str = "cuda"
+    _: KW_ONLY
+    host_dense_layer_us: float = 900.0
+    host_moe_layer_us: float = 2500.0
+    host_collective_us: float = 60.0
 
     @property
     def memory_bytes(self) -> int:

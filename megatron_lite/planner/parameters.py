@@ -123,6 +123,8 @@ def exact_state(tensors: Sequence[Held], job: JobConfig, layout: Layout, hardwar
 def _state(buckets: list[tuple[Kind, int]], fixed: int, job: JobConfig, layout: Layout, hardware: Hardware) -> State:
     settings, moments = job.optimizer, len(job.optimizer.state_names)
     weights, gradients, optimizer, reduce, gather, traffic = fixed, 0, 0, 0.0, 0.0, 0
+    if job.model.fp8:  # A step keeps a one-byte copy of each matrix in the layers.
+        weights += fixed // 2 + sum(length for kind, length in buckets if kind.decays and not kind.vocabulary)
     for kind, length in buckets:
         size, (ranks, stride) = kind.dtype.itemsize, _ranks(kind.reduce_axes, layout)
         precise, sharded = max(size, 4), settings.use_distributed_optimizer

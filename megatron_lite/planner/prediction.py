@@ -47,8 +47,8 @@ class Plan:
     Attributes:
         flags: The arguments that select it.
         seconds_by_cause: On the rank with the most work. They add up to `iteration_time`.
-        memory: By pipeline rank.
-        activation_bytes: Of one micro-batch, by virtual stage.
+        memory: By pipeline rank, with room for uneven expert loads.
+        activation_bytes: Of one micro-batch, by virtual stage, when expert loads are even.
         timeline: The simulated passes; of a long step, only the first micro-batches'.
     """
 
@@ -151,9 +151,14 @@ class Parts:
         layers = (1 - share) * (stage.dense * sizes.dense + stage.moe * sizes.moe) + runs * sizes.kept_input
         return round(layers) + sizes.rotary * bool(layers) + stage.head * sizes.head
 
+    def most_saved_bytes(self, stage: Stage) -> int:
+        """As `saved_bytes`, on a rank whose experts are favoured."""
+        share = self._recomputed(stage.dense + stage.moe)[0]
+        return self.saved_bytes(stage) + round((1 - share) * stage.moe * self.activations.moe_surplus)
+
     def scratch_bytes(self, stage: Stage) -> int:
         sizes, longest = self.activations, self._recomputed(stage.dense + stage.moe)[2]
-        layer = max(sizes.dense * bool(stage.dense), sizes.moe * bool(stage.moe))
+        layer = max(sizes.dense * bool(stage.dense), (sizes.moe + sizes.moe_surplus) * bool(stage.moe))
         return max(longest * layer + sizes.scratch, stage.head * sizes.head_scratch)
 
 
@@ -192,7 +197,7 @@ def predict(job: JobConfig, gpus: int, hardware: Hardware | str, inventory: Inve
     costs = [Costs(works[stage].forward, works[stage].backward, works[stage].weight) for stage in stages]
     timeline = simulate(generate(pipeline.schedule, layout.pp, simulated, pipeline.chunks), costs, message)
     saved = [parts.saved_bytes(stage) for stage in stages]
-    peaks = timeline.peak_memory(saved)
+    peaks = timeline.peak_memory([parts.most_saved_bytes(stage) for stage in stages])
     if pipeline.schedule == "gpipe":
         peaks = tuple(peak * microbatches / simulated for peak in peaks)
 

@@ -11,7 +11,7 @@ from megatron_lite.planner.prediction import Memory, Plan
 from megatron_lite.schedule import Pass
 
 _COMPUTE = ("GEMMs", "attention", "elementwise")
-_CAUSES = ("recompute", "TP", "CP", "EP", "PP", "bubble", "DP", "optimizer")
+_CAUSES = ("host", "recompute", "TP", "CP", "EP", "PP", "bubble", "DP", "optimizer")
 _COLOURS = {
     Pass.FORWARD: "tab:blue",
     Pass.BACKWARD: "tab:green",

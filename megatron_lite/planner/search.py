@@ -121,7 +121,7 @@ class _Search:
                 continue
             live = [_live(name, pp, rank.place, chunks, microbatches) for rank in ranks]
             activations = [
-                count * sum(map(parts.saved_bytes, rank.stages)) / chunks + parts.scratch_bytes(rank.stages[-1])
+                count * sum(map(parts.most_saved_bytes, rank.stages)) / chunks + parts.scratch_bytes(rank.stages[-1])
                 for count, rank in zip(live, ranks, strict=True)
             ]
             for optimizer in self._choices.optimizers(layout.dp * layout.cp):

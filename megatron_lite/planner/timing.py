@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from megatron_lite.planner.hardware import Hardware
 from megatron_lite.planner.shapes import Shapes
 from megatron_lite.tensor_parallel.cross_entropy import chunk_tokens
+from megatron_lite.tensor_parallel.overlap import count_pieces
 
 # Passes over the scores, forward and backward, besides the GEMMs': softmax, and dropout with its mask.
 _SOFTMAX_PASSES, _DROPOUT_PASSES = (2, 3), (2.5, 2.5)
@@ -17,6 +18,8 @@ _FLASH_BACKWARD = 2.5
 _FLASH_BLOCK = {"cuda": 128, "cpu": 512}
 _ROUTING_KERNELS = 20
 _LOGIT_PASSES = {"cuda": 3, "cpu": 6}
+# Of the host's time to launch a layer's kernels, which `Hardware` gives.
+_HOST_FORWARD_SHARE = 0.4
 
 
 @dataclass
@@ -68,7 +71,50 @@ class Timing:
             work.include(self._moe(), 1, model.recomputes("moe"))
         else:
             work.include(self._mlp(model.ffn_hidden_size), 1, model.recomputes("mlp"))
+        if self.hardware.device == "cuda":
+            forward, backward = self._host_seconds(sparse)
+            work.add("host", max(forward - work.forward, 0), max(backward - work.backward - work.weight, 0))
         return work
+
+    def _host_seconds(self, sparse: bool) -> tuple[float, float]:
+        """To launch a layer's forward pass, and its backward pass."""
+        hardware = self.hardware
+        kernels = hardware.host_moe_layer_us if sparse else hardware.host_dense_layer_us
+        forward, backward = self.collectives(sparse)
+        return (
+            1e-6 * (_HOST_FORWARD_SHARE * kernels + forward * hardware.host_collective_us),
+            1e-6 * ((1 - _HOST_FORWARD_SHARE) * kernels + backward * hardware.host_collective_us),
+        )
+
+    def collectives(self, sparse: bool) -> tuple[int, int]:
+        """How many calls a layer makes, forward and backward."""
+        model = self.shapes.model
+        calls = [(0, 0)]
+        if self.shapes.tp > 1:
+            calls.append(self._collectives_of_two_linears())
+            if not sparse or model.moe_shared_expert_intermediate_size:
+                calls.append(self._collectives_of_two_linears())
+            if sparse and not model.sequence_parallel:
+                calls.append((1, 1))
+        if model.context_parallel_size > 1:
+            calls.append((1, 2))
+        if sparse and model.expert_model_parallel_size * model.expert_tensor_parallel_size > 1:
+            calls.append((3, 2))  # The counts, and the rows there and back.
+        forward, backward = zip(*calls, strict=True)
+        return sum(forward), sum(backward)
+
+    def _collectives_of_two_linears(self) -> tuple[int, int]:
+        """Under SP, a column-parallel layer's backward gathers and scatters, and neither is cut into pieces."""
+        model = self.shapes.model
+        if not model.sequence_parallel:
+            return 1, 1
+        pieces = self._pieces()
+        return 2 * pieces, pieces + 2
+
+    def _pieces(self) -> int:
+        """How many parts --tp-comm-overlap cuts a GEMM and its collective into."""
+        model = self.shapes.model
+        return count_pieces(self.shapes.stream) if model.sequence_parallel and model.tp_comm_overlap else 1
 
     def embedding(self) -> Work:
         shapes, model = self.shapes, self.shapes.model
@@ -116,7 +162,7 @@ class Timing:
 
     def _column_then_row(self, outputs: int, inputs: int) -> Work:
         shapes, model, exposed, work = self.shapes, self.shapes.model, self.hardware.exposed_seconds, Work()
-        pieces = shapes.tp if model.sequence_parallel and model.tp_comm_overlap else 1
+        pieces = self._pieces()
         column = self._linear(shapes.tokens, model.hidden_size, outputs, pieces)
         row = self._linear(shapes.tokens, inputs, model.hidden_size, pieces)
         work.add("GEMMs", *column)

@@ -15,19 +15,22 @@ from torch import Tensor
 
 from megatron_lite import kernels, rng
 from megatron_lite.comm import Group, ParallelContext
-from megatron_lite.config import parse_job
+from megatron_lite.config import JobConfig, parse_job
 from megatron_lite.errors import ConfigError
 from megatron_lite.kernels.attention import Pattern, attention
 from megatron_lite.planner import Hardware, load_hardware, predict
+from megatron_lite.planner.hardware import HOST_TIMES
 from megatron_lite.training import hardware as device_facts
 from megatron_lite.training.engine import Engine
 
 # Tokens, hidden size and sequence length of a layer that keeps the device busy.
 _SIZES = {"cpu": (512, 512, 256), "cuda": (8192, 4096, 4096)}
 _MESSAGE_BYTES = {"cpu": 4 << 20, "cuda": 256 << 20}
-_USABLE_MEMORY = {"cpu": 0.8, "cuda": 0.95}
+# On a GPU of 80 GB, CUDA's context and NCCL's buffers take about 3 GiB, and the allocator's gaps as much again.
+_USABLE_MEMORY = {"cpu": 0.8, "cuda": 0.91}
 _PROFILE_OF_DEVICE = {"H100": "h100-sxm", "H200": "h100-sxm", "H800": "h100-sxm", "A100": "a100-80gb"}
-_TINY = """--num-layers 4 --hidden-size 16 --num-attention-heads 2 --vocab-size 16 --seq-length 8 --global-batch-size 4
+_TINY_BATCH = 4
+_TINY = f"""--hidden-size 16 --num-attention-heads 2 --vocab-size 16 --seq-length 8 --global-batch-size {_TINY_BATCH}
     --swiglu --ffn-hidden-size 16 --position-embedding-type rope --normalization RMSNorm --disable-bias-linear
     --hidden-dropout 0 --attention-dropout 0 --lr 0 --make-vocab-size-divisible-by 1"""
 
@@ -88,9 +91,11 @@ def measure_hardware(world: Group, repeats: int = 9) -> Hardware:
     # A CPU's cores do the copying too, so nothing overlaps there.
     gpu = load_hardware("h100-sxm")
     found = replace(gpu, **known | ideal, overlap=gpu.overlap * on_gpu, ranks_per_node=local, device=device.type)
-    found = _with_compute(
-        replace(found, kernel_latency_us=_kernel_latency_us(found, device, clock)), dtype, device, clock
-    )
+    if on_gpu:
+        found = _with_host_times(found, device, clock)
+    else:
+        found = replace(found, kernel_latency_us=_kernel_latency_us(found, device, clock))
+    found = _with_compute(found, dtype, device, clock)
 
     nodes = [range(start, start + local) for start in range(0, world.size(), local)]
     inside = world.split(nodes, "node") if local > 1 else None
@@ -106,14 +111,29 @@ def measure_hardware(world: Group, repeats: int = 9) -> Hardware:
     )
 
 
-def _kernel_latency_us(found: Hardware, device: torch.device, clock: _Clock) -> float:
-    """A step of a tiny model is all latency, the host's work included."""
-    job = parse_job(_TINY.split()).job
+def _time_tiny_step(layers: int, device: torch.device, clock: _Clock) -> tuple[JobConfig, float]:
+    job = parse_job([*_TINY.split(), "--num-layers", str(layers)]).job
     job.model.max_position_embeddings = job.training.seq_length
     engine = Engine(job, context=ParallelContext(device=device))
-    batch = engine.load_batch(dict.fromkeys(("tokens", "labels"), torch.zeros(4, 8, dtype=torch.int64)))
+    batch = engine.load_batch(dict.fromkeys(("tokens", "labels"), torch.zeros(_TINY_BATCH, 8, dtype=torch.int64)))
+    return job, clock(lambda: engine.train_step(batch))
+
+
+def _kernel_latency_us(found: Hardware, device: torch.device, clock: _Clock) -> float:
+    """A step of a tiny model is all latency, the host's work included."""
+    job, seconds = _time_tiny_step(4, device, clock)
     free = replace(found, peak_tflops=1e9, fp32_tflops=1e9, memory_gb_per_s=1e9, kernel_latency_us=1)
-    return clock(lambda: engine.train_step(batch)) / predict(job, 1, free).iteration_time
+    return seconds / predict(job, 1, free).iteration_time
+
+
+def _with_host_times(found: Hardware, device: torch.device, clock: _Clock) -> Hardware:
+    """A GPU runs a tiny layer as fast as its host launches it. The host's other times are scaled to match."""
+    few, many = 2, 10
+    _, short = _time_tiny_step(few, device, clock)
+    _, long = _time_tiny_step(many, device, clock)
+    layer_us = 1e6 * max(long - short, long / 4) / ((many - few) * _TINY_BATCH)
+    scaled = {name: getattr(found, name) * layer_us / found.host_dense_layer_us for name in HOST_TIMES}
+    return replace(found, **scaled)
 
 
 def _with_compute(found: Hardware, dtype: torch.dtype, device: torch.device, clock: _Clock) -> Hardware:

@@ -12,14 +12,20 @@ from megatron_lite.process import keep_large_blocks, peak_resident_bytes
 
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "H800": 989, "A100": 312}
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+
+
+def listed_peak_flops(gpu_name: str) -> float | None:
+    """16-bit FLOP/s, if this is a GPU that we know."""
+    return next((peak * 1e12 for model, peak in _PEAKS.items() if model in gpu_name), None)
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s of one rank, as the denominator of MFU."""
     if device.type == "cuda" and dtype.itemsize == 2:
-        name = torch.cuda.get_device_name(device)
-        if listed := next((peak for model, peak in _PEAKS.items() if model in name), None):
-            return listed * 1e12
+        listed = listed_peak_flops(torch.cuda.get_device_name(device))
+        if listed:
+            return listed
     measured = measure_gemm_flops(device, dtype)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
@@ -54,11 +60,21 @@ def peak_memory_bytes(device: torch.device) -> int:
     return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_resident_bytes()
 
 
+def use_expandable_segments() -> None:
+    """Have CUDA's allocator grow one segment, unless the user has configured it. Call this before any CUDA tensor.
+
+    With fixed segments, tensors whose sizes vary, as experts' rows do, leave gaps of several GiB.
+    """
+    if torch.version.cuda and not any(name in os.environ for name in _ALLOCATOR_VARIABLES):
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+
+
 def tune_process(deterministic: bool) -> None:
     """Process-wide settings, which the commands make and the library does not."""
     torch.set_flush_denormal(True)  # Subnormal floats make a CPU about twenty times slower.
     if not torch.cuda.is_available():
         keep_large_blocks()
+    use_expandable_segments()
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)

@@ -37,7 +37,7 @@ def warm_up(job: JobConfig, context: ParallelContext, buckets: Sequence[Bucket],
         _all_reduce(context.group("tp"), size, dtype)
         _gather_and_scatter(context.group("tp"), size, dtype)
     if model.num_query_groups < layout.tp:  # Ranks then share key-value heads.
-        _all_to_all(context.group("tp"), hidden // layout.tp, dtype)
+        _all_to_all(context.group("tp"), keys_and_values // layout.cp * model.num_query_groups, dtype)
     for size in _sizes_from(keys_and_values):
         _gather_and_scatter(context.group("cp"), size, dtype)
     if model.num_moe_experts:

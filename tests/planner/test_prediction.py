@@ -89,3 +89,36 @@ def test_a_long_step_is_extrapolated_to_what_the_simulator_gives(monkeypatch):
     whole = predict(job, 4, "h100-sxm")
     assert short.iteration_time == pytest.approx(whole.iteration_time, rel=0.02)
     assert short.memory == whole.memory
+
+
+def test_a_small_layer_takes_as_long_as_the_host_needs_to_launch_it():
+    def seconds_of_a_layer(*flags, ranks=1, **hardware):
+        hardware = changed_hardware(host_dense_layer_us=3e3, host_moe_layer_us=9e3, host_collective_us=1e2, **hardware)
+        plans = [
+            predict(
+                jobs.job(*flags, f"--num-layers {layers} --global-batch-size 1 --micro-batch-size 1"), ranks, hardware
+            )
+            for layers in (1, 2)
+        ]
+        one, two = (
+            plan.iteration_time - plan.seconds_by_cause["optimizer"] - plan.seconds_by_cause.get("DP", 0)
+            for plan in plans
+        )
+        return two - one
+
+    assert seconds_of_a_layer(LLAMA) == pytest.approx(3e-3)
+    assert seconds_of_a_layer(MOE) == pytest.approx(9e-3)
+    assert seconds_of_a_layer(LLAMA, layout(tp=2, sp=True), ranks=2) == pytest.approx(3e-3 + 10 * 1e-4)
+    assert seconds_of_a_layer(LLAMA, device="cpu") < 1e-3
+    large = jobs.job("--preset llama3-8b --bf16", dtype=None)
+    assert "host" not in predict(large, 1, "h100-sxm").seconds_by_cause
+
+
+def test_room_is_left_for_uneven_loads_only_where_ranks_share_out_the_experts():
+    def surplus(ep):
+        job = jobs.job("--preset mixtral-8x7b --bf16", layout(ep=ep), dtype=None)
+        plan = predict(job, 8, "h100-sxm")
+        return plan.memory[0].activations / plan.activation_bytes[0]
+
+    assert surplus(ep=1) == 1
+    assert 1.15 < surplus(ep=8) < 1.25

@@ -74,8 +74,8 @@ def test_when_nothing_fits_it_says_what_is_over_and_what_would_do(capsys):
     plans, notes = plan_json(capsys, "--preset llama3-70b --bf16 --global-batch-size 32 --gpus 8 --hardware a100-80gb")
     assert not any(plan["fits"] for plan in plans)
     assert "optimizer" in notes
-    assert "16 GPUs would do" in notes
-    assert plan_job("--preset llama3-70b --bf16 --global-batch-size 32", 16, "a100-80gb", top=1)[0].fits
+    assert "32 GPUs would do" in notes
+    assert plan_job("--preset llama3-70b --bf16 --global-batch-size 32", 32, "a100-80gb", top=1)[0].fits
 
 
 def test_the_table_the_command_and_the_picture(tmp_path, capsys):
@@ -99,6 +99,13 @@ def test_a_wrong_hardware_file_is_one_message(tmp_path, edit, message):
     (tmp_path / "h.yaml").write_text(yaml.safe_dump(asdict(load_hardware("h100-sxm")) | edit))
     with pytest.raises(ConfigError, match=message):
         load_hardware(tmp_path / "h.yaml")
+
+
+def test_a_hardware_file_without_host_times_gets_the_defaults(tmp_path):
+    h100 = load_hardware("h100-sxm")
+    older = {name: value for name, value in asdict(h100).items() if not name.startswith("host_")}
+    (tmp_path / "h.yaml").write_text(yaml.safe_dump(older))
+    assert load_hardware(tmp_path / "h.yaml") == h100
 
 
 def test_flags_that_allow_no_layout_get_the_validators_message():

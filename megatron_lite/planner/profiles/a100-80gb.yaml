@@ -1,7 +1,7 @@
 # A100 SXM 80GB, eight to a node on NVLink, each with a 200 Gb/s InfiniBand port.
 # The GEMM efficiency is fitted to published runs.
 name: A100 SXM 80GB
-memory_gib: 76  # Of 79.2: CUDA, NCCL and fragmentation take the rest.
+memory_gib: 72  # Of 79.2: CUDA's context and NCCL take about 3, and the allocator's gaps the rest.
 peak_tflops: 312
 fp32_tflops: 19.5
 gemm_efficiency: 0.85

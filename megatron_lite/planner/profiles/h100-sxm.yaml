@@ -1,7 +1,7 @@
 # H100 SXM 80GB, eight to a node on NVLink, each with a 400 Gb/s InfiniBand port.
 # The two efficiencies and the overlap are fitted to published runs.
 name: H100 SXM
-memory_gib: 76  # Of 79.6: CUDA, NCCL and fragmentation take the rest.
+memory_gib: 72  # Of 79.2: CUDA's context and NCCL take about 3, and the allocator's gaps the rest.
 peak_tflops: 989
 fp32_tflops: 67
 gemm_efficiency: 0.7

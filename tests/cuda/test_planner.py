@@ -1,0 +1,160 @@
+"""The planner's memory and counts, against what the engine does on the null GPU."""
+
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+
+from megatron_lite import parallel_state
+from megatron_lite.config import parse_job
+from megatron_lite.planner import load_hardware, plan_job, predict
+from megatron_lite.planner.shapes import Shapes
+from megatron_lite.planner.timing import Timing
+from megatron_lite.training import Engine
+from megatron_lite.training.calibration import measure_hardware
+from megatron_lite.training.hardware import tune_process
+from null_gpu.engine import batch_for
+from null_gpu.events import NcclCall, of_type
+from null_gpu.processes import run_as
+from null_gpu.role import Role
+from null_gpu.tracing import trace
+
+GIB = 2**30
+COMMON = "--bf16 --lr 1e-4 --train-iters 9"
+SET_ASIDE_MIB = 3072
+MORE_TOKENS = 1.25
+
+
+def peaks_of(job):
+    """Bytes allocated and reserved, with the allocator as the commands set it."""
+    tune_process(deterministic=False)
+    job.model.perform_initialization = False
+    engine = Engine(job)
+    engine.train_step(batch_for(engine))
+    return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+
+
+def run_stage(plan, stage, **role):
+    """Further micro-batches than these only repeat the schedule's steady state."""
+    layout, training = plan.layout, plan.job.training
+    enough = 2 * layout.pp * training.micro_batch_size * layout.dp
+    job = replace(plan.job, training=replace(training, global_batch_size=min(training.global_batch_size, enough)))
+    role = Role(rank=layout.rank_at(pp=stage), world_size=layout.world_size, load=MORE_TOKENS, **role)
+    return run_as(role, peaks_of, job)
+
+
+@pytest.mark.parametrize(
+    ("preset", "gpus", "batch"),
+    [
+        ("llama-tiny --vocab-size 256", 1, 512),
+        ("gpt2", 1, 512),
+        ("gpt2", 8, 512),
+        ("gpt2-xl", 1, 512),
+        ("gpt2-xl", 8, 512),
+        ("llama2-7b", 2, 64),
+        ("llama2-7b", 8, 128),
+        ("llama2-7b", 64, 1024),
+        ("llama3-8b", 4, 64),
+        ("llama3-8b", 8, 128),
+        ("llama3-8b", 64, 512),
+        ("llama3-70b", 32, 64),
+        ("llama3-70b", 64, 128),
+        ("llama3-70b", 256, 512),
+        ("mixtral-8x7b", 16, 64),
+        ("mixtral-8x7b", 32, 128),
+        ("mixtral-8x7b", 64, 256),
+        ("gpt3-175b", 64, 128),
+        ("gpt3-175b", 512, 1536),
+    ],
+)
+def test_the_first_choice_fits_with_memory_set_aside_and_favoured_experts(preset, gpus, batch):
+    (plan,) = plan_job(f"--preset {preset} {COMMON} --global-batch-size {batch}", gpus, top=1)
+    assert plan.fits
+    fullest = max(range(plan.layout.pp), key=lambda stage: sum(plan.memory[stage]))
+    allocated, reserved = run_stage(plan, fullest, others_mib=SET_ASIDE_MIB)
+    assert allocated == pytest.approx(plan.peak_memory_bytes, abs=1.5 * GIB)
+    assert reserved < plan.peak_memory_bytes + 1.5 * GIB
+
+
+TP4 = "--tensor-model-parallel-size 4"
+SP = f"{TP4} --sequence-parallel"
+EP4 = "--expert-model-parallel-size 4 --expert-tensor-parallel-size 1"
+
+
+def host_times():
+    world = parallel_state.get_world()
+    return measure_hardware(world, repeats=1)
+
+
+def test_measuring_a_gpu_times_its_host_apart_from_its_kernels():
+    found, shipped = run_as(Role(), host_times), load_hardware("h100-sxm")
+    assert found.kernel_latency_us == shipped.kernel_latency_us
+    assert found.host_dense_layer_us != shipped.host_dense_layer_us
+    assert found.memory_gib == pytest.approx(shipped.memory_gib, abs=0.5)
+
+
+def job_of(flags, layers, microbatches=1):
+    job = parse_job(f"--preset {flags} {COMMON} --num-layers {layers}".split()).job
+    job.training.global_batch_size = microbatches * job.training.micro_batch_size * job.model.layout(4).dp
+    return job
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "llama3-8b --recompute-granularity full",
+        f"llama3-8b {SP} --tp-comm-overlap",
+        "llama3-8b --context-parallel-size 4 --seq-length 32768",
+        "gpt2 --micro-batch-size 32 --attention-backend unfused",
+        f"mixtral-8x7b {EP4} --num-experts 128 --moe-router-topk 8 --moe-ffn-hidden-size 768 --hidden-size 2048",
+    ],
+)
+def test_scratch_covers_what_is_needed_for_a_moment(flags):
+    """With two layers, little else is uncertain."""
+    plan = predict(job_of(flags, layers=2), 4, "h100-sxm")
+    allocated, _ = run_stage(plan, 0)
+    (memory,) = plan.memory
+    assert -memory.scratch < allocated - sum(memory) < GIB / 4
+
+
+def collectives_of_a_layer(flags):
+    def of_a_step(layers):
+        engine = Engine(job_of(flags, layers))
+        batch = batch_for(engine)
+        calls = of_type(trace(lambda: engine.compute_gradients(batch)), NcclCall)
+        buckets = [bucket for bucket in engine.optimizer.buckets if bucket.group.size() > 1]
+        return len({call.launch for call in calls}) - len(buckets)
+
+    return of_a_step(2) - of_a_step(1)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"llama3-8b {TP4}",
+        f"llama3-8b {SP}",
+        f"llama3-8b {SP} --tp-comm-overlap",
+        "llama3-8b --context-parallel-size 4",
+        f"mixtral-8x7b {SP} {EP4} --moe-router-load-balancing-type none",
+    ],
+)
+def test_the_host_floor_counts_a_layers_collectives(flags):
+    job = job_of(flags, layers=1)
+    timing = Timing(Shapes.of(job.model, job.training.seq_length, 1, "cuda"), load_hardware("h100-sxm"))
+    counted = sum(timing.collectives(sparse=bool(job.model.num_moe_experts)))
+    assert run_as(Role(world_size=4), collectives_of_a_layer, flags) == counted
+
+
+def segments_expand(variables):
+    os.environ.update(variables)
+    tune_process(deterministic=False)
+    kept = torch.empty(2**22, device="cuda")
+    (segment,) = [each for each in torch.cuda.memory_snapshot() if each["allocated_size"] == kept.nbytes]
+    return segment["is_expandable"]
+
+
+@pytest.mark.parametrize("variable", [None, "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
+def test_commands_expand_segments_unless_the_user_has_configured_the_allocator(variable):
+    variables = {variable: "max_split_size_mb:512"} if variable else {}
+    assert run_as(Role(), segments_expand, variables) == (variable is None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +14,11 @@ from megatron_lite.kernels.attention import attention
 
 @dataclass(frozen=True)
 class Library:
-    """Each function takes the arguments of its default. None owns a parameter or has a state to save."""
+    """Each function takes the arguments of its default. None owns a parameter or has a state to save.
+
+    `linear_keeping_input` is `linear` for a library that converts its operands. It also returns the converted input,
+    which backward saves and gives to `accumulate_weight_grad` in place of the input.
+    """
 
     linear: Callable[..., Tensor] = gemm.linear
     linear_input_grad: Callable[..., Tensor] = gemm.linear_input_grad
@@ -25,6 +29,7 @@ class Library:
     norm: Callable[..., Tensor] = norms.norm
     add_norm: Callable[..., tuple[Tensor, Tensor]] = norms.add_norm
     attention: Callable[..., Tensor] = attention
+    linear_keeping_input: Callable[..., tuple[Tensor, Tensor]] | None = field(default=None, kw_only=True)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Library:
         return self

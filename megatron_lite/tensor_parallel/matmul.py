@@ -61,7 +61,10 @@ class _ColumnMatmul(torch.autograd.Function):
         settings: _Settings,
     ) -> Tensor:
         group, sequence_parallel, recompute, overlap, library, scale = settings
-        if not sequence_parallel:
+        keeps_input = recompute is None and (weight.requires_grad or a is not None)
+        if library.linear_keeping_input and keeps_input and a is None and not sequence_parallel:
+            output, x = library.linear_keeping_input(x, weight, bias)
+        elif not sequence_parallel:
             output = library.linear(x, weight, bias)
         elif overlap:
             _, output = gather_and_multiply(x, BlockProduct(weight, bias, library, group, backward=False), group)
@@ -77,7 +80,6 @@ class _ColumnMatmul(torch.autograd.Function):
 
         ctx.settings = settings
         ctx.sinks = sink_of(weight), sink_of(bias), sink_of(a), sink_of(b)
-        keeps_input = recompute is None and (weight.requires_grad or a is not None)
         ctx.save_for_backward(x if keeps_input else None, weight, a, b, narrow)
         return output
 
@@ -164,10 +166,15 @@ class _RowMatmul(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, settings: _Settings) -> Tensor:
         group, sequence_parallel, recompute, overlap, library, _ = settings
         ctx.settings, ctx.sink = settings, sink_of(weight)
-        ctx.save_for_backward(x if weight.requires_grad and recompute is None else None, weight)
+        keeps_input = weight.requires_grad and recompute is None
         if overlap:
+            ctx.save_for_backward(x if keeps_input else None, weight)
             return multiply_and_scatter(x, BlockProduct(weight, None, library, group, backward=False), group)
-        share = library.linear(x, weight)
+        if library.linear_keeping_input and keeps_input:
+            share, x = library.linear_keeping_input(x, weight, None)
+        else:
+            share = library.linear(x, weight)
+        ctx.save_for_backward(x if keeps_input else None, weight)
         if sequence_parallel:
             return scattered_sum(share, group)
         group.all_reduce(share)

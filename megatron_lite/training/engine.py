@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from megatron_lite.comm import ParallelContext, shutdown_world
 from megatron_lite.config import BatchSchedule, JobConfig, JobLike, as_parsed, plan_pipeline, validate_batch
 from megatron_lite.data import Tokenizer
 from megatron_lite.errors import ConfigError
+from megatron_lite.kernels.vendor.fp8_weights import steady_weights
 from megatron_lite.models import GPTModel
 from megatron_lite.models.lora import is_adapter_tensor
 from megatron_lite.models.stored import TOKENIZER_FOLDER, Metadata
@@ -237,7 +239,8 @@ class Engine:
         programs = build_program(
             plan.schedule, plan.pp, passes.num_microbatches, plan.chunks, not training, late_receives=late
         )
-        run_program(programs[self.context.coordinates.pp], passes, self.context.group("pp", channel="pipeline"))
+        with steady_weights(self._model.parameters()) if self.job.model.fp8 else nullcontext():
+            run_program(programs[self.context.coordinates.pp], passes, self.context.group("pp", channel="pipeline"))
         return passes.result
 
     def weights(self) -> dict[str, Tensor]:

@@ -83,7 +83,7 @@ class _DirectCalls:
         return works if batch_on is None else [group._end_coalescing(batch_on)]
 
 
-def _nccl_options(options: CommunicatorOptions, timeout: timedelta | None) -> Any:
+def nccl_options(options: CommunicatorOptions, timeout: timedelta | None) -> Any:
     made: Any = dist.ProcessGroupNCCL.Options(is_high_priority_stream=options.is_high_priority_stream)
     for name in ("min_ctas", "max_ctas", "cga_cluster_size", "net_name"):
         if (value := getattr(options, name)) is not None:
@@ -138,7 +138,7 @@ class TorchGroup(Group):
         for ranks in partition:
             if len(ranks) > 1:
                 # torch writes a group's ranks and name into its options, so each needs its own.
-                for_nccl = options and _nccl_options(options, self._timeout)
+                for_nccl = options and nccl_options(options, self._timeout)
                 with patient_threads(dist.get_backend()):
                     # A new group does not inherit the world's timeout.
                     made = dist.new_group(list(ranks), timeout=self._timeout, pg_options=for_nccl, group_desc=name)

@@ -13,6 +13,10 @@ def test_real_groups_work_through_our_interface_and_through_torchs():
     assert launch(4, "tests/comm/collectives.py").stdout.count("checked") == 4
 
 
+def test_the_check_of_every_call_passes_on_gloo():
+    assert launch(2, "-m benchmarks.nccl_calls").stdout.count("all are right") == 2
+
+
 def test_only_one_module_communicates_through_torch_distributed():
     pattern = re.compile(r"^\s*(import|from) torch\.distributed(?!\.checkpoint)", re.MULTILINE)
     users = [path.name for path in (ROOT / "megatron_lite").rglob("*.py") if pattern.search(path.read_text())]

@@ -80,7 +80,15 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
         raise ConfigError(f"--workers is {arguments.workers}, but it must be at least 1.")
     if ignored := [flag for flag in _WITHOUT_EFFECT if vars(arguments)[flag]]:
         _say(f"These flags are accepted but have no effect here: {' '.join(ignored)}.")
+    try:
+        _tokenize(arguments)
+    except KeyboardInterrupt:
+        _say("Interrupted by Ctrl-C. Unfinished files are removed, so run the command again from the start.")
+        raise
+    return 0
 
+
+def _tokenize(arguments: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from megatron_lite.data.preprocess import preprocess
@@ -113,7 +121,6 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
         _say("\n  ".join([f"Skipped {summary.skipped:,} bad record(s), starting with:", *summary.first_skipped]))
     facts = {**asdict(summary), "files": len(files), "vocab_size": tokenizer.vocab_size, "eod": tokenizer.eod}
     print(json.dumps(facts) if arguments.json else _as_text(summary))
-    return 0
 
 
 def _tokenizer(arguments: argparse.Namespace) -> Tokenizer:

@@ -38,7 +38,8 @@ def ordered_map(
     with _pool(function, workers) as pool:
         pending: deque[Future[Result]] = deque()
         for task in chain(first, tasks):
-            pending.append(pool.submit(_run_task, task))
+            with _interrupt_held():  # Submitting is what starts a worker.
+                pending.append(pool.submit(_run_task, task))
             if len(pending) >= _TASKS_PER_WORKER * workers:
                 yield pending.popleft().result()
         while pending:
@@ -58,7 +59,30 @@ def _pool(function: Callable[[Any], Any], workers: int) -> Iterator[ProcessPoolE
         except BrokenProcessPool as error:
             raise DataError("A worker process died, perhaps for lack of memory. Try fewer --workers.") from error
         finally:
-            pool.shutdown(cancel_futures=True)
+            with _interrupt_held():  # A worker that is still starting needs the file.
+                pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _interrupt_held() -> Iterator[None]:
+    """Puts Ctrl-C off until the block has ended.
+
+    A terminal sends it to every process. One that starts in the block inherits the mask, and so is deaf
+    to it through its imports, until `_start_worker` has it ignored.
+    """
+    held: list[int] = []
+    # The mask is this thread's alone, and another may take the signal. Python then still raises in the main one.
+    is_main = threading.current_thread() is threading.main_thread()
+    handler = signal.signal(signal.SIGINT, lambda number, frame: held.append(number)) if is_main else None
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if is_main:
+            signal.signal(signal.SIGINT, handler)
+        if held:
+            signal.raise_signal(signal.SIGINT)
 
 
 def _start_worker(function_file: str) -> None:

@@ -164,6 +164,26 @@ def test_a_terminated_job_leaves_no_files(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["in.jsonl"]
 
 
+def test_ctrl_c_while_workers_start_gives_one_line(tmp_path):
+    # A worker imports the parent's script before anything else of ours runs in it.
+    (tmp_path / "job.py").write_text(
+        "import contextlib, os, signal, sys\n"
+        "from megatron_lite.cli import main\n"
+        "if __name__ == '__main__':\n"
+        "    signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "    sys.exit(main())\n"
+        "with contextlib.suppress(FileExistsError):\n"
+        "    os.mkdir('pressed')\n"
+        "    os.killpg(0, signal.SIGINT)\n"
+    )
+    (tmp_path / "in.jsonl").write_text((json.dumps({"text": "x" * 1000}) + "\n") * 1000)
+    flags = ["--input", "in.jsonl", "--output-prefix", "out", "--tokenizer-model", "bytes", "--workers", "2"]
+    command = [sys.executable, "job.py", "preprocess", *flags]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, start_new_session=True, timeout=120)
+    assert done.returncode == 130 and len(done.stderr.splitlines()) == 1 and "Ctrl-C" in done.stderr, done.stderr
+    assert not list(tmp_path.glob("*out*"))
+
+
 @pytest.mark.download
 def test_megatron_core_reads_the_output(run):
     theirs = pytest.importorskip("megatron.core.datasets.indexed_dataset")

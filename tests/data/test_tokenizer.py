@@ -224,3 +224,15 @@ def test_a_damaged_saved_tokenizer_is_refused(tmp_path, change, message):
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(DataError, match=message):
         load_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize("label", ["LlamaTokenizerFast", "GemmaTokenizerFast"])
+def test_a_tokenizer_class_that_does_not_fit_the_file_loses_no_spaces(bpe_folder, tmp_path, label):
+    transformers = pytest.importorskip("transformers")
+    shutil.copy(bpe_folder / "tokenizer.json", tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": label, "eos_token": "<s>"}))
+    tokenizer = build(tokenizer_model=tmp_path)
+    assert tokenizer.decode(tokenizer.encode(TEXT)) == TEXT and tokenizer.eod == 0
+    tokenizer.save(tmp_path / "saved")
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "saved")
+    assert theirs.encode(TEXT, add_special_tokens=False) == tokenizer.encode(TEXT)

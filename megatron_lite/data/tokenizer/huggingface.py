@@ -26,6 +26,7 @@ GENERATION_FILE = "generation_config.json"
 
 # A tokenizer.json on its own does not say which token ends a text.
 _USUAL_EOD_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+_PROBE = "high tide at noon"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -108,6 +109,33 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._backend.decode(self._known(ids), skip_special_tokens=False)
 
 
+def _read_back(loaded: Any) -> str:
+    try:
+        return str(loaded.decode(loaded.encode(_PROBE, add_special_tokens=False))).strip()
+    except Exception:  # A vocabulary that is not for English may refuse these words.
+        return ""
+
+
+def _faithful(loaded: Any, transformers: Any, name: str, origin: str) -> Any:
+    """`loaded`, or the tokenizer as its file has it, if only that one gives back the text.
+
+    Some releases of `transformers` rebuild a tokenizer from its class's name. A byte-level vocabulary that
+    is labelled LlamaTokenizerFast, as DeepSeek's are, then has no token for a space.
+    """
+    if (text := _read_back(loaded)) == _PROBE:
+        return loaded
+    try:
+        plain = transformers.PreTrainedTokenizerFast.from_pretrained(name)
+    except Exception as error:  # As in `_resolve`.
+        if text != _PROBE.replace(" ", ""):
+            return loaded
+        raise DataError(
+            f"{origin} loses the spaces of a text when it is loaded as a {type(loaded).__name__}. Correct "
+            f"'tokenizer_class' in its {SETTINGS_FILE}, or give a folder that has a {PIPELINE_FILE}."
+        ) from error
+    return plain if _read_back(plain) == _PROBE else loaded
+
+
 def _resolve(name: str, origin: str) -> dict[str, bytes]:
     """The files of the tokenizer that `transformers` makes of `name`."""
     transformers = import_extra("transformers", origin)
@@ -123,6 +151,7 @@ def _resolve(name: str, origin: str) -> dict[str, bytes]:
     # Given a model's config alone, `transformers` makes up a tokenizer of little but special tokens.
     if len(loaded.get_vocab().keys() - loaded.get_added_vocab().keys()) <= 1:
         raise DataError(f"{origin} has no vocabulary. Give a name or folder that has a {PIPELINE_FILE}.")
+    loaded = _faithful(loaded, transformers, name, origin)
     with tempfile.TemporaryDirectory() as folder:
         loaded.save_pretrained(folder)
         paths = (path for path in Path(folder).rglob("*") if path.is_file())

@@ -28,6 +28,7 @@ COMMANDS = {
     "plan": "Rank the layouts of a job by predicted step time and memory",
     "measure": "Under torchrun: time this cluster, and write a hardware file for plan",
     "preprocess": "Tokenize text files into a .bin/.idx dataset",
+    "preview": "Print training samples with their targets marked, before any training",
     "demo": "Train a small model on Python's own library, on two CPU or GPU ranks",
 }
 _LESS_MEMORY = (

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from megatron_lite.config.blend import DEFAULT_SPLIT, parse_blend, parse_split
 from megatron_lite.config.option import check_ranges, option
@@ -62,6 +62,13 @@ class DataConfig:
     merge_file: str | None = option(None, "The merges.txt of a GPT2BPETokenizer.")
     # Not a setting: what the training files held when they were opened, for a resumed run to compare.
     fingerprint: str | None = field(default=None, compare=False, repr=False)
+    _: KW_ONLY
+    sft_reasoning_per_reply: bool = option(
+        False,
+        "Train each reply with its own reasoning. Where the chat template leaves that out, the conversation up to "
+        "that reply becomes one of its own.",
+    )
+    sft_mask_empty_reasoning: bool = option(False, "Take no loss on an empty reasoning block that opens a reply.")
 
     def validate(self) -> None:
         """Refuse what is wrong whatever the files hold. No source is needed: a caller may bring its own."""
@@ -88,6 +95,9 @@ class DataConfig:
             )
         if self.sft_valid_data_path and not self.sft_data_path:
             raise ConfigError("--sft-valid-data-path needs conversations to train on. Give --sft-data-path.")
+        switches = self._given("sft_reasoning_per_reply", "sft_mask_empty_reasoning")
+        if switches and sources and not self.sft_data_path:
+            raise ConfigError(f"{switches[0]} is for conversations, but {sources[0]} gives tokens. Drop it.")
         if self.chat_template and sources and not self.sft_data_path:
             raise ConfigError(
                 f"--chat-template renders conversations, but {sources[0]} gives tokens. Drop it, or give the data "

@@ -17,7 +17,7 @@ class Dataset(Protocol):
     Every array has the shape [seq_length]:
 
         tokens, labels    int64
-        loss_mask         float32; optional
+        loss_mask         float32; optional. Each label's weight in the mean loss.
         position_ids      int64; optional
         document_ids      int64, non-decreasing; optional. Attention never crosses a change.
     """

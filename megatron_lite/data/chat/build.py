@@ -12,6 +12,8 @@ from tqdm import tqdm
 from megatron_lite.config.blend import parse_split, split_ranges
 from megatron_lite.config.data import DataConfig
 from megatron_lite.data.chat.corpus import Corpus, read_into
+from megatron_lite.data.chat.dialect import Dialect
+from megatron_lite.data.chat.examples import ExampleMaker
 from megatron_lite.data.chat.install import with_chat_template
 from megatron_lite.data.chat.packing import PackedDataset, shuffled
 from megatron_lite.data.chat.template import ChatTemplate
@@ -44,9 +46,9 @@ def build_chat_datasets(
     warn = notify or warnings.warn
     reader = _Reader(config, tokenizer, form.seq_length, warn)
     corpus = reader.read(config.sft_data_path, "--sft-data-path")
-    order = shuffled(len(corpus), _HOLD_OUT_KEY)
-    ranges = split_ranges(parse_split("1" if config.split is None else config.split), len(corpus))
-    shares = [(corpus, order[share.start : share.stop]) for share in ranges]
+    order = shuffled(corpus.num_records, _HOLD_OUT_KEY)
+    ranges = split_ranges(parse_split("1" if config.split is None else config.split), corpus.num_records)
+    shares = [(corpus, corpus.conversations_of(order[share.start : share.stop])) for share in ranges]
     if config.sft_valid_data_path:
         held_out = reader.read(config.sft_valid_data_path, "--sft-valid-data-path")
         shares[1] = (held_out, np.arange(len(held_out)))
@@ -76,8 +78,19 @@ class _Reader:
     ) -> None:
         self._config, self._tokenizer, self._seq_length, self._warn = config, tokenizer, seq_length, warn
         given = config.chat_template
-        self._template = ChatTemplate(tokenizer, f"--chat-template {given}") if given else ChatTemplate(tokenizer)
-        if self._template.frame.stop_token is None:
+        template = ChatTemplate(tokenizer, f"--chat-template {given}") if given else ChatTemplate(tokenizer)
+        self._maker = ExampleMaker(
+            template,
+            reasoning_per_reply=config.sft_reasoning_per_reply,
+            mask_empty_reasoning=config.sft_mask_empty_reasoning,
+        )
+        if openers := Dialect(template, {}).turn_openers:
+            warn(
+                "The chat template ends a reply with no special token, so the model learns to stop with the one that "
+                f"opens the next turn: {' or '.join(dict.fromkeys(openers))}. It is added after the last reply, and "
+                "to the tokenizer's stop tokens."
+            )
+        elif template.frame.stop_token is None:
             warn(
                 "The chat template ends a reply with no special token, so generation will not stop by itself. "
                 "Use a --chat-template that prints eos_token after each reply."
@@ -89,7 +102,7 @@ class _Reader:
         size = sum(os.path.getsize(path) for path in files if os.path.isfile(path))
         hidden = None if os.environ.get("RANK", "0") == "0" else True
         with tqdm(total=size, unit="B", unit_scale=True, desc=flag, delay=1, leave=False, disable=hidden) as bar:
-            read_into(corpus, files, self._tokenizer, self._template, self._config.sft_skip_bad_lines, bar.update)
+            read_into(corpus, files, self._tokenizer, self._maker, self._config.sft_skip_bad_lines, bar.update)
         if not corpus.lengths.any():
             raise DataError(f"{flag}: {self._why_empty(corpus, files)}")
         for message in self._losses(corpus):
@@ -112,6 +125,9 @@ class _Reader:
             else:
                 way_out += ", and --sft-overlong truncate keeps their beginnings"
             yield f"dropped {tally.count:,} {of_all} that are {overlong} (the first: {tally.first}). {way_out}."
+        if len(corpus) > corpus.num_records:
+            yield f"--sft-reasoning-per-reply makes {len(corpus):,} conversations of {corpus.num_records:,}."
+        yield from corpus.omissions.notices(corpus.num_records)
 
     def _why_empty(self, corpus: Corpus, files: Sequence[str]) -> str:
         source = files[0] if len(files) == 1 else f"the {len(files):,} files"
@@ -122,7 +138,10 @@ class _Reader:
                 f"it to {corpus.shortest_overlong - 1} for the shortest or {corpus.longest - 1} for all{other}."
             )
         if corpus.without_reply.count:
-            return f"no conversation in {source} has a reply to train on. Give the replies the role 'assistant'."
+            return (
+                f"no conversation in {source} has a reply to train on. Give the replies the role 'assistant', and a "
+                "weight above 0."
+            )
         if corpus.bad.count:
             return f"all {corpus.bad.count:,} records in {source} are bad. The first is {corpus.bad.first}"
         return f"there are no conversations in {source}. Check the path."

@@ -1,66 +1,78 @@
-"""Turns a record of any known layout into the messages that a chat template takes."""
+"""Turns a record of any known layout into a conversation, and notes every key that it does not use."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from megatron_lite.data.chat.calls import parse_tools
+from megatron_lite.data.chat.messages import Turn, parse_turn
+from megatron_lite.data.chat.omissions import Kind, Omission
+from megatron_lite.data.chat.values import decoded, is_empty
 from megatron_lite.data.records import describe_keys, kind_of
 from megatron_lite.errors import DataError
 
-Message = dict[str, Any]
-
 MAX_MESSAGES = 2**11
 
-_ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")},
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
-    "human": "user",
-    "observation": "tool",
-}
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_RESERVED_SETTINGS = ("messages", "add_generation_prompt")
 
 
 class Conversation(NamedTuple):
-    """`replies` numbers the messages to train on. `variables` are the template's other inputs."""
+    """`settings` are the record's `chat_template_kwargs`."""
 
-    messages: list[Message]
-    replies: list[int]
-    variables: dict[str, Any]
+    turns: list[Turn]
+    tools: list[dict[str, Any]]
+    documents: list[Any]
+    settings: dict[str, Any]
+
+    @property
+    def replies(self) -> list[int]:
+        """The positions of the turns that take a loss."""
+        return [position for position, turn in enumerate(self.turns) if turn.weight]
 
 
-def parse_conversation(record: Mapping[str, Any]) -> Conversation:
-    # Tables give every row every column, with null where it has no value.
+def parse_conversation(record: Mapping[str, Any], omissions: set[Omission]) -> Conversation:
+    # Tables give every row every column, with null where it has no value. Each key is taken out as it is read.
     fields = {key: value for key, value in record.items() if value is not None}
-    context, rest = _turns(fields, record)
-    if len(context) + len(rest) > MAX_MESSAGES:
+    messages, context = _messages(fields, record)
+    if len(messages) > MAX_MESSAGES:
         raise DataError(f"the conversation has more than {MAX_MESSAGES:,} messages, the limit. Cut it into several")
-    messages = [_message(turn, number) for number, turn in enumerate([*context, *rest], start=1)]
-    replies = [
-        number
-        for number, message in enumerate(messages)
-        if number >= len(context) and message["role"] == "assistant" and message.get("weight") != 0
-    ]
-    if fields.get("system") and not any(message["role"] == "system" for message in messages):
-        messages.insert(0, {"role": "system", "content": _string(fields, "system")})
-        replies = [number + 1 for number in replies]
-    variables = {key: _list(fields, key) for key in ("tools", "documents") if fields.get(key)}
-    return Conversation(messages, replies, variables)
+    turns = []
+    for position, message in enumerate(messages):
+        for turn in parse_turn(message, position + 1, omissions):
+            if position in context:
+                turn.weight = 0.0
+            turns.append(turn)
+
+    fields = {key: value for key, value in fields.items() if not is_empty(value)}
+    if key := _first(fields, "system", "system_prompt"):
+        system = _string(fields, key)
+        if not any(turn.role == "system" for turn in turns):
+            turns.insert(0, Turn("system", system))
+        elif not any(turn.role == "system" and turn.text == system for turn in turns):
+            omissions.add(Omission(Kind.SECOND_SYSTEM))
+    settings = _settings(fields)
+    tools = []
+    if key := _first(fields, "tools", "functions"):
+        tools = parse_tools(fields.pop(key), repr(key))
+    documents = _list(fields, "documents") if "documents" in fields else []
+    omissions.update(Omission(Kind.RECORD_KEY, key) for key in fields)
+    return Conversation(turns, tools, documents, settings)
 
 
-def _turns(fields: Mapping[str, Any], record: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
-    """The turns that are only context, and those whose replies are trained on."""
-    for key in ("messages", "conversations", "conversation"):
-        if key in fields:
-            return [], _list(fields, key)
-    answer = next((key for key in ("completion", "output", "response") if key in fields), None)
+def _messages(fields: dict[str, Any], record: Mapping[str, Any]) -> tuple[list[Any], range]:
+    """The record's messages, and the positions of those that are only context."""
+    if key := _first(fields, "messages", "conversations", "conversation"):
+        return [message for entry in _list(fields, key) for message in _unpaired(entry)], range(0)
+    answer = _first(fields, "completion", "output", "response")
     if answer and "instruction" in fields:
         parts = [_string(fields, key) for key in ("instruction", "input", "context") if key in fields]
-        question = "\n\n".join(part for part in parts if part)
-        return [], [*_history(fields), {"role": "user", "content": question}, *_side(fields, answer, "assistant")]
-    if answer and "prompt" in fields:
-        return _side(fields, "prompt", "user"), _side(fields, answer, "assistant")
+        question = {"role": "user", "content": "\n\n".join(part for part in parts if part)}
+        return [*_history(fields), question, *_side(fields, answer, "assistant")], range(0)
+    if answer and (key := _first(fields, "prompt", "query")):
+        history, prompt = _history(fields), _side(fields, key, "user")
+        context = range(len(history), len(history) + len(prompt))
+        return [*history, *prompt, *_side(fields, answer, "assistant")], context
     nulls = [repr(key) for key in record if key not in fields]
     raise DataError(
         f"the record is not a conversation; {describe_keys(record)}{f' ({nulls[0]} is null)' if nulls else ''}. Give "
@@ -68,71 +80,57 @@ def _turns(fields: Mapping[str, Any], record: Mapping[str, Any]) -> tuple[list[A
     )
 
 
-def _side(fields: Mapping[str, Any], key: str, role: str) -> list[Any]:
-    return fields[key] if isinstance(fields[key], list) else [{"role": role, "content": _string(fields, key)}]
+def _unpaired(entry: Any) -> list[Any]:
+    """ms-swift's form of ShareGPT has a question and its reply in one object."""
+    match entry:
+        case {"human": question, "assistant": reply, **others} if question is not None and "role" not in others:
+            return [{"role": "user", "content": question}, {**others, "role": "assistant", "content": reply}]
+    return [entry]
 
 
-def _history(fields: Mapping[str, Any]) -> list[Message]:
+def _side(fields: dict[str, Any], key: str, role: str) -> list[Any]:
+    if isinstance(fields[key], list):
+        return _list(fields, key)
+    return [{"role": role, "content": _string(fields, key)}]
+
+
+def _history(fields: dict[str, Any]) -> list[Any]:
     pairs = _list(fields, "history") if fields.get("history") else []
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise DataError("'history' is not a list of [question, reply] pairs. Correct it")
     return [{"role": ("user", "assistant")[side], "content": pair[side]} for pair in pairs for side in (0, 1)]
 
 
-def _message(turn: Any, number: int) -> Message:
-    if not isinstance(turn, dict):
-        raise DataError(f"message {number} is {kind_of(turn)}. Write it as an object with 'role' and 'content'")
-    message = {key: value for key, value in turn.items() if value is not None}
-    speaker = message.pop("role" if "role" in message else "from", None)
-    if speaker is None:
-        raise DataError(f"message {number} has no 'role'; {describe_keys(turn)}. Give it one")
-    if (role := _ROLES.get(str(speaker).strip().lower())) is None:
-        raise DataError(f"message {number} has the role {str(speaker)[:40]!r}. Use system, user, assistant or tool")
-    content = message.pop("content" if "content" in message else "value", None)
-    if speaker == "function_call":
-        calls = _decoded(content, f"message {number}")
-        calls = calls if isinstance(calls, list) else [calls]
-        message["tool_calls"], content = [{"type": "function", "function": call} for call in calls], None
-    if content is not None:
-        message["content"] = _text(content, number)
-    elif not message.get("tool_calls"):
-        raise DataError(f"message {number} has no 'content', or a null one; {describe_keys(turn)}. Give it its text")
-    # Templates read a reply's reasoning under either name, so `transformers` fills in both.
-    if (reasoning := next((message[key] for key in _REASONING_KEYS if key in message), None)) is not None:
-        message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
-    return {"role": role, **message}
+def _settings(fields: dict[str, Any]) -> dict[str, Any]:
+    """`chat_template_kwargs`. Tools and documents among them move to `fields`, to be read as the record's."""
+    given = decoded(fields.pop("chat_template_kwargs", None), "'chat_template_kwargs'")
+    if given is None:
+        return {}
+    if not isinstance(given, dict):
+        raise DataError(f"'chat_template_kwargs' is {kind_of(given)}. Make it an object")
+    settings = {key: value for key, value in given.items() if value is not None}
+    if key := _first(settings, *_RESERVED_SETTINGS):
+        raise DataError(f"'chat_template_kwargs' sets {key!r}, which training sets itself. Remove it")
+    for key in ("tools", "documents"):
+        value = settings.pop(key, None)
+        if not is_empty(value) and fields.setdefault(key, value) != value:
+            raise DataError(f"the record and its 'chat_template_kwargs' have different {key!r}. Keep one of the two")
+    return settings
 
 
-def _text(content: Any, number: int) -> str:
-    """Parts are joined, because a text model's template would print the list as Python does."""
-    texts = []
-    for part in content if isinstance(content, list) else [content]:
-        match part:
-            case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
-                texts.append(text)
-            case {"type": str(kind)}:
-                raise DataError(f"message {number} has a part of type {kind[:40]!r} without text. Keep only text")
-            case _:
-                raise DataError(f"the content of message {number} is {kind_of(part)}. Make it a string")
-    return "".join(texts)
+def _first(fields: Mapping[str, Any], *keys: str) -> str | None:
+    return next((key for key in keys if key in fields), None)
 
 
-def _string(fields: Mapping[str, Any], key: str) -> str:
-    if not isinstance(fields[key], str):
-        raise DataError(f"{key!r} is {kind_of(fields[key])}. Make it a string")
-    return fields[key]
-
-
-def _list(fields: Mapping[str, Any], key: str) -> list[Any]:
-    value = _decoded(fields[key], repr(key))
-    if not isinstance(value, list):
-        raise DataError(f"{key!r} is {kind_of(value)}. Make it a list")
+def _string(fields: dict[str, Any], key: str) -> str:
+    value = fields.pop(key)
+    if not isinstance(value, str):
+        raise DataError(f"{key!r} is {kind_of(value)}. Make it a string")
     return value
 
 
-def _decoded(value: Any, name: str) -> Any:
-    """Tables often hold nested data as JSON inside a string."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        raise DataError(f"{name} is a string that does not hold JSON. Write it as JSON") from None
+def _list(fields: dict[str, Any], key: str) -> list[Any]:
+    value = decoded(fields.pop(key), repr(key))
+    if not isinstance(value, list):
+        raise DataError(f"{key!r} is {kind_of(value)}. Make it a list")
+    return value

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from megatron_lite.data.chat.dialect import Dialect
 from megatron_lite.data.chat.sources import TEMPLATE_FILE, VARIANTS_FOLDER, given_template, own_templates
 from megatron_lite.data.chat.template import ChatTemplate
 from megatron_lite.data.tokenizer import ByteTokenizer, GPT2BPETokenizer, HuggingFaceTokenizer, Tokenizer
@@ -103,12 +104,14 @@ def _with_special_tokens(tokenizer: HuggingFaceTokenizer, tokens: Sequence[str])
 
 def _with_stop_tokens(tokenizer: HuggingFaceTokenizer, template: ChatTemplate) -> HuggingFaceTokenizer:
     token = template.frame.stop_token
-    if token is None or tokenizer.added_tokens[token] in tokenizer.stop_tokens:
+    tokens = [token] if token else Dialect(template, {}).turn_openers or ()
+    ids = [tokenizer.added_tokens[name] for name in tokens]
+    if set(ids) <= set(tokenizer.stop_tokens):
         return tokenizer
     settings = dict(tokenizer.settings)
-    if "eos_token" not in template.source:
+    if token and "eos_token" not in template.source:
         settings["eos_token"] = token
-    generation = {"eos_token_id": [tokenizer.added_tokens[token], *tokenizer.stop_tokens]}
+    generation = {"eos_token_id": list(dict.fromkeys([*ids, *tokenizer.stop_tokens]))}
     return _changed(
         tokenizer, {**tokenizer.files, SETTINGS_FILE: _to_json(settings), GENERATION_FILE: _to_json(generation)}
     )

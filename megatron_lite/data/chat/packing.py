@@ -8,6 +8,7 @@ from collections import defaultdict
 import numpy as np
 
 from megatron_lite.data.chat.corpus import Corpus
+from megatron_lite.data.records import Place
 from megatron_lite.data.sample import Sample, sample_index
 from megatron_lite.rng import derive_key
 from megatron_lite.rng.permutation import permute
@@ -62,17 +63,24 @@ class PackedDataset:
         self.checksum = corpus.checksum
         self.num_targets = int(corpus.targets[numbers].sum())
 
-    def __getitem__(self, index: int) -> Sample:
+    def _members_of(self, index: int) -> np.ndarray:
         epoch, place = divmod(sample_index(index), self.samples_per_epoch)
         chosen = permute(place, self.samples_per_epoch, derive_key(self._key, epoch))
-        members = self._members[self._first_members[chosen] : self._first_members[chosen + 1]]
+        return self._members[self._first_members[chosen] : self._first_members[chosen + 1]]
+
+    def places(self, index: int) -> list[Place]:
+        """Where each conversation of a sample comes from, in the order of its documents."""
+        return [self._corpus.place(number) for number in self._members_of(index)]
+
+    def __getitem__(self, index: int) -> Sample:
+        members = self._members_of(index)
         tokens, labels = np.full((2, self._seq_length), self._pad, np.int64)
         loss_mask = np.zeros(self._seq_length, np.float32)
         bounds = [0]
         for number in members:
-            ids, trained = self._corpus[number]
+            ids, weights = self._corpus[number]
             span = slice(bounds[-1], bounds[-1] + len(ids) - 1)
-            tokens[span], labels[span], loss_mask[span] = ids[:-1], ids[1:], trained[1:]
+            tokens[span], labels[span], loss_mask[span] = ids[:-1], ids[1:], weights[1:]
             bounds.append(span.stop)
         sizes = np.diff([*bounds, self._seq_length])  # The padding is the last document.
         return {

@@ -5,14 +5,15 @@ from __future__ import annotations
 import bisect
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from megatron_lite.data.chat.conversation import Message
 from megatron_lite.data.chat.sandbox import SandboxedTemplate
 from megatron_lite.data.chat.sources import own_templates
 from megatron_lite.data.tokenizer import HuggingFaceTokenizer
 from megatron_lite.errors import DataError
+
+Message = dict[str, Any]
 
 # Unicode's noncharacters, which are set aside for a program's internal use.
 PLACEHOLDER = "\ufdd0\ufdd1"
@@ -55,6 +56,7 @@ class ChatTemplate:
         self.source = sources["default"]
         self._default = SandboxedTemplate(self.source, origin)
         self._for_tools = SandboxedTemplate(sources["tool_use"], origin) if "tool_use" in sources else self._default
+        self._words = frozenset(re.findall(r"\w+", "\n".join(sources.values())))
         added = sorted(filter(str.strip, tokenizer.added_tokens), key=len, reverse=True)
         self._any_added_token = "|".join(map(re.escape, added)) or "(?!)"
         named = {key: value for key, value in tokenizer.settings.items() if key.endswith("_token")}
@@ -72,24 +74,38 @@ class ChatTemplate:
         template = self._for_tools if given["tools"] else self._default
         return template.render({**given, "messages": list(messages), "add_generation_prompt": add_generation_prompt})
 
+    def reads(self, name: str) -> bool:
+        """Whether the template's source has this word at all."""
+        return name in self._words
+
+    def leading_token(self, text: str) -> str | None:
+        """The tokenizer's added token that `text` starts with, if there is one."""
+        match = re.match(self._any_added_token, text)
+        return match.group() if match else None
+
     @cached_property
     def frame(self) -> ReplyFrame:
+        """The frame of a reply when the template is given no variables."""
+        return self.frame_with({})
+
+    def frame_with(self, variables: Mapping[str, Any]) -> ReplyFrame:
         """Learned by rendering short conversations whose replies are placeholders."""
+        render = partial(self.render, variables=variables)
         question, reply = {"role": "user", "content": _QUESTION}, {"role": "assistant", "content": PLACEHOLDER}
-        before, found, after = self.render([question, reply]).rpartition(PLACEHOLDER)
+        before, found, after = render([question, reply]).rpartition(PLACEHOLDER)
         if not found:
             raise DataError(
                 f"{self.origin} does not render the assistant's reply. Give a --chat-template that loops over "
                 "`messages` and prints the content of each."
             )
-        prompt = self.render([question], add_generation_prompt=True)
-        header = prompt[common_length(prompt, self.render([question])) :]
+        prompt = render([question], add_generation_prompt=True)
+        header = prompt[common_length(prompt, render([question])) :]
         lead = before[len(prompt) :] if header and before.startswith(prompt) else ""
 
         last = re.match(f"(.*?)({self._any_added_token})", after, re.DOTALL)
         ending = last.group() if last else after.rstrip() or after
         try:
-            between = self.render([question, reply, question, {**reply, "content": "."}]).partition(PLACEHOLDER)[2]
+            between = render([question, reply, question, {**reply, "content": "."}]).partition(PLACEHOLDER)[2]
         except DataError:  # A template may be for one exchange only.
             between = ""
         if between.startswith(ending):

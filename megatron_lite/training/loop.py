@@ -49,6 +49,7 @@ class Loop:
     def run(self) -> None:
         engine, training = self._engine, self._job.training
         self._introduce()
+        self._reporter.start_after(engine.iteration)
         stop = self._last
         if training.exit_interval:
             stop = min(stop, (engine.iteration // training.exit_interval + 1) * training.exit_interval)

@@ -2,47 +2,68 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 import torch
 
 from megatron_lite.config import LoggingConfig
+from megatron_lite.paths import is_url
 from megatron_lite.training.engine import Engine
 
 Batch = TypeVar("Batch")
+
+_TAIL_BYTES = 8192
 
 
 def traced(batches: Iterable[Batch], engine: Engine, say: Callable[[str], None]) -> Iterator[Batch]:
     """Pass the batches on. Under --profile, record the steps after --profile-step-start, up to --profile-step-end."""
     config, rank = engine.job.logging, engine.context.rank
-    profiler, first = None, engine.iteration
-    for batch in batches:
-        wanted = config.profile and config.profile_step_start <= engine.iteration < config.profile_step_end
-        if wanted and profiler is None and rank in config.profile_ranks:
-            profiler = torch.profiler.profile()
-            profiler.start()
-        yield batch
-        if profiler is not None and engine.iteration >= config.profile_step_end:
+    profiler, covered = None, False
+    try:
+        for batch in batches:
+            wanted = config.profile and config.profile_step_start <= engine.iteration < config.profile_step_end
+            covered |= wanted
+            if wanted and profiler is None and rank in config.profile_ranks:
+                profiler = torch.profiler.profile()
+                profiler.start()
+            yield batch
+            if profiler is not None and engine.iteration >= config.profile_step_end:
+                _write(profiler, config, rank)
+                profiler = None
+    finally:
+        if profiler is not None:
             _write(profiler, config, rank)
-            profiler = None
-    if profiler is not None:
-        _write(profiler, config, rank)
-    if config.profile:
-        covered = max(first, config.profile_step_start) < min(engine.iteration, config.profile_step_end)
-        say(
-            f"Wrote {', '.join(str(_path(config, rank)) for rank in config.profile_ranks)}."
-            if covered
-            else "No step lay between --profile-step-start and --profile-step-end, so there is no trace."
-        )
-
-
-def _path(config: LoggingConfig, rank: int) -> Path:
-    return Path(config.tensorboard_dir or ".", f"trace_rank{rank}.json")
+    if config.profile and not covered:
+        say("No step lay between --profile-step-start and --profile-step-end, so there is no trace.")
 
 
 def _write(profiler: torch.profiler.profile, config: LoggingConfig, rank: int) -> None:
+    """Each rank reports its own trace, since no other can tell whether it was written."""
     profiler.stop()
-    _path(config, rank).parent.mkdir(parents=True, exist_ok=True)
-    profiler.export_chrome_trace(str(_path(config, rank)))
+    folder = config.tensorboard_dir or "."
+    path = Path("." if is_url(folder) else folder, f"trace_rank{rank}.json")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)
+        profiler.export_chrome_trace(str(path))
+        _check_whole(path)
+        outcome = f"Wrote {path}."
+    except (OSError, RuntimeError) as error:
+        outcome = f"Warning: the trace {path} could not be written: {error}. Check that its disk has room."
+        with suppress(OSError):
+            path.unlink()
+    with suppress(OSError):
+        print(outcome, file=sys.stderr, flush=True)
+
+
+def _check_whole(path: Path) -> None:
+    """The profiler ignores a write that fails. The last entry that it writes is the trace's name."""
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
+        tail = file.read()
+    if b'"traceName"' not in tail or not tail.rstrip().endswith(b"}"):
+        raise OSError("it was cut short")

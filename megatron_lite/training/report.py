@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-import json
 import math
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple, TextIO
+from typing import TYPE_CHECKING, NamedTuple, TextIO
 
 from megatron_lite.config import JobConfig, flops_per_token
 from megatron_lite.errors import ConfigError
+from megatron_lite.training.logs.expert_loads import summarize_loads
+from megatron_lite.training.logs.metrics_file import MetricsFile
 from megatron_lite.training.result import StepResult
+
+if TYPE_CHECKING:
+    from megatron_lite.training.logs.board import Board, Points
 
 
 class Step(NamedTuple):
@@ -42,28 +46,33 @@ class Reporter:
     def __init__(self, job: JobConfig, world_size: int, active: bool) -> None:
         self._job, self._world_size, self._active = job, world_size, active
         self._files = ExitStack()
-        self._metrics: TextIO | None = None
-        self._board: Any = None
+        self._metrics: MetricsFile | None = None
+        self._board: Board | None = None
         logging = job.logging
         try:
             if active and logging.metrics_file:
-                Path(logging.metrics_file).parent.mkdir(parents=True, exist_ok=True)
-                self._metrics = self._files.enter_context(Path(logging.metrics_file).open("a"))  # noqa: SIM115
+                self._metrics = MetricsFile(Path(logging.metrics_file), self.notice)
+                self._files.callback(self._metrics.close)
             if active and logging.tensorboard_dir:
-                from torch.utils.tensorboard import SummaryWriter  # Slow to import.
+                from megatron_lite.training.logs.board import Board  # Slow to import.
 
-                self._board = self._files.enter_context(SummaryWriter(logging.tensorboard_dir))
-        except OSError as error:
-            raise ConfigError(
-                f"Cannot write to {error.filename}: {error.strerror}. Check --metrics-file and --tensorboard-dir."
-            ) from None
+                self._board = Board(logging.tensorboard_dir, self.notice)
+                self._files.callback(self._board.close)
+        except (OSError, ValueError) as error:  # The second is for a URL that no installed package serves.
+            raise ConfigError(f"Cannot write the logs: {error}. Check --metrics-file and --tensorboard-dir.") from None
+
+    def start_after(self, iteration: int) -> None:
+        """Mark what an earlier start logged beyond this iteration as superseded."""
+        for log in (self._metrics, self._board):
+            if log is not None:
+                log.start_after(iteration)
 
     def close(self) -> None:
         self._files.close()
 
     def notice(self, message: str) -> None:
         if self._active:
-            print(message, file=sys.stderr, flush=True)
+            _print(message, sys.stderr)
 
     def training(self, interval: Interval) -> None:
         if not self._active:
@@ -95,7 +104,7 @@ class Reporter:
             f"tokens/s: {tokens_per_second:.0f}",
             f"MFU: {rank_flops / interval.peak_flops:.1%}",
         ]
-        print("", " | ".join(fields), "|", flush=True)
+        _print(f" {' | '.join(fields)} |", sys.stdout)
         self._record(
             iteration=iteration,
             lm_loss=loss,
@@ -108,22 +117,23 @@ class Reporter:
             **({"skipped_iterations": skipped} if skipped else {}),
         )
         if self._board is not None:
-            self._plot_interval(interval, step_seconds, rank_flops)
+            self._board.plot(self._points(interval, step_seconds, rank_flops), iteration)
 
     def evaluation(self, split: str, loss: float, iteration: int, consumed_samples: int) -> None:
         """`split` is "validation" or "test"."""
         if not self._active:
             return
         perplexity, where = math.exp(min(20, loss)), " on test set" * (split == "test")
-        print(
+        _print(
             f" validation loss at iteration {iteration}{where} | lm loss value: {loss:.6E} | "
             f"lm loss PPL: {perplexity:.6E} |",
-            flush=True,
+            sys.stdout,
         )
-        if split == "validation":
-            self._record(iteration=iteration, valid_loss=loss, consumed_samples=consumed_samples)
+        key = "valid_loss" if split == "validation" else "test_loss"
+        self._record(iteration=iteration, **{key: loss}, consumed_samples=consumed_samples)
         if self._board is not None:
-            self._plot({f"lm loss {split}": loss, f"lm loss {split} ppl": perplexity}, iteration, consumed_samples)
+            values = {f"lm loss {split}": loss, f"lm loss {split} ppl": perplexity}
+            self._board.plot(_on_both_axes(values, iteration, consumed_samples), iteration)
 
     def _router_losses(self) -> dict[str, str]:
         """Megatron-LM's tag for each loss that is on, and its name in a `StepResult`."""
@@ -137,11 +147,9 @@ class Reporter:
 
     def _record(self, **values: float) -> None:
         if self._metrics is not None:
-            # JSON has no NaN or infinity.
-            record = {key: value if math.isfinite(value) else None for key, value in values.items()}
-            print(json.dumps(record), file=self._metrics, flush=True)
+            self._metrics.record(**values)
 
-    def _plot_interval(self, interval: Interval, step_seconds: float, rank_flops: float) -> None:
+    def _points(self, interval: Interval, step_seconds: float, rank_flops: float) -> Points:
         for iteration, consumed, result in interval.steps:
             if iteration % self._job.logging.tensorboard_log_interval:
                 continue
@@ -154,22 +162,25 @@ class Reporter:
                 "world-size": self._world_size,
             }
             values |= {tag: getattr(result, name) for tag, name in self._router_losses().items()}
-            self._plot(values, iteration, consumed)
-            for layer, loads in result.expert_loads.items():
-                self._plot({f"expert-load/layer-{layer}/expert-{n}": load for n, load in enumerate(loads)}, iteration)
+            yield from _on_both_axes(values, iteration, consumed)
+            if self._job.model.num_moe_experts:
+                yield iteration, summarize_loads(result.expert_loads)
         iteration, consumed, _ = interval.steps[-1]
         speed = {
             "iteration-time": step_seconds,
             "throughput": rank_flops / 1e12,
             "mfu": rank_flops / interval.peak_flops,
+            "mem-max-allocated-bytes": interval.peak_memory_bytes,
         }
-        self._plot(speed | {"mem-max-allocated-bytes": interval.peak_memory_bytes}, iteration)
+        yield iteration, speed
         if interval.weight_norm is not None:
-            self._plot({"params-norm": interval.weight_norm}, iteration, consumed)
-        self._board.flush()
+            yield from _on_both_axes({"params-norm": interval.weight_norm}, iteration, consumed)
 
-    def _plot(self, values: dict[str, float], iteration: int, consumed_samples: int | None = None) -> None:
-        for tag, value in values.items():
-            self._board.add_scalar(tag, value, iteration)
-            if consumed_samples is not None:
-                self._board.add_scalar(f"{tag} vs samples", value, consumed_samples)
+
+def _on_both_axes(values: dict[str, float], iteration: int, consumed_samples: int) -> Points:
+    return [(iteration, values), (consumed_samples, {f"{tag} vs samples": value for tag, value in values.items()})]
+
+
+def _print(line: str, stream: TextIO) -> None:
+    with suppress(OSError):  # The console may be a file on a full disk too, and then there is nowhere to say so.
+        print(line, file=stream, flush=True)

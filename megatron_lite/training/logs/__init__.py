@@ -1,0 +1,1 @@
+"""Where a run's reports go. A log that cannot be written costs a warning, never the run."""

@@ -14,6 +14,7 @@ from megatron_lite.checkpoint.manifest import JSON
 from megatron_lite.checkpoint.writer import CheckpointWriter
 from megatron_lite.comm import Group, together
 from megatron_lite.errors import CheckpointError
+from megatron_lite.paths import local_path
 
 Extras = Callable[[Path], None] | None
 
@@ -31,6 +32,7 @@ class Save:
     def __init__(
         self, root: StrPath, iteration: int, metadata: Mapping[str, JSON], group: Group, extras: Extras = None
     ) -> None:
+        local_path(root, "The checkpoint folder")
         self._group, self._metadata, self._extras = group, metadata, extras
         self._tidy, self._cancelled = ExitStack(), threading.Event()
         self._threads: list[threading.Thread] = []

@@ -21,10 +21,11 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     if parsed.job.training.dry_run:
         return _dry_run(parsed)
 
-    from megatron_lite.training import hardware, train
+    from megatron_lite.training import hardware
+    from megatron_lite.training.launch import run_job
 
     hardware.tune_process(parsed.job.model.deterministic_mode)
-    train(parsed).close()
+    run_job(parsed, exits_afterwards=True).close()
     return 0
 
 

@@ -71,6 +71,8 @@ class TrainingConfig:
     pipeline_late_receives: bool = _tuning(
         False, "Post each pipeline receive between two passes, so that it does not wait on the GPU during one."
     )
+    resumed_samples: int = field(default=0, compare=False, repr=False)
+    """Set from the checkpoint that the run resumes."""
 
 
 @dataclass
@@ -87,6 +89,10 @@ class CheckpointConfig:
         None, "A checkpoint, or a Hugging Face name or folder, to start from unless --load has a run to resume."
     )
     use_checkpoint_args: bool = option(False, "Take the architecture from --load.")
+    _: KW_ONLY
+    leave_out: tuple[str, ...] = option(
+        (), "Globs of stored tensors that the model has no place for, such as 'head.*', to go on without."
+    )
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 
 from megatron_lite.config.batches import BatchSchedule
 from megatron_lite.config.job import JobConfig
@@ -11,6 +12,7 @@ from megatron_lite.config.pipeline import plan_pipeline
 from megatron_lite.config.transformer import ACTIVATIONS, DTYPES, TransformerConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
+from megatron_lite.paths import local_path
 
 _TP = "--tensor-model-parallel-size"
 
@@ -49,6 +51,11 @@ def validate_model(model: TransformerConfig, layout: Layout) -> None:
         model.activation in ACTIVATIONS,
         f"--activation-func is {model.activation!r}, but it must be one of {', '.join(ACTIVATIONS)}.",
     )
+    _require(
+        _is_known_activation(model.activation_func),
+        f"activation_func is a function of your own named {model.activation}, which would never be called: the kernels "
+        f"are chosen by name. Give torch's own function, or one of the names {', '.join(ACTIVATIONS)}.",
+    )
     _require(not (model.fp16 and model.bf16), "--fp16 and --bf16 are both set. Keep one of them.")
     _require(model.dtype_name in DTYPES, f"params_dtype is {model.params_dtype}. Use one of {', '.join(DTYPES)}.")
     _require_divides("--num-query-groups", model.num_query_groups, "--num-attention-heads", heads)
@@ -59,6 +66,14 @@ def validate_model(model: TransformerConfig, layout: Layout) -> None:
     _check_lora(model)
     _check_back_ends(model, layout)
     plan_pipeline(model, layout.pp)
+
+
+def _is_known_activation(function: object) -> bool:
+    if isinstance(function, str):
+        return True
+    # Whoever passes one of torch's functions has imported it. This package must not.
+    modules = (sys.modules.get(name) for name in ("torch", "torch.nn.functional"))
+    return any(function is getattr(module, getattr(function, "__name__", ""), None) for module in modules)
 
 
 def _check_positions(model: TransformerConfig) -> None:
@@ -248,20 +263,33 @@ def validate_run(job: JobConfig) -> None:
     _require(saving.save or not saving.keep_last, "--keep-last needs --save FOLDER.")
 
 
+def validate_paths(job: JobConfig) -> None:
+    """Call this before anything looks at them."""
+    saving = job.checkpoint
+    for flag, path in (("--save", saving.save), ("--load", saving.load), ("--metrics-file", job.logging.metrics_file)):
+        if path:
+            local_path(path, flag)
+
+
 def _check_batches(job: JobConfig, layout: Layout) -> None:
     training = job.training
     full = BatchSchedule(training, layout.dp).full_size
     validate_batch(full, training.micro_batch_size, layout.dp)
     if training.rampup_batch_size:
         _require(len(training.rampup_batch_size) == 3, "--rampup-batch-size takes three numbers: START STEP SAMPLES.")
-        start, increment, _ = training.rampup_batch_size
-        validate_batch(start, training.micro_batch_size, layout.dp, "--rampup-batch-size's START")
-        validate_batch(increment, training.micro_batch_size, layout.dp, "--rampup-batch-size's STEP")
+        start, increment, samples = training.rampup_batch_size
+        if 0 < samples <= training.resumed_samples:
+            return
         _require(
-            start <= full and (full - start) % increment == 0,
+            increment > 0 and 0 < start <= full and (full - start) % increment == 0,
             f"--rampup-batch-size cannot reach --global-batch-size {full} from {start} in steps of "
             f"{increment}. Change one of the three.",
         )
+        # The sizes that a resumed run has left behind need not suit its ranks.
+        now = BatchSchedule(training, layout.dp).size(training.resumed_samples) if samples else start
+        name = "--rampup-batch-size's START" if now == start else "--rampup-batch-size's present batch of"
+        validate_batch(now, training.micro_batch_size, layout.dp, name)
+        validate_batch(increment, training.micro_batch_size, layout.dp, "--rampup-batch-size's STEP")
 
 
 def _check_learning_rate(job: JobConfig) -> None:

@@ -8,6 +8,8 @@ as eight) never applies, and no tag constructs anything.
 from __future__ import annotations
 
 import os
+import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +23,9 @@ from megatron_lite.errors import ConfigError
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
 MAX_NODES = 100_000
+
+# Before any comment or quote, where it would be part of a name or a number.
+_ODD_SPACE = re.compile("[^#\"']*?([\u00a0\u2000-\u200b\u202f\u3000])")
 
 _NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"
@@ -48,13 +53,29 @@ def read_entries(path: Path) -> list[Entry]:
     except yaml.reader.ReaderError as error:
         raise ConfigError(f"{path} is not readable text near byte {error.position}. Save it as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
+        _blame_odd_space(content, path)
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(
             f"{path}{line} is not valid YAML: {error.problem}. Write one 'name: value' per line, indented with spaces."
         ) from None
     if root is None or root.tag == _NULL:
         return []
-    return list(_Walker(path).entries(root, 0).values())
+    try:
+        return list(_Walker(path).entries(root, 0).values())
+    except ConfigError:
+        _blame_odd_space(content, path)
+        raise
+
+
+def _blame_odd_space(content: bytes, path: Path) -> None:
+    """Text pasted from a web page often has no-break spaces, which look like spaces and are letters to YAML."""
+    for number, line in enumerate(yaml.reader.Reader(content).buffer.splitlines(), 1):
+        if found := _ODD_SPACE.match(line):
+            space = found[1]
+            raise ConfigError(
+                f"{path}, line {number} has a {unicodedata.name(space).lower()} (U+{ord(space):04X}), which YAML does "
+                "not take for a space. Type an ordinary space in its place."
+            ) from None
 
 
 def _check_depth(content: bytes, path: Path) -> None:

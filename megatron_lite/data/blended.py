@@ -19,8 +19,12 @@ from megatron_lite.data.sample import Dataset, Sample, sample_index
 class BlendedDataset:
     """Takes samples 0, 1, 2... of each dataset, at rates in proportion to the positive `weights`.
 
-    `samples_per_epoch` ends where the first dataset would repeat. With weights in proportion to the
-    datasets' own `samples_per_epoch`, that is after every sample of every dataset.
+    With weights in proportion to the datasets' sizes, an epoch holds every sample of every dataset once. With
+    other weights it is as long, so some datasets repeat within it, and others do not end.
+
+    Attributes:
+        samples_per_epoch: As many as the datasets hold. None if one of them has no end.
+        samples_before_repeat: Where the first dataset would repeat.
     """
 
     def __init__(self, datasets: Sequence[Dataset], weights: Sequence[Fraction | float]) -> None:
@@ -31,7 +35,9 @@ class BlendedDataset:
         exact = [Fraction(weight) for weight in weights]
         scale = math.lcm(*(weight.denominator for weight in exact))
         self._weight_before = [0, *accumulate(int(weight * scale) for weight in exact)]
-        self.samples_per_epoch = self._samples_before_repeat(0, len(datasets))
+        sizes = [dataset.samples_per_epoch for dataset in datasets]
+        self.samples_per_epoch = None if None in sizes else sum(filter(None, sizes))
+        self.samples_before_repeat = self._samples_before_repeat(0, len(datasets))
 
     def __getitem__(self, index: int) -> Sample:
         dataset, index = self.locate(index)

@@ -30,11 +30,13 @@ class Splits(NamedTuple):
 
     @property
     def fingerprint(self) -> str | None:
-        """Tells training data from other data at the same path. Indexed files are too large to read for it."""
-        if self.train.samples_per_epoch is None:
+        """Tells training data from other data at the same path. For indexed files, `digests` tells more."""
+        # Checkpoints hold this text, so its count must keep its meaning.
+        samples = getattr(self.train, "samples_before_repeat", self.train.samples_per_epoch)
+        if samples is None:
             return None
         checksum = f", checksum {self.train.checksum:08x}" if isinstance(self.train, PackedDataset) else ""
-        return f"{self.train.samples_per_epoch:,} sample(s) an epoch{checksum}"
+        return f"{samples:,} sample(s) an epoch{checksum}"
 
 
 class _Part(NamedTuple):
@@ -57,7 +59,7 @@ def build_datasets(
 ) -> Splits:
     """Open and check the data. Every rank gets the same datasets, or the same error, with no traffic.
 
-    Conversations need the `tokenizer`. `notify` is told how many were used, dropped or cut.
+    Conversations need the `tokenizer`. `notify` is told what was used, dropped or cut.
     """
     config.validate()
     if not (config.mock_data or config.data_path or config.train_data_path or config.sft_data_path):
@@ -79,6 +81,13 @@ def build_datasets(
     scan_vocabulary({part.source.prefix: part.source for split in parts for part in split}.values(), vocab_size)
     train, valid, test = (_blend(split, form, key) for split, key in zip(parts, keys, strict=True))
     assert train is not None
+    for name, split, dataset in zip(("training", "validation", "test"), parts, (train, valid, test), strict=True):
+        short = [part.source.prefix for part in split if not count_windows(len(part.tokens), seq_length)]
+        if short and dataset is not None and notify:
+            notify(
+                f"{len(short)} dataset(s), such as {short[0]}, give the {name} split less than one sample, so it "
+                "leaves them out. Lower --seq-length, or give that split more text."
+            )
     return Splits(train, valid, test)
 
 

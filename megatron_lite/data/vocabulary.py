@@ -37,12 +37,12 @@ def scan_vocabulary(sources: Iterable[IndexedDataset], vocab_size: int, budget: 
     # Smallest first, so that what a small file leaves of its share passes on to the larger ones.
     by_size = sorted(sources, key=lambda source: source.num_tokens)
     for done, source in enumerate(by_size):
-        for probe in _probes(source.num_tokens, budget // (len(by_size) - done)):
+        for probe in spread_probes(source.num_tokens, budget // (len(by_size) - done)):
             read_checked(source, probe, vocab_size)
             budget -= len(probe)
 
 
-def _probes(size: int, share: int) -> list[range]:
+def spread_probes(size: int, share: int) -> list[range]:
     """Ranges of at most `share` tokens in all: the whole stream, or spread from its start to its end."""
     if size <= share:
         return [range(start, min(start + _PROBE_LENGTH, size)) for start in range(0, size, _PROBE_LENGTH)]

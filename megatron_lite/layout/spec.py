@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from megatron_lite.errors import ConfigError
@@ -43,6 +43,7 @@ class ParamSpec:
         partial: Each tensor-parallel rank computes only a share of this replicated tensor's gradient.
         tied: The first and the last pipeline stage both hold and train this tensor.
         vocabulary: An embedding or output matrix, which `--decoupled-lr` gives its own rate.
+        plain: No module declared this tensor, so the rest is assumed.
     """
 
     parts: tuple[Part, ...]
@@ -52,6 +53,7 @@ class ParamSpec:
     partial: bool = False
     tied: bool = False
     vocabulary: bool = False
+    plain: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.pad_to is not None and self.split_dim != 0:

@@ -15,7 +15,11 @@ class LossScale:
         self._config, self.dynamic = config, fp16 and config.loss_scale is None
         scale = (config.loss_scale or config.initial_loss_scale) if fp16 else 1.0
         # The scale, good steps in a row, and overflows still forgiven.
-        self.state = torch.tensor([scale, 0, config.hysteresis], dtype=torch.float64, device=device)
+        self._initial = torch.tensor([scale, 0, config.hysteresis], dtype=torch.float64, device=device)
+        self.reset()
+
+    def reset(self) -> None:
+        self.state = self._initial.clone()
 
     @property
     def value(self) -> Tensor:

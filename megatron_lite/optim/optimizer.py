@@ -48,6 +48,13 @@ class Optimizer:
         self._bucket_of = {id(member.param): bucket for bucket in buckets for member in bucket.members}
         self._gathering: dict[Bucket, Work] = {}
 
+    def reset(self) -> None:
+        """Forget all past gradients."""
+        self.steps.zero_()
+        for tensors in self.state.values():
+            for tensor in tensors:
+                tensor.zero_()
+
     def local_sum_of_squares(self, owned: Iterable[Tensor]) -> Tensor:
         """Summed over all ranks, this counts every logical element once."""
         shares = [

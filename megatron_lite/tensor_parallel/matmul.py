@@ -185,6 +185,7 @@ class _RowMatmul(torch.autograd.Function):
         kept_input, weight = ctx.saved_tensors
         needs_input, needs_weight, _ = ctx.needs_input_grad
         group, sequence_parallel, recompute, overlap, library, _ = ctx.settings
+        grad_input: Tensor | None
         if overlap:
             product = BlockProduct(weight, None, library, group, backward=True)
             whole, grad_input = gather_and_multiply(grad, product, group)

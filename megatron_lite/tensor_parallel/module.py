@@ -132,13 +132,35 @@ class ShardedModule(nn.Module):
 
 
 def sharded_tensors(model: nn.Module) -> Iterator[tuple[ParamSpec, Tensor]]:
-    """Each parameter and declared buffer once, in forward order. A plain module's parameters are replicated."""
+    """Each parameter and persistent buffer once, in forward order. One that has no spec is taken to be replicated."""
     seen = set()
+    # By module path: its global name, and whether it sees only this rank's share of the tokens.
+    places: dict[str, tuple[str, bool]] = {}
     for path, module in model.named_modules():
-        specs: dict[str, ParamSpec] = module.specs if isinstance(module, ShardedModule) else {}
-        tensors: dict[str, Tensor] = dict(module.named_parameters(recurse=False))
-        for name, tensor in (tensors | {name: getattr(module, name) for name in specs}).items():
-            if id(tensor) not in seen:
-                seen.add(id(tensor))
-                plain = ParamSpec((Part(f"{path}.{name}".lstrip("."), tuple(tensor.shape)),))
-                yield specs.get(name, plain), tensor
+        parent, _, attribute = path.rpartition(".")
+        prefix, partial = places.get(parent, ("", False))
+        prefix, specs = f"{prefix}.{attribute}".lstrip("."), {}
+        if isinstance(module, ShardedModule):
+            specs = module.specs
+            if module.scope.name:
+                prefix = module.scope.name
+                partial = module.config.sequence_parallel and module.scope.context.layout.tp > 1
+        places[path] = prefix, partial
+
+        for name, tensor in _own_tensors(module, specs).items():
+            if id(tensor) in seen:
+                continue
+            seen.add(id(tensor))
+            spec = specs.get(name)
+            if spec is None:
+                part = Part(f"{prefix}.{name}".lstrip("."), tuple(tensor.shape))
+                spec = ParamSpec((part,), partial=partial and isinstance(tensor, nn.Parameter), plain=True)
+            yield spec, tensor
+
+
+def _own_tensors(module: nn.Module, specs: dict[str, ParamSpec]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = dict(module.named_parameters(recurse=False))
+    for name, buffer in module.named_buffers(recurse=False):
+        if name not in module._non_persistent_buffers_set:
+            tensors[name] = buffer
+    return tensors | {name: getattr(module, name) for name in specs}

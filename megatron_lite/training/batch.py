@@ -89,7 +89,10 @@ def load_batch(
     first_samples = range(first, first + -(-len(samples) // stride) * stride, stride)
     numbers = np.add.outer(first_samples, range(micro_batch_size)).ravel()
     real = numbers < len(samples)
-    arrays = _stack([samples[int(number)] for number in numbers * real])
+    rows = [samples[int(number)] for number in numbers * real]
+    arrays = _stack(rows)
+    given = batch if isinstance(batch, Mapping) else rows[0]
+    in_bf16 = {key for key, values in given.items() if getattr(values, "dtype", None) is torch.bfloat16} - {"loss_mask"}
 
     seq_length = arrays["tokens"].shape[1]
     validate_sequence(model, context.layout, seq_length)
@@ -106,7 +109,10 @@ def load_batch(
     tensors = {}
     for key, array in arrays.items():
         mine = torch.from_numpy(np.concatenate([array[:, start:stop] for start, stop in spans], axis=1))
-        mine = mine.long() if key in _ID_KEYS else mine
+        if key in _ID_KEYS:
+            mine = mine.long()
+        elif key in in_bf16:
+            mine = mine.bfloat16()
         tensors[key] = mine.unflatten(0, (-1, micro_batch_size))
     if context.device.type == "cuda":
         with torch.cuda.device(context.device):  # This may be a loader's thread.
@@ -115,7 +121,10 @@ def load_batch(
 
 
 def _to_numpy(values: Any) -> np.ndarray:
-    return values.detach().cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
+    if not isinstance(values, Tensor):
+        return np.asarray(values)
+    values = values.detach().cpu()
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy()  # numpy has no bf16.
 
 
 def _rows(batch: Mapping[str, Any]) -> Iterator[dict[str, np.ndarray]]:

@@ -64,6 +64,15 @@ def _digest(tensor: Tensor) -> Tensor:
 
 def check_replicas(tensors: Iterable[tuple[ParamSpec, Tensor]], context: ParallelContext) -> None:
     """Raise on every rank if two copies of a weight differ in any bit."""
+    if difference := find_differing_replica(tensors, context):
+        raise JobError(
+            f"Replicas have diverged: {difference}. That points to a faulty device or link. Nothing more was saved. "
+            "Run the same command again, without that rank's node if it recurs."
+        ).on_all_ranks()
+
+
+def find_differing_replica(tensors: Iterable[tuple[ParamSpec, Tensor]], context: ParallelContext) -> str | None:
+    """The first that any rank finds, in words, on every rank."""
     by_group: dict[tuple[str, tuple[str, ...]], list[tuple[str, Tensor]]] = {}
     for spec, tensor in tensors:
         entry = (spec.parts[0].name, _digest(tensor))
@@ -83,11 +92,7 @@ def check_replicas(tensors: Iterable[tuple[ParamSpec, Tensor]], context: Paralle
             if odd := [peer for peer, digest in zip(peers, column, strict=True) if digest != usual]:
                 ranks = [describe_rank(context.layout, rank) for rank in (odd[0], peers[column.index(usual)])]
                 found.append(f"{name} on {ranks[0]} differs from its copy on {ranks[1]}")
-    if first := next(filter(None, context.world.all_gather_json(found[:1])), None):
-        raise JobError(
-            f"Replicas have diverged: {first[0]}. That points to a faulty device or link. Nothing more was saved. "
-            "Run the same command again, without that rank's node if it recurs."
-        ).on_all_ranks()
+    return next(filter(None, context.world.all_gather_json(found[0] if found else None)), None)
 
 
 def find_slow_ranks(busy_seconds: float, context: ParallelContext) -> list[str]:

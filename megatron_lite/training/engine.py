@@ -21,21 +21,22 @@ from megatron_lite.data import Tokenizer
 from megatron_lite.errors import ConfigError
 from megatron_lite.kernels.vendor.fp8_weights import steady_weights
 from megatron_lite.models import GPTModel
-from megatron_lite.models.lora import is_adapter_tensor
 from megatron_lite.models.stored import TOKENIZER_FOLDER, Metadata
 from megatron_lite.optim import GradientReducer, LearningRate, LossScale, Optimizer, build_buckets
 from megatron_lite.pipeline import run_program
 from megatron_lite.schedule import build_program
 from megatron_lite.tensor_parallel import Scope, sharded_tensors
 from megatron_lite.training.batch import GlobalBatch, LocalBatch, load_batch
+from megatron_lite.training.changes import DATASETS, changed_settings, run_settings
 from megatron_lite.training.consistency import check_replicas
+from megatron_lite.training.loading import load_state
 from megatron_lite.training.passes import Head, Loss, Passes
 from megatron_lite.training.placement import place_job
 from megatron_lite.training.result import StepResult
-from megatron_lite.training.resume import check_architecture, check_optimizer, run_settings
 from megatron_lite.training.setup import Setup
 from megatron_lite.training.source import Source
 from megatron_lite.training.state import TrainingState
+from megatron_lite.training.tensor_checks import check_no_new_parameters, check_tensors
 from megatron_lite.training.warm_up import warm_up
 from megatron_lite.transformer import Router
 
@@ -51,6 +52,7 @@ class Engine:
     Attributes:
         source: What the weights were last loaded from.
         votes: Asked on each rank in each step. `StepResult.votes` gives all ranks the counts, for no extra collective.
+            Every rank must have the same names.
     """
 
     def __init__(
@@ -70,6 +72,8 @@ class Engine:
         job.model.perform_initialization &= setup.source is None
         self.iteration = self.consumed_samples = 0
         self._origin: dict[str, Any] = {}
+        self._digests = setup.digests
+        self._has_stepped = False
         layout, device = context.layout, context.device
 
         self.plan = plan_pipeline(job.model, layout.pp, job.training.seq_length or 0)
@@ -84,6 +88,7 @@ class Engine:
                 chunk.replace_head(head)
         tensors = [pair for chunk in self._chunks.values() for pair in sharded_tensors(chunk)]
         trained = [(spec, tensor) for spec, tensor in tensors if tensor.requires_grad]
+        check_tensors(list(self._chunks.values()), tensors, context)
         settings = job.optimizer
         buckets = build_buckets(trained, context, settings.use_distributed_optimizer, settings.ddp_bucket_size)
         wire_dtype = torch.bfloat16 if settings.grad_reduce_in_bf16 else None
@@ -91,7 +96,8 @@ class Engine:
         if context.world.device.type == "cuda":
             warm_up(job, context, buckets, self.plan.chunks)
         self.optimizer = Optimizer(buckets, settings, device, job.model.use_apex)
-        self.state = TrainingState(context, self.optimizer, [pair for pair in tensors if not pair[1].requires_grad])
+        self._fixed = [(spec, tensor) for spec, tensor in tensors if not tensor.requires_grad]
+        self.state = TrainingState(context, self.optimizer, self._fixed)
         self._loss_scale = LossScale(settings, job.model.dtype_name == "float16", device)
         self._learning_rate = LearningRate(settings, job.training, BatchSchedule(job.training, layout.dp).full_size)
         self._routers = [module for module in self._model.modules() if isinstance(module, Router)]
@@ -101,19 +107,35 @@ class Engine:
         self.source: Source | None = None
         if setup.source:
             self._load_newest_whole(setup.source, setup.resume)
+            if setup.resume and not isinstance(config, Setup):  # `train` announces its own.
+                self._announce_changes()
         if job.checkpoint.async_save and device.type != "meta":
             self.saver.reserve(self._shards(job.checkpoint.save_optim))
 
     def _load_newest_whole(self, source: Source, resume: bool) -> None:
-        def warn(message: str) -> None:
-            if self.context.rank == self.context.layout.world_size - 1:
-                print(message, file=sys.stderr, flush=True)
-
         while self.source is None:
             try:
-                self.load(source, progress=resume, optimizer=resume and self.job.checkpoint.load_optim)
+                self._load(source, progress=resume, optimizer=resume and self.job.checkpoint.load_optim)
             except DamagedCheckpointError as error:
-                source = source.fall_back(error, warn)
+                source = source.fall_back(error, self._notify)
+
+    def _notify(self, *notices: str) -> None:
+        if self.context.rank == self.context.layout.world_size - 1:
+            for notice in notices:
+                print(notice, file=sys.stderr, flush=True)
+
+    def _announce_changes(self) -> None:
+        if self.source is not None:
+            changes = changed_settings(self.job, self.source.metadata, with_data=False)
+            self._notify(*(f"Changed since the checkpoint: {change}" for change in changes))
+
+    def _follow_the_model(self) -> None:
+        """A module may have put a new tensor in a buffer's place, and a script may have added a parameter."""
+        live = [pair for chunk in self._chunks.values() for pair in sharded_tensors(chunk)]
+        check_no_new_parameters(self._tensors, live)
+        trained = {id(member.param) for bucket in self.optimizer.buckets for member in bucket.members}
+        self._tensors = live
+        self._fixed[:] = [(spec, tensor) for spec, tensor in live if id(tensor) not in trained]
 
     def _wait_layer_by_layer(self) -> list[Tensor]:
         """Have each layer wait for its own weights' gather. Returns the parameters outside all layers."""
@@ -183,6 +205,9 @@ class Engine:
         """The first half of `train_step`. Afterwards `state.gradients()` are complete, times the loss scale."""
         local = self.load_batch(batch)
         validate_batch(local.size, self.job.training.micro_batch_size, self.context.layout.dp, "The batch size")
+        if not self._has_stepped:
+            self._follow_the_model()
+            self._has_stepped = True
         self._reducer.start_step()
         with torch.enable_grad():
             result = self._run(local, training=True)
@@ -192,9 +217,7 @@ class Engine:
         return self._sum_over_ranks(result)
 
     def _sum_over_ranks(self, result: StepResult) -> StepResult:
-        for name, holds in self.votes.items():
-            if holds():
-                result.add(name, 1)
+        result.cast_votes({name: holds() for name, holds in self.votes.items()})
         self.context.world.all_reduce(result.values)
         return result
 
@@ -246,6 +269,7 @@ class Engine:
     def weights(self) -> dict[str, Tensor]:
         """Every logical weight, whole, on every rank."""
         self.synchronize()
+        self._follow_the_model()
         return self.state.gather(self.state.weights(unique=True))
 
     def gradients(self) -> dict[str, Tensor]:
@@ -262,9 +286,12 @@ class Engine:
     def check_replicas(self) -> None:
         """Raise on every rank if two copies of a weight differ in any bit."""
         self.synchronize()
-        check_replicas(self._tensors, self.context)
+        # An ordinary module's buffer may follow the samples that its rank has seen.
+        replicas = [(spec, t) for spec, t in self._tensors if isinstance(t, nn.Parameter) or not spec.plain]
+        check_replicas(replicas, self.context)
 
     def _shards(self, optimizer: bool) -> list[Shard]:
+        self._follow_the_model()
         return [*self.state.weights(unique=True), *(self.state.moments(unique=True) if optimizer else ())]
 
     def save(self, folder: str | os.PathLike[str], *, optimizer: bool = True, background: bool = False) -> Path:
@@ -277,6 +304,8 @@ class Engine:
         model, tokenizer = self.job.model, self.tokenizer
         metadata = Metadata(model.architecture(), self.consumed_samples, model.dtype_name, run_settings(self.job))
         metadata.origin = self._origin
+        if self._digests:
+            metadata.settings[DATASETS] = [list(digest) for digest in self._digests]
         if optimizer:
             scale = self._loss_scale
             metadata.optimizer = {
@@ -289,20 +318,26 @@ class Engine:
         return self.saver.save(folder, self.iteration, self._shards(optimizer), metadata.to_json(), extras, background)
 
     def load(self, source: Source | str | os.PathLike[str], *, progress: bool = True, optimizer: bool = True) -> None:
-        """Read the weights of a checkpoint of this architecture, saved under any layout."""
-        source = source if isinstance(source, Source) else Source.of_model(source)
-        metadata, fresh = source.metadata, not progress or source.iteration == 0
-        check_architecture(self.job.model, source, resume=progress)
+        """Read the weights of a checkpoint of this architecture, saved under any layout.
+
+        Args:
+            progress: Also take its iteration and its count of samples.
+            optimizer: Also take the optimizer's state. Otherwise the optimizer starts afresh.
+        """
+        self._load(source if isinstance(source, Source) else Source.of_model(source), progress, optimizer)
+        if progress:
+            self._announce_changes()
+
+    def _load(self, source: Source, progress: bool, optimizer: bool) -> None:
+        self._follow_the_model()
+        self._notify(*load_state(self.state, self._tensors, self.job, source, resume=progress, optimizer=optimizer))
+        metadata = source.metadata
         stored = metadata.optimizer if optimizer else None
-        if optimizer:
-            check_optimizer(self.job.optimizer, source)
-
-        def is_new(name: str) -> bool:
-            return fresh and (is_adapter_tensor(name) or name.startswith("head."))
-
-        self.state.load(source, stored is not None, is_new)
         self.source, self._origin = source, metadata.origin
-        if stored is not None:
+        if stored is None:
+            self.optimizer.reset()
+            self._loss_scale.reset()
+        else:
             self.optimizer.steps.fill_(stored["steps"])
             if self._loss_scale.dynamic and stored["loss_scale"]:
                 self._loss_scale.state.copy_(torch.tensor(stored["loss_scale"], dtype=torch.float64))

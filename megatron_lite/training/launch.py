@@ -8,8 +8,9 @@ from pathlib import Path
 from megatron_lite import parallel_state
 from megatron_lite.checkpoint import clear_all_leftovers, locked
 from megatron_lite.comm import together
-from megatron_lite.config import JobLike, as_parsed, validate_run
+from megatron_lite.config import JobLike, ParsedJob, as_parsed, validate_run
 from megatron_lite.errors import CheckpointError
+from megatron_lite.rng import derive_key
 from megatron_lite.training.consistency import check_ranks_agree, settings_of
 from megatron_lite.training.engine import Engine
 from megatron_lite.training.loop import Loop
@@ -22,7 +23,11 @@ from megatron_lite.training.watchdog import watched
 
 def train(config: JobLike) -> Engine:
     """Run a job to its end, on every rank. Returns the engine, with the trained model."""
-    parsed = as_parsed(config)
+    return run_job(as_parsed(config), exits_afterwards=False)
+
+
+def run_job(parsed: ParsedJob, *, exits_afterwards: bool) -> Engine:
+    """`train`. A command that `exits_afterwards` is left deaf to SIGTERM once it has had one."""
     training, saving = parsed.job.training, parsed.job.checkpoint
     stop, folder = StopRequest(training.exit_duration_in_mins), Path(saving.save) if saving.save else None
     world = parallel_state.get_world(training.distributed_backend, training.distributed_timeout_minutes)
@@ -50,6 +55,7 @@ def train(config: JobLike) -> Engine:
         watch.layout = setup.layout
         splits = setup.open_data()
         found = {"the checkpoint": setup.source and setup.source.path.name, "the training data": splits.fingerprint}
+        found["the datasets' checksum"] = f"{derive_key(*(digest.checksum for digest in setup.digests)):x}"
         check_ranks_agree(found, world, "Every node must see the same files: put them on a shared file system.")
         together(world, check_folder, "", CheckpointError)
         if folder:
@@ -63,7 +69,7 @@ def train(config: JobLike) -> Engine:
             reporter.notice(
                 f"--world-size {training.world_size} is for --dry-run. This job has {world.size()} rank(s)."
             )
-        stack.enter_context(stop.listening())
+        stack.enter_context(stop.listening(stay_deaf=exits_afterwards))
         engine = Engine(setup)
         after_the_verdict.callback(engine.saver.abandon)
         if engine.source:

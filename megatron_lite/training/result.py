@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_lite import readback
 from megatron_lite.config import TransformerConfig
+from megatron_lite.errors import ConfigError
 
-# The entries of `values`, so that one all-reduce sums them all. After them come the experts' loads, by layer.
+# The entries of `values`, so that one all-reduce sums them all. After them come the experts' loads, by layer,
+# and last a user's own votes.
 _VOTES = ("signalled", "out_of_time", "saving", "save_failed")
 _SUMS = ("loss", "tokens", "loss_scale", "gradient_squares", "balancing_loss", "z_loss", *_VOTES)
 
@@ -28,6 +31,7 @@ class StepResult:
     learning_rate: float = 0.0
     _host: list[float] | None = field(default=None, repr=False)
     _arriving: Callable[[], list[float]] | None = field(default=None, repr=False)
+    _own_votes: tuple[str, ...] = field(default=(), repr=False, kw_only=True)
 
     @classmethod
     def zeros(cls, model: TransformerConfig, samples: int, seq_length: int, device: torch.device) -> StepResult:
@@ -46,10 +50,30 @@ class StepResult:
         return self.values[_SUMS.index(name)]
 
     def load_on_device(self, layer: int) -> Tensor:
-        return self.values[len(_SUMS) :].view(len(self.moe_layers), -1)[self.moe_layers.index(layer)]
+        return self.values[self._loads].view(len(self.moe_layers), -1)[self.moe_layers.index(layer)]
 
     def add(self, name: str, value: Tensor | float) -> None:
         self.on_device(name).add_(value)
+
+    def cast_votes(self, ballots: Mapping[str, object]) -> None:
+        """Add this rank's, once, before `values` is summed over the ranks."""
+        self._own_votes = tuple(sorted(name for name in ballots if name not in _VOTES))
+        if self._own_votes:
+            self.values = F.pad(self.values, (0, len(self._own_votes)))
+        for name, holds in ballots.items():
+            if holds:
+                self.values[self._place_of_vote(name)].add_(1)
+
+    def _place_of_vote(self, name: str) -> int:
+        if name in _VOTES:
+            return _SUMS.index(name)
+        if name not in self._own_votes:
+            raise ConfigError(f"There was no vote {name!r} in this step. Add it to Engine.votes first.")
+        return self._loads.stop + self._own_votes.index(name)
+
+    @property
+    def _loads(self) -> slice:
+        return slice(len(_SUMS), len(self.values) - len(self._own_votes))
 
     def send_to_host(self) -> None:
         """Begin the transfer now, so that a later read waits for this step, and not for those queued since."""
@@ -57,7 +81,7 @@ class StepResult:
 
     def votes(self, name: str) -> int:
         """How many ranks' `Engine.votes[name]` held in this step."""
-        return round(self._sum(name))
+        return round(self._read()[self._place_of_vote(name)])
 
     def _read(self) -> list[float]:
         if self._host is None:
@@ -104,6 +128,6 @@ class StepResult:
     @property
     def expert_loads(self) -> dict[int, list[float]]:
         """Tokens sent to each expert, by global, 0-based layer."""
-        loads = self._read()[len(_SUMS) :]
+        loads = self._read()[self._loads]
         experts = len(loads) // max(len(self.moe_layers), 1)
         return {layer: loads[n * experts : (n + 1) * experts] for n, layer in enumerate(self.moe_layers)}

@@ -7,28 +7,12 @@ from collections.abc import Container
 from typing import Any
 
 from megatron_lite.config import JobConfig, OptimizerConfig, TransformerConfig
+from megatron_lite.config.meaning import meaning_of
 from megatron_lite.config.option import flag_of, options_of
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.models.stored import Metadata
+from megatron_lite.training.changes import shortened
 from megatron_lite.training.source import Source
-
-
-def run_settings(job: JobConfig) -> dict[str, Any]:
-    """The settings that steer training or place it, as JSON values by flag."""
-    found = {}
-    for section in (job.model, job.optimizer, job.training, job.data):
-        for name, details in options_of(section).items():
-            if details.kind in ("run", "layout"):
-                value = getattr(section, name)
-                found[flag_of(name, details)] = list(value) if isinstance(value, tuple) else value
-    if job.data.fingerprint:
-        found["the training data"] = job.data.fingerprint
-    return found
-
-
-def changed_settings(job: JobConfig, metadata: Metadata) -> list[str]:
-    now = run_settings(job)
-    return [f"{flag}: {old} -> {now[flag]}" for flag, old in metadata.settings.items() if now.get(flag, old) != old]
 
 
 def with_architecture(job: JobConfig, metadata: Metadata, keep: Container[str] = ()) -> JobConfig:
@@ -41,22 +25,28 @@ def with_architecture(job: JobConfig, metadata: Metadata, keep: Container[str] =
 
 def check_architecture(model: TransformerConfig, source: Source, resume: bool) -> None:
     """A run that starts at iteration 0 may add adapters and tokens. Nothing else may differ."""
-    stored, details = source.metadata.model().architecture(), options_of(model)
-    unused = {name for name in stored if name.startswith("moe_") and not stored["num_moe_experts"]}
-    if stored["position_embedding_type"] != "learned_absolute":
-        unused.add("max_position_embeddings")
+    there, details = source.metadata.model(), options_of(model)
+    ours, theirs = meaning_of(model), meaning_of(there)
+    # A setting that only one of the two reads follows from another that differs, except for the experts' own.
+    compared = ours.keys() & theirs.keys()
+    differing = {name for name in compared if ours[name] != theirs[name]}
+    if ("num_moe_experts" in ours) != ("num_moe_experts" in theirs):
+        differing.add("num_moe_experts" if model.num_moe_experts != there.num_moe_experts else "moe_layer_freq")
     if not resume or source.iteration == 0:
-        unused |= {name for name in stored if name.startswith("lora_") and not stored["lora_rank"]}
-        may_grow = {"lora_train_embeddings": model.lora_train_embeddings, "vocab_size": model.vocab_size}
-        unused |= {name for name, value in may_grow.items() if value > stored[name]}
+        if not there.lora_rank:
+            differing.discard("lora_rank")
+        differing -= {
+            name for name in ("lora_train_embeddings", "vocab_size") if getattr(model, name) > getattr(there, name)
+        }
 
     def shown(name: str, value: Any) -> Any:
-        return ("off", "on")[value != details[name].inverted] if isinstance(value, bool) else value
+        return ("off", "on")[value != details[name].inverted] if isinstance(value, bool) else shortened(value)
 
+    stored = there.architecture()
     differences = [
         f"{flag_of(name, details[name])} is {shown(name, value)} here but {shown(name, stored[name])} there"
         for name, value in model.architecture().items()
-        if value != stored[name] and name not in unused
+        if name in differing and value != stored[name]
     ]
     if differences:
         raise ConfigError(

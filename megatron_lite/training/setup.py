@@ -11,10 +11,17 @@ from pathlib import Path
 from megatron_lite.checkpoint import find_checkpoint
 from megatron_lite.config import BatchSchedule, CheckpointConfig, JobConfig, ParsedJob, validate_job
 from megatron_lite.config.communicators import communicator_settings
+from megatron_lite.config.validate import validate_paths
 from megatron_lite.data import Splits, Tokenizer, build_datasets
+from megatron_lite.data.digests import Digest, digests_of, indexed_sources
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
-from megatron_lite.training.resume import changed_settings, check_architecture, check_optimizer, with_architecture
+from megatron_lite.training.changes import changed_datasets, changed_settings
+from megatron_lite.training.resume import (
+    check_architecture,
+    check_optimizer,
+    with_architecture,
+)
 from megatron_lite.training.source import Source
 from megatron_lite.training.vocabulary import settle_vocabulary
 
@@ -28,6 +35,7 @@ class Setup:
     source: Source | None = None
     resume: bool = False
     notices: list[str] = field(default_factory=list)
+    digests: list[Digest] = field(default_factory=list, kw_only=True)
 
     @property
     def layout(self) -> Layout:
@@ -55,6 +63,8 @@ class Setup:
             notify=self.notices.append,
         )
         job.data.fingerprint = splits.fingerprint
+        sources = indexed_sources(splits)
+        self.digests = digests_of(sources)
         if (epochs := job.training.train_epochs) is not None:
             if splits.train.samples_per_epoch is None:
                 raise ConfigError("Mock data has no end, so --train-epochs has no meaning. Use --train-iters.")
@@ -69,13 +79,15 @@ class Setup:
                     f"within --lr-warmup-iters {job.optimizer.lr_warmup_iters}. Use --lr-warmup-fraction."
                 )
         if resumed:
-            self.notices += [f"Changed since the checkpoint: {c}" for c in changed_settings(job, resumed.metadata)]
+            changes = changed_settings(job, resumed.metadata) + changed_datasets(sources, resumed.metadata)
+            self.notices += [f"Changed since the checkpoint: {change}" for change in changes]
         return splits
 
 
 def settle_model(parsed: ParsedJob) -> Setup:
     """The first half of `set_up`: the source, the architecture and the vocabulary, but no layout."""
     job, notices = copy.deepcopy(parsed.job), list(parsed.notices)
+    validate_paths(job)
     source, resume = _find_source(job.checkpoint, job.training.dry_run, notices)
     if job.checkpoint.load and not find_checkpoint(job.checkpoint.load):
         notices.append(f"--load {job.checkpoint.load} holds no checkpoint yet, so the run starts at iteration 0.")
@@ -94,6 +106,7 @@ def set_up(parsed: ParsedJob, world_size: int | None) -> Setup:
     source = setup.source
     if source and setup.under_way:
         _keep_global_batch(setup.job, source, world_size)
+        setup.job.training.resumed_samples = source.metadata.consumed_samples
     if setup.job.training.auto_parallel:
         from megatron_lite.training.auto_parallel import choose_layout  # It builds an engine, which needs this module.
 

@@ -23,7 +23,7 @@ class StopRequest:
         return self._deadline is not None and time.monotonic() >= self._deadline
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
+    def listening(self, *, stay_deaf: bool = False) -> Iterator[None]:
         if threading.current_thread() is not threading.main_thread():  # Python gives signals to no other.
             yield
             return
@@ -32,4 +32,5 @@ class StopRequest:
             yield
         finally:
             # torchrun passes a signal on late, or twice. That must not kill a process that is already leaving.
-            signal.signal(signal.SIGTERM, signal.SIG_IGN if self._signalled else previous or signal.SIG_DFL)
+            deaf = stay_deaf and self._signalled
+            signal.signal(signal.SIGTERM, signal.SIG_IGN if deaf else previous or signal.SIG_DFL)

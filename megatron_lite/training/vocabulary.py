@@ -28,7 +28,7 @@ def settle_vocabulary(
             raise
         job.model.vocab_size, tokenizer = usual, None
         notices.append(f"Assuming the usual {usual:,} token ids. To train here, this is still to mend: {error}")
-    if source and tokenizer and (job.data.tokenizer_model or job.data.vocab_file) and not under_way:
+    if source and tokenizer and (job.data.tokenizer_model or job.data.vocab_file):
         notices += _compare_tokenizers(tokenizer, source)
     if tokenizer and job.data.sft_data_path:
         known_stops = set(tokenizer.stop_tokens)
@@ -68,12 +68,18 @@ def _tokenizer(job: JobConfig, source: Source | None, vocabulary_adopted: bool) 
 def _compare_tokenizers(named: Tokenizer, source: Source) -> list[str]:
     """Not an error: a model can be taught another tokenizer, and its own may be one that cannot be read."""
     with suppress(UserError):
-        if (own := source.tokenizer()) and own.encode(_PROBE) != named.encode(_PROBE):
+        if (own := source.tokenizer()) and not _agree(own, named):
             return [
                 f"The given tokenizer makes other ids than the one in {source.path}, which the weights were trained "
                 "with. To use that one, drop the tokenizer flags."
             ]
     return []
+
+
+def _agree(own: Tokenizer, named: Tokenizer) -> bool:
+    """Either may have more tokens than the other, such as those of a chat template."""
+    shared = range(min(own.vocab_size, named.vocab_size))
+    return own.encode(_PROBE) == named.encode(_PROBE) and own.decode(shared) == named.decode(shared)
 
 
 def _check_stop_is_learned(model: TransformerConfig, stop: str) -> list[str]:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from functools import partial
 from typing import cast
 
+import torch
 from torch import Tensor, nn
 
+from megatron_lite import rng
 from megatron_lite.comm import autograd
 from megatron_lite.config import TransformerConfig, plan_pipeline, validate_model
 from megatron_lite.tensor_parallel import Scope
@@ -46,10 +48,12 @@ class ParallelTransformerBlock(FramedModule):
         self.input_tensor: Tensor | None = None
         self.num_layers_per_pipeline_rank = len(layers)
         self.checkpoint_core_attention = config.recomputes("core_attn")
-        self.layers = nn.ModuleList(
-            ParallelTransformerLayer(config, index + 1, self_attn_mask_type, scope=scope.child(f"layers.{index}"))
-            for index in layers
-        )
+        self.layers = nn.ModuleList()
+        for index in layers:
+            inner = scope.child(f"layers.{index}")
+            # An ordinary module inside a layer draws from torch's generator, and must start the same on any rank.
+            with rng.seeded_generator(rng.derive_key(inner.seed, "init", inner.name), torch.device("cpu")):
+                self.layers.append(ParallelTransformerLayer(config, index + 1, self_attn_mask_type, scope=inner))
         self.final_layernorm = None
         if post_process and post_layer_norm:
             self.final_layernorm = Norm(

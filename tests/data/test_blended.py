@@ -43,17 +43,18 @@ def test_blending_by_size_visits_everything_once_per_epoch(sizes):
 
 
 @given(st.lists(st.tuples(st.integers(1, 12), st.integers(1, 9)), min_size=1, max_size=7))
-def test_a_weighted_epoch_ends_just_before_the_first_repeat(members):
+def test_a_weighted_epoch_is_as_long_as_the_datasets_and_may_repeat_some(members):
     sizes, weights = zip(*members, strict=True)
     blend = BlendedDataset([Sized(size) for size in sizes], weights)
-    *_, last, one_more = counts_after(blend, blend.samples_per_epoch + 1)
+    assert blend.samples_per_epoch == sum(sizes)
+    *_, last, one_more = counts_after(blend, blend.samples_before_repeat + 1)
     assert np.all(np.array(last) <= sizes)
     assert np.any(np.array(one_more) > sizes)
 
 
 def test_endless_datasets_never_end_an_epoch():
     assert BlendedDataset([Sized(), Sized()], [1, 1]).samples_per_epoch is None
-    assert BlendedDataset([Sized(5), Sized()], [1, 1]).samples_per_epoch == 10
+    assert BlendedDataset([Sized(5), Sized()], [1, 1]).samples_per_epoch is None
 
 
 def test_a_sample_far_into_a_run_is_found_exactly():

@@ -1,0 +1,72 @@
+"""Fills an engine's state from a source, and accounts for all that either side has and the other lacks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from torch import Tensor, nn
+
+from megatron_lite.config import JobConfig, OptimizerConfig
+from megatron_lite.errors import CheckpointError
+from megatron_lite.layout import ParamSpec
+from megatron_lite.models.inventory import logical_tensors
+from megatron_lite.models.lora import is_adapter_tensor
+from megatron_lite.models.stored import describe_names, unexpected_tensors
+from megatron_lite.training.resume import check_architecture, check_optimizer
+from megatron_lite.training.source import Source
+from megatron_lite.training.state import TrainingState
+
+
+def load_state(
+    state: TrainingState,
+    tensors: Sequence[tuple[ParamSpec, Tensor]],
+    job: JobConfig,
+    source: Source,
+    *,
+    resume: bool,
+    optimizer: bool,
+) -> list[str]:
+    """Every rank calls this together, with all its `tensors`. Returns the notices."""
+    check_architecture(job.model, source, resume)
+    if optimizer:
+        check_optimizer(job.optimizer, source)
+    expected = {part.name for part in logical_tensors(job.model)}
+    # Only the last stage knows the tensors of a custom head.
+    own = [part.name for spec, _ in tensors if not spec.experts for part in spec.parts if part.name not in expected]
+    expected.update(*state.context.group("pp").all_gather_json(own))
+    notices = _account_for_tensors(source, expected, job.checkpoint.leave_out)
+    if resume:
+        notices += _unused_optimizer_state(job.optimizer, source, loaded=optimizer)
+
+    fresh = not resume or source.iteration == 0
+    # The first release saved no buffer of an ordinary module.
+    buffers = {spec.parts[0].name for spec, tensor in tensors if spec.plain and not isinstance(tensor, nn.Parameter)}
+    if not fresh and (unsaved := sorted(buffers - source.shapes.keys())):
+        notices.append(f"{source.path} lacks the buffers {describe_names(unsaved)}, so they keep their values.")
+
+    def is_new(name: str) -> bool:
+        return name in buffers or (fresh and (is_adapter_tensor(name) or name.startswith("head.")))
+
+    state.load(source, optimizer and source.metadata.optimizer is not None, is_new)
+    return notices
+
+
+def _account_for_tensors(source: Source, expected: set[str], leave_out: Sequence[str]) -> list[str]:
+    unexpected = unexpected_tensors(source.shapes, expected)
+    if refused := [name for name in unexpected if not any(fnmatchcase(name, glob) for glob in leave_out)]:
+        raise CheckpointError(
+            f"{source.path} holds tensors that this model has no place for: {describe_names(refused)}. A run from it "
+            "would lose them. Build the model that has them, with its head; or to go on without them, add "
+            "--leave-out GLOB."
+        ).on_all_ranks()
+    return [f"Left out, as --leave-out asks: {describe_names(unexpected)}."] if unexpected else []
+
+
+def _unused_optimizer_state(config: OptimizerConfig, source: Source, *, loaded: bool) -> list[str]:
+    stored = source.metadata.optimizer
+    unused = [name for name in stored["state"] if not (loaded and name in config.state_names)] if stored else []
+    if not unused:
+        return []
+    cause = f"--optimizer {config.optimizer} has no use for it" if loaded else "the optimizer starts afresh, as asked"
+    return [f"The checkpoint's optimizer state {describe_names(unused)} is not loaded: {cause}."]

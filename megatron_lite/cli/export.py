@@ -6,7 +6,8 @@
   gguf       one file for llama.cpp
   megatron   a checkpoint that megatron-core loads
 
-A model that the format cannot express is refused before anything is written.
+A model that the format cannot express is refused before anything is written. Where a program that
+reads the format will compute something else, a note names it.
 
 example:
   megatron-lite export checkpoints/run exported --format hf --dtype bfloat16
@@ -19,6 +20,7 @@ import json
 import re
 from collections.abc import Sequence
 
+from megatron_lite.cli.leave_out import add_leave_out_flag
 from megatron_lite.config.flags import Parser
 
 
@@ -31,6 +33,7 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     add("--tensor-model-parallel-size", type=int, metavar="N", help="Ranks to split the weights for.")
     add("--turbomind-layout", type=str.upper, choices=("A", "B"), help="turbomind: which folder layout. Default: A.")
     add("--max-shard-size", type=_size, metavar="SIZE", help="hf: the weights in one file. Default: 5GB.")
+    add_leave_out_flag(parser)
     add("--json", action="store_true", help="Print the result as one JSON value.")
     args = parser.parse_args(argv)
 
@@ -46,7 +49,7 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
         max_shard_bytes=args.max_shard_size,
     )
     with plain_warnings():
-        path = export_checkpoint(args.source, args.dest, args.format, options, progress=True)
+        path = export_checkpoint(args.source, args.dest, args.format, options, progress=True, leave_out=args.leave_out)
     if args.json:
         print(json.dumps({"path": str(path), "format": args.format, **usage.as_json()}))
     else:

@@ -1,8 +1,9 @@
 """Turn a Hugging Face model or a Megatron-LM checkpoint into a checkpoint, which any layout can load.
 
-SOURCE is a name on the Hugging Face hub, a model's folder, or a folder that Megatron-LM saved. The
-Hugging Face families are GPT-2, Llama, Mistral, Mixtral, Qwen2, Qwen3 and Qwen3-MoE. Weights keep
-their dtype, and are copied piece by piece. Code that comes with a model is never run.
+SOURCE is a name on the Hugging Face hub, a model's folder, or a folder that Megatron-LM or
+Megatron-Bridge saved. The Hugging Face families are GPT-2, Llama, Mistral, Mixtral, Qwen2, Qwen3 and
+Qwen3-MoE. Weights keep their dtype, and are copied piece by piece. Code that comes with a model is
+never run. A tensor or setting that the model has no place for is refused by name.
 
 example:
   megatron-lite import HuggingFaceTB/SmolLM2-135M checkpoints/smol
@@ -14,6 +15,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 
+from megatron_lite.cli.leave_out import add_leave_out_flag
 from megatron_lite.config.flags import Parser
 
 
@@ -22,6 +24,7 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     parser.add_argument("dest", metavar="DEST", help="A new or empty folder.")
     parser.add_argument("--tokenizer-model", metavar="NAME", help="A tokenizer to store instead of the source's own.")
     parser.add_argument("--config", metavar="FILE.yaml", help="Megatron-LM: model flags that its args lack.")
+    add_leave_out_flag(parser, "tensors or settings")
     parser.add_argument("--json", action="store_true", help="Print the result as one JSON value.")
     args = parser.parse_args(argv)
 
@@ -31,7 +34,12 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     usage = Usage()
     with plain_warnings():
         path = import_checkpoint(
-            args.source, args.dest, tokenizer=args.tokenizer_model, settings=args.config, progress=True
+            args.source,
+            args.dest,
+            tokenizer=args.tokenizer_model,
+            settings=args.config,
+            progress=True,
+            leave_out=args.leave_out,
         )
     if args.json:
         print(json.dumps({"path": str(path), **usage.as_json()}))

@@ -48,13 +48,15 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
 
 
 def _summary(found: Mapping[str, Any]) -> dict[str, str]:
+    from megatron_lite.models.omissions import describe_names
+
     optimizer, tokenizer = found["optimizer"], found["tokenizer"]
     others = [str(iteration) for iteration in found["iterations"] if iteration != found["iteration"]]
     dtypes = Counter(tensor["dtype"] for tensor in found["tensors"].values())
     stored = ", ".join(f"{count:,} {dtype}" for dtype, count in dtypes.items())
     architecture = found["architecture"]
     by_flag = {setting.flag: architecture[setting.name] for setting in all_settings() if setting.name in architecture}
-    return {
+    summary = {
         "Checkpoint": found["path"] + (f" (older iterations: {', '.join(others)})" if others else ""),
         "Progress": f"iteration {found['iteration']:,}, {found['consumed_samples']:,} samples consumed",
         "Model": f"{found['parameters']:,} parameters, computed in {found['params_dtype']}",
@@ -66,6 +68,9 @@ def _summary(found: Mapping[str, Any]) -> dict[str, str]:
         "Tokenizer": "none" if tokenizer is None else f"{tokenizer['type']}, {tokenizer['vocab_size']:,} ids",
         "Storage": f"{format_bytes(found['bytes'])}: {stored} tensors in {len(found['files']):,} file(s)",
     }
+    if found["unexpected_tensors"]:
+        summary["Unexpected"] = f"the model has no place for {describe_names(found['unexpected_tensors'])}"
+    return summary
 
 
 def _as_flags(values: Mapping[str, Any]) -> str:

@@ -17,6 +17,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from megatron_lite.cli.leave_out import add_leave_out_flag
 from megatron_lite.cli.some_flags import CHECKPOINT_HELP, parse_some_flags
 from megatron_lite.config.flags import Parser
 from megatron_lite.errors import ConfigError
@@ -42,6 +43,7 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     add("--dtype", choices=("float32", "float16", "bfloat16"), help="Of all that stays float. Default: the model's.")
     add("--no-smooth", dest="smooth", action="store_false", help="Move no scales from activations to weights.")
     add("--no-shift", dest="shift", action="store_false", help="Move no offsets from activations to biases.")
+    add_leave_out_flag(parser)
     add("--json", action="store_true", help="Print the report as one JSON value.")
     refusal = "is a training flag that quantize has no use for. Leave it out."
     args, job = parse_some_flags(parser, argv, lambda setting: setting.name in _SETTINGS, refusal)
@@ -49,7 +51,7 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     from megatron_lite import parallel_state
     from megatron_lite.comm import ParallelContext, shutdown_world
     from megatron_lite.convert.destination import check_destination
-    from megatron_lite.convert.progress import Usage
+    from megatron_lite.convert.progress import Usage, plain_warnings
     from megatron_lite.convert.source import StoredModel
     from megatron_lite.inference.text import choose_tokenizer, read_text
     from megatron_lite.layout import Layout
@@ -58,14 +60,15 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
 
     usage = Usage(return_large_blocks=False)
     check_destination(args.dest)
-    stored = StoredModel(args.source)
+    use_expandable_segments()
+    world = parallel_state.get_world(job.training.distributed_backend, job.training.distributed_timeout_minutes)
+    with plain_warnings(show=world.rank() == 0):
+        stored = StoredModel(args.source, leave_out=args.leave_out)
     tokenizer = choose_tokenizer(stored.checkpoint, job.data)
     tokens, scored = (
         path and tokenizer.encode(read_text(path.expanduser(), args.encoding, flag))
         for path, flag in ((args.calibration_text, "--calibration-text"), (args.eval_text, "--eval-text"))
     )
-    use_expandable_segments()
-    world = parallel_state.get_world(job.training.distributed_backend, job.training.distributed_timeout_minutes)
     if (asked := job.model.tensor_model_parallel_size) not in (1, world.size()):
         raise ConfigError(
             f"--tensor-model-parallel-size is {asked}, but the job has {world.size()} rank(s), and all of them split "

@@ -8,6 +8,8 @@ A format is a module of `convert.formats`, which has:
     write(model, target, options)   fills the empty folder `target`
     SINGLE_FILE = True              optional: `target` is a file, which `write` creates
     TAKES_INT4 = True               optional: `model` may be a `QuantizedModel`
+    SETTINGS                        optional: the model's settings that it accounts for, beyond `COMMON_SETTINGS`.
+                                    Any other is refused unless it has its default. None leaves all that to `check`
 """
 
 from __future__ import annotations
@@ -15,7 +17,7 @@ from __future__ import annotations
 import math
 import os
 import pkgutil
-import warnings
+from collections.abc import Sequence
 from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
@@ -23,6 +25,7 @@ from pathlib import Path
 from megatron_lite.convert import formats
 from megatron_lite.convert.compressed.reader import QuantizedModel, is_quantized_folder
 from megatron_lite.convert.destination import check_destination, new_destination
+from megatron_lite.convert.engines.limits import Limits
 from megatron_lite.convert.progress import progress_bar
 from megatron_lite.convert.source import ExportOptions, StoredModel
 from megatron_lite.errors import ConfigError
@@ -41,10 +44,12 @@ def export_checkpoint(
     options: ExportOptions | None = None,
     *,
     progress: bool = False,
+    leave_out: Sequence[str] = (),
 ) -> Path:
     """Write the checkpoint `source` in another format. `dest` appears whole, or not at all.
 
-    What the user must know about the result is a warning.
+    What the user must know about the result is a warning. Stored tensors that the model has no place for, such as
+    a custom head, are refused unless they match a glob of `leave_out`, such as "head.*".
     """
     options = options or ExportOptions()
     if format not in export_formats():
@@ -62,13 +67,10 @@ def export_checkpoint(
         raise ConfigError(f"--format {format} has no --dtype {options.dtype}. Use --dtype {choices}.")
     is_file = getattr(module, "SINGLE_FILE", False)
     check_destination(dest, is_file=is_file)
-    model = _open(source, format, getattr(module, "TAKES_INT4", False))
+    model = _open(source, format, getattr(module, "TAKES_INT4", False), leave_out)
+    if (settings := getattr(module, "SETTINGS", ())) is not None:
+        Limits(f"--format {format}", model.config).require_known(settings)
     module.check(model, options)
-    if not isinstance(model, QuantizedModel) and any(name.startswith("head.") for name in model.checkpoint.tensors):
-        warnings.warn(
-            "The checkpoint's custom head (head.*) has no place in an export, which holds the language model alone.",
-            stacklevel=2,
-        )
     total = sum(map(math.prod, model.shapes.values()))
     with new_destination(dest, is_file=is_file) as target, progress_bar(total, "Exporting", show=progress) as bar:
         # A format may read a weight twice, as it does a tied head, or not at all.
@@ -78,12 +80,12 @@ def export_checkpoint(
     return Path(dest)
 
 
-def _open(source: str | os.PathLike[str], format: str, takes_int4: bool) -> StoredModel:
+def _open(source: str | os.PathLike[str], format: str, takes_int4: bool, leave_out: Sequence[str]) -> StoredModel:
     if not is_quantized_folder(source):
-        return StoredModel(source)
+        return StoredModel(source, leave_out=leave_out)
     if not takes_int4:
         raise ConfigError(
             f"{source} is a quantised folder, which --format {format} cannot hold. transformers and vLLM load it as it "
             "is; for another format, export the checkpoint that it was made from."
         )
-    return QuantizedModel(source)
+    return QuantizedModel(source, leave_out=leave_out)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -45,7 +45,11 @@ class ImportSource(Protocol):
 
 
 def open_any(
-    source: str | os.PathLike[str], settings: str | os.PathLike[str] | None = None, tokenizer: Tokenizer | None = None
+    source: str | os.PathLike[str],
+    settings: str | os.PathLike[str] | None = None,
+    tokenizer: Tokenizer | None = None,
+    *,
+    leave_out: Sequence[str] = (),
 ) -> ImportSource:
     """A Megatron-LM checkpoint, which may need `settings` and `tokenizer`, or a Hugging Face name or folder."""
     path = Path(source).expanduser()
@@ -55,13 +59,13 @@ def open_any(
                 f"{source} is already a megatron-lite checkpoint. Give it to --load or --pretrained-checkpoint."
             )
         if megatron.is_megatron_checkpoint(path):
-            return megatron.open_source(path, settings, tokenizer)
+            return megatron.open_source(path, settings, tokenizer, leave_out=leave_out)
     if settings is not None:
         raise ConfigError(
             f"--config describes a Megatron-LM checkpoint, and {source} is not one. Leave it out: a Hugging Face "
             "model has its settings in config.json."
         )
-    return huggingface.open_source(source)
+    return huggingface.open_source(source, leave_out=leave_out)
 
 
 def import_checkpoint(
@@ -71,15 +75,17 @@ def import_checkpoint(
     tokenizer: str | None = None,
     settings: str | os.PathLike[str] | None = None,
     progress: bool = False,
+    leave_out: Sequence[str] = (),
 ) -> Path:
     """Write `source` as `dest/iter_0000000`, and return that path. Weights keep their dtype.
 
     `tokenizer` is what --tokenizer-model takes, and replaces the source's own. `settings` is a YAML
-    file of flags, for what a Megatron-LM checkpoint does not record.
+    file of flags, for what a Megatron-LM checkpoint does not record. The source's tensors and settings that
+    the model has no place for are refused, unless they match a glob of `leave_out`.
     """
     check_destination(dest)
     given = None if tokenizer is None else build_tokenizer(DataConfig(tokenizer_model=tokenizer), None)
-    opened = open_any(source, settings, given)
+    opened = open_any(source, settings, given, leave_out=leave_out)
     config = opened.config
     validate_model(config, Layout())
     chosen = given or opened.tokenizer

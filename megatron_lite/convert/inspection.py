@@ -13,8 +13,8 @@ from megatron_lite.checkpoint.chunks import DTYPE_NAMES
 from megatron_lite.checkpoint.manifest import MANIFEST
 from megatron_lite.config.settings import all_settings
 from megatron_lite.convert.progress import progress_bar
-from megatron_lite.models import count_parameters
-from megatron_lite.models.stored import Metadata, stored_tokenizer
+from megatron_lite.models import count_parameters, logical_tensors
+from megatron_lite.models.stored import Metadata, stored_tokenizer, unexpected_tensors
 
 _ITERATION_FOLDER = re.compile(r"iter_([0-9]{7,})")
 
@@ -40,6 +40,7 @@ def describe_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
         "origin": metadata.origin,
         "bytes": checkpoint.nbytes,
         "files": {name: info.size for name, info in checkpoint.files.items()},
+        "unexpected_tensors": unexpected_tensors(checkpoint.tensors, {part.name for part in logical_tensors(config)}),
         "tensors": {
             name: {"shape": list(info.shape), "dtype": DTYPE_NAMES[info.dtype], "elements": math.prod(info.shape)}
             for name, info in checkpoint.tensors.items()

@@ -33,17 +33,19 @@ def progress_bar(total: int, description: str, *, unit: str = " weights", show: 
 
 
 @contextmanager
-def plain_warnings() -> Iterator[None]:
+def plain_warnings(*, show: bool = True) -> Iterator[None]:
     """For a command: each warning is one line on standard error, without the source line that raised it.
 
     They come at the end, since writing past a bar that is still hidden would draw it and leave its line open.
+    Where every rank raises the same ones, only one should `show` them.
     """
     with warnings.catch_warnings(record=True) as caught:
         try:
             yield
         finally:
-            for warning in caught:
-                print(f"note: {warning.message}", file=sys.stderr)
+            if show:
+                for warning in caught:
+                    print(f"note: {warning.message}", file=sys.stderr)
 
 
 class Usage:

@@ -21,9 +21,9 @@ from megatron_lite.config.option import check_ranges
 from megatron_lite.config.settings import all_settings
 from megatron_lite.convert.destination import check_destination, new_destination
 from megatron_lite.convert.progress import progress_bar
-from megatron_lite.convert.source import StoredModel
 from megatron_lite.layout import Box, Layout, place
 from megatron_lite.models import GPTModel
+from megatron_lite.models.stored import Metadata, stored_shapes
 from megatron_lite.optim import build_buckets
 from megatron_lite.tensor_parallel import Scope, sharded_tensors
 
@@ -41,20 +41,23 @@ def reshard_checkpoint(
 ) -> Path:
     """Write `dest/iter_NNNNNNN` with one file per rank, and return that path. No stored value changes.
 
+    Tensors that the model has no place for, such as a custom head, come along whole.
     Only the layout settings of `target` count. `world_size` defaults to as few ranks as will do.
     """
     check_destination(dest)
-    stored = StoredModel(source)
-    checkpoint, job = stored.checkpoint, copy.deepcopy(target)
-    job.model.adopt_architecture(stored.stored_config.architecture())
-    job.training.seq_length = stored.metadata.settings.get("--seq-length")  # It weighs in on the stages.
+    checkpoint = Checkpoint(source)
+    metadata = Metadata.of(checkpoint)
+    shapes = stored_shapes(checkpoint, metadata.model())
+    job = copy.deepcopy(target)
+    job.model.adopt_architecture(metadata.model().architecture())
+    job.training.seq_length = metadata.settings.get("--seq-length")  # It weighs in on the stages.
     job.training.world_size = world_size
     for section in (job.model, job.optimizer, job.training):
         check_ranges(section)
     layout = job.model.layout(world_size)
     validate_model(job.model, layout)
     checkpoint.verify_extras()
-    followers, loose = _tensors_by_weight(checkpoint, stored.stored_shapes)
+    followers, loose = _tensors_by_weight(checkpoint, shapes)
 
     def regions(rank: int) -> Iterator[tuple[str, Box]]:
         for weight, box in _saved_regions(job, layout, rank):
@@ -71,7 +74,7 @@ def reshard_checkpoint(
         reader = _RegionReader(checkpoint, bar.update)
         for rank in range(layout.world_size):
             writer.write_file(rank, reader.shards(regions(rank)))
-        settings = stored.metadata.settings | _layout_settings(job)
+        settings = metadata.settings | _layout_settings(job)
         written = writer.commit(checkpoint.metadata | {"settings": settings}, extras=partial(_copy_extras, checkpoint))
     return Path(dest, written.name)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
@@ -15,32 +15,41 @@ from megatron_lite.config import TransformerConfig
 from megatron_lite.data import Tokenizer
 from megatron_lite.layout import Box
 from megatron_lite.models.lora import factor_names
-from megatron_lite.models.stored import Metadata, stored_shapes, stored_tokenizer
+from megatron_lite.models.stored import Metadata, account_for_tensors, stored_shapes, stored_tokenizer
 
+ORIGIN_KEY = "huggingface"
+"""Where `Metadata.origin` keeps what a Hugging Face model brought along."""
 FLOAT_DTYPES = ("float32", "float16", "bfloat16")
+# What merging accounts for. Any other setting of the adapters stays in `config`, where each format refuses it.
+_MERGED = ("lora_rank", "lora_alpha", "lora_target_modules", "lora_train_embeddings")
 
 
 class StoredModel:
     """The weights of a checkpoint, one logical tensor at a time. A LoRA model appears merged, as a plain one.
 
+    It refuses stored tensors that the model has no place for, unless they match a glob of `leave_out`.
+
     Attributes:
+        config: Its `max_position_embeddings` covers the length that the run trained at.
         shapes: Every weight's shape by name, in forward order.
-        stored_config, stored_shapes: As `config` and `shapes`, but with the adapters.
+        stored_config, stored_shapes: As `config` and `shapes`, but as stored: with the adapters.
         adapters: For each weight that has an adapter, the names of its A and B.
         on_read: Is told the number of elements of each read, for a progress bar.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.checkpoint = Checkpoint(path)
+    def __init__(self, path: Checkpoint | str | os.PathLike[str], *, leave_out: Sequence[str] = ()) -> None:
+        self.checkpoint = path if isinstance(path, Checkpoint) else Checkpoint(path)
         self.metadata = Metadata.of(self.checkpoint)
-        self.config = self.stored_config = self.metadata.model()
-        self.shapes = self.stored_shapes = stored_shapes(self.checkpoint, self.config)
+        self.stored_config = self.metadata.model()
+        self.shapes = self.stored_shapes = stored_shapes(self.checkpoint, self.stored_config)
+        account_for_tensors(self.checkpoint, self.stored_shapes, leave_out)
+        self.config = TransformerConfig()
+        self.config.adopt_architecture(
+            {name: value for name, value in self.metadata.architecture.items() if name not in _MERGED}
+        )
+        self.config.max_position_embeddings = self.metadata.longest_sequence()
         self.adapters: dict[str, tuple[str, str]] = {}
         if self.stored_config.lora_rank:
-            self.config = TransformerConfig()
-            self.config.adopt_architecture(
-                {name: value for name, value in self.metadata.architecture.items() if not name.startswith("lora_")}
-            )
             self.shapes = stored_shapes(self.checkpoint, self.config)
             factors = {name: factor_names(name) for name in self.shapes}
             self.adapters = {name: (a, b) for name, (a, b) in factors.items() if b in self.stored_shapes}

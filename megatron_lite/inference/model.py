@@ -19,7 +19,7 @@ from megatron_lite.errors import CheckpointError, DataError
 from megatron_lite.inference.cache import KeyValueCache
 from megatron_lite.layout import place
 from megatron_lite.models import GPTModel
-from megatron_lite.models.stored import Metadata, stored_shapes
+from megatron_lite.models.stored import Metadata, account_for_tensors, stored_shapes
 from megatron_lite.models.vocabulary import OutputLayer, residual_dtype
 from megatron_lite.pipeline import run_program
 from megatron_lite.schedule import build_program
@@ -46,7 +46,8 @@ class InferenceModel:
 
     Without `context` it takes `parallel_state`'s, which with nothing initialised is one rank. `dtype`
     defaults to float32 on a CPU, and on a GPU to what the model was trained in. `progress` is given
-    the number of weights read so far by this rank, and their total.
+    the number of weights read so far by this rank, and their total. Stored tensors that the model has no place
+    for are refused, unless they match a glob of `leave_out`.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class InferenceModel:
         context: ParallelContext | None = None,
         dtype: str | None = None,
         progress: Callable[[int, int], object] | None = None,
+        leave_out: Sequence[str] = (),
     ) -> None:
         self.checkpoint = source if isinstance(source, Checkpoint) else Checkpoint(source)
         self.context = context = context or parallel_state.get_context()
@@ -63,9 +65,11 @@ class InferenceModel:
             raise ValueError("Inference does not split sequences. Use a context with context_parallel_size=1.")
         metadata = Metadata.of(self.checkpoint)
         self.config = metadata.model()
-        stored_shapes(self.checkpoint, self.config)
+        account_for_tensors(self.checkpoint, stored_shapes(self.checkpoint, self.config), leave_out)
         self.config.set_layout(context.layout)
         self.config.params_dtype = dtype or (metadata.params_dtype if context.device.type == "cuda" else "float32")
+        if self.config.dtype_name in ("bfloat16", "float16"):
+            self.config.fp32_residual_connection = metadata.settings.get("--fp32-residual-connection") is True
         self.config.perform_initialization = False
         self.chunk = GPTModel(self.config, scope=Scope(context, seed=0)).requires_grad_(False).eval()
         self._load(progress or (lambda *_: None))

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import shlex
-import warnings
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, fields
-from fnmatch import fnmatchcase
 from typing import Any
 
 from megatron_lite.checkpoint import Checkpoint
@@ -17,10 +14,9 @@ from megatron_lite.data import Tokenizer, load_tokenizer
 from megatron_lite.errors import CheckpointError
 from megatron_lite.layout import Layout
 from megatron_lite.models.inventory import logical_tensors
+from megatron_lite.models.omissions import Omissions, describe_names
 
 TOKENIZER_FOLDER = "tokenizer"
-
-_NAMES_SHOWN, _NAME_LENGTH = 8, 120
 
 
 @dataclass
@@ -126,37 +122,19 @@ def unexpected_tensors(stored: Iterable[str], expected: Container[str]) -> list[
     return sorted(name for name in names if name not in expected and not follows_a_weight(name))
 
 
-def describe_names(names: Iterable[str]) -> str:
-    """A list of bounded length for a message: "head.bias, head.weight", or the first few "and 12 more"."""
-    names = list(names)
-    shown = ", ".join(name[:_NAME_LENGTH] for name in names[:_NAMES_SHOWN])
-    if len(names) > _NAMES_SHOWN:
-        return f"{shown} and {len(names) - _NAMES_SHOWN:,} more"
-    return shown
-
-
 def account_for_tensors(checkpoint: Checkpoint, expected: Container[str], leave_out: Sequence[str] = ()) -> None:
     """Refuse stored tensors that are not `expected`, but for those that match a glob of `leave_out`: warn of these."""
-    patterns = [leave_out] if isinstance(leave_out, str) else leave_out
-    unexpected = unexpected_tensors(checkpoint.tensors, expected)
-    if refused := [name for name in unexpected if not any(fnmatchcase(name, glob) for glob in patterns)]:
-        if all(name.startswith("head.") for name in refused):
-            cause, glob = "They are a custom head. To use the language model alone", "head.*"
+
+    def refusal(names: list[str]) -> str:
+        if all(name.startswith("head.") for name in names):
+            meaning = "They are a custom head, and only the language model can be used here."
         else:
-            cause = "If it was trained with them, it computes something else without them. To go on all the same"
-            glob = refused[0][:_NAME_LENGTH] if len(refused) == 1 else "*"
-        raise CheckpointError(
-            f"{checkpoint.path} holds tensors that its model has no place for: {describe_names(refused)}. "
-            f"{cause}, add --leave-out {shlex.quote(glob)} (in Python, leave_out=[{glob!r}])."
-        )
-    if unexpected:
-        warnings.warn(f"Left out, as --leave-out asks: {describe_names(unexpected)}.", stacklevel=2)
-    if idle := [glob for glob in patterns if not any(fnmatchcase(name, glob) for name in unexpected)]:
-        warnings.warn(
-            f"--leave-out {describe_names(idle)} changes nothing: it applies only to stored tensors that the model "
-            "has no place for, and matches none.",
-            stacklevel=2,
-        )
+            meaning = "If it was trained with them, it computes something else without them."
+        return f"{checkpoint.path} holds tensors that its model has no place for: {describe_names(names)}. {meaning}"
+
+    omissions = Omissions(leave_out)
+    omissions.allow(unexpected_tensors(checkpoint.tensors, expected), refusal)
+    omissions.report()
 
 
 def stored_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:

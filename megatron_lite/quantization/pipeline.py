@@ -153,21 +153,21 @@ def quantize_checkpoint(
     eval_tokens: Sequence[int] | None = None,
     context: ParallelContext | None = None,
     progress: bool = False,
+    leave_out: Sequence[str] = (),
 ) -> Report:
     """Every rank calls this, and rank 0 writes `dest`, which appears whole or not at all.
 
     Without `eval_tokens`, the report's perplexities are of the end of `tokens`, which calibration then leaves out.
+    Stored tensors that the model has no place for are refused, unless they match a glob of `leave_out`. The report's
+    notes name each reader that will compute something else.
     """
     context = context or parallel_state.get_context()
-    stored = source if isinstance(source, StoredModel) else StoredModel(source)
+    stored = source if isinstance(source, StoredModel) else StoredModel(source, leave_out=leave_out)
     scheme, model = choose_scheme(options, stored.shapes), _Model(stored, context)
     writer, length = CompressedWriter(stored, scheme, options.dtype), _window(options, model.config, context)
     check_tokens([*tokens, *(eval_tokens or ())], model.config)
     seen, scored = cut_windows(tokens, eval_tokens, length, options.calibration_tokens, options.eval_tokens)
-    notes = ["The experts' activations stay in floating point."] * bool(
-        model.config.num_moe_experts and scheme.activations
-    )
-    notes += ["This GPT-2 model is written as an OPT, which computes the same."] * writer.as_opt
+    notes = writer.notices()
     report = Report(options.scheme, scheme.weights.group_size, len(seen) * length, len(scored) * length, notes)
 
     with (

@@ -1,8 +1,10 @@
 import pytest
 import torch
 
+from megatron_lite.convert import export_checkpoint
 from megatron_lite.convert.source import StoredModel
 from megatron_lite.data.tokenizer import ByteTokenizer
+from megatron_lite.errors import UserError
 from megatron_lite.layout import Box
 from megatron_lite.models.lora import factor_names, is_adapter_tensor
 from megatron_lite.training import Engine
@@ -55,11 +57,13 @@ def test_a_region_of_a_narrow_weight_is_merged_in_float32(tmp_path):
     assert torch.equal(model.read(QUERY, torch.bfloat16, box), model.read(QUERY, box=box).bfloat16())
 
 
-def test_a_custom_head_is_left_out_with_a_notice(tmp_path):
+def test_a_custom_head_is_left_out_only_on_request(tmp_path):
     def head(config):
         return torch.nn.Linear(config.hidden_size, 1)
 
     job = jobs.job(jobs.LLAMA, dtype="float32")
     Engine(job, head=head, loss=lambda scores, _: scores[..., 0]).save(tmp_path / "saved")
-    with pytest.warns(UserWarning, match="custom head"):
-        hf.load(hf.export(tmp_path / "saved", tmp_path / "exported"))
+    with pytest.raises(UserError, match=r"head\.bias, head\.weight\. They are a custom head"):
+        hf.export(tmp_path / "saved", tmp_path / "exported")
+    with pytest.warns(UserWarning, match=r"Left out.*head\.bias, head\.weight"):
+        hf.load(export_checkpoint(tmp_path / "saved", tmp_path / "exported", "hf", leave_out=["head.*"]))

@@ -211,3 +211,15 @@ def test_a_quantised_folder_is_refused_where_it_cannot_go(int4, checkpoints, tmp
     quantize(checkpoints["llama"], tmp_path / "int8", "w8a8")
     with pytest.raises(ConfigError, match="--scheme w4a16"):
         export_checkpoint(tmp_path / "int8", tmp_path / "out", "turbomind")
+
+
+def test_fp8_experts_have_the_activation_scheme_that_vllm_needs(checkpoints, tmp_path):
+    report = quantize(checkpoints["mixtral"], tmp_path / "out", "fp8")
+    settings = json.loads((tmp_path / "out" / "config.json").read_text())["quantization_config"]
+    (group,) = settings["config_groups"].values()
+    assert group["input_activations"].items() >= {"type": "float", "strategy": "token", "dynamic": True}.items()
+    assert any(note.startswith("vLLM rounds the inputs too") for note in report.notes)
+
+
+def test_a_gpt2_written_as_an_opt_names_the_reader_that_drops_its_activation(checkpoints, tmp_path):
+    assert "SGLang applies no activation" in quantize(checkpoints["gpt2"], tmp_path / "out", "w8a8").notes[-1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,11 @@ from megatron_lite.layout import Box
 from megatron_lite.models.stored import Metadata
 
 _PARTS = ("_packed", "_scale", "_shape")
+# The keys of quantization_config that are read, or that say only how the codes were found.
+_QUANTIZATION_KEYS = {"quant_method", "format", "config_groups", "ignore", "quantization_status", "version"}
+_QUANTIZATION_KEYS |= {"global_compression_ratio"}
+_GROUP_KEYS = {"targets", "format", "weights", "input_activations"}
+_WEIGHT_KEYS = {*Grid(4, "group").as_json(), "actorder", "observer", "observer_kwargs", "scale_dtype", "zp_dtype"}
 
 
 def is_quantized_folder(path: str | os.PathLike[str]) -> bool:
@@ -28,12 +34,22 @@ def is_quantized_folder(path: str | os.PathLike[str]) -> bool:
     return os.path.isfile(config) and "quantization_config" in read_json(config)
 
 
+def _refuse_unknown_keys(file: ConfigFile, known: set[str]) -> None:
+    """Such as a rotation of the weights, or a quantised cache."""
+    for key, value in file.values.items():
+        if value and key not in known:
+            file.refuse(key, "Quantise the model again with: megatron-lite quantize CKPT DEST --scheme w4a16")
+
+
 def _group_size(file: ConfigFile) -> int:
     settings = file.inside("quantization_config")
     groups = settings.inside("config_groups")
+    _refuse_unknown_keys(settings, _QUANTIZATION_KEYS)
     if settings.get("quant_method", str) == "compressed-tensors" and len(groups.values) == 1:
         group = groups.inside(next(iter(groups.values)))
         weights = group.inside("weights")
+        _refuse_unknown_keys(group, _GROUP_KEYS)
+        _refuse_unknown_keys(weights, _WEIGHT_KEYS)
         size = weights.get("group_size", int)
         plain = Grid(4, "group", group_size=size).as_json().items() <= weights.values.items()
         if size and plain and not group.values.get("input_activations") and weights.values.get("actorder") != "group":
@@ -71,8 +87,8 @@ class _PackedSource(HuggingFaceSource):
 
 
 class QuantizedModel(StoredModel):
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._source = source = _PackedSource(Path(path))
+    def __init__(self, path: str | os.PathLike[str], *, leave_out: Sequence[str] = ()) -> None:
+        self._source = source = _PackedSource(Path(path), leave_out=leave_out)
         self.group_size, self.config, self.shapes = source.group_size, source.config, source.shapes
         self.stored_config, self.stored_shapes, self.adapters = self.config, self.shapes, {}
         self.metadata = Metadata(self.config.architecture(), params_dtype=source.dtype, origin=source.origin)

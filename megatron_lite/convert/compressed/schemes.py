@@ -44,7 +44,7 @@ class Scheme:
         return "float-quantized" if self.weights.floating else "int-quantized" if self.activations else "pack-quantized"
 
     def for_experts(self) -> Scheme:
-        """`transformers` loads no other kind of quantised expert than one of weights alone."""
+        """As `transformers` runs them: it rounds no expert's input, and loads int8 experts only if they are packed."""
         return Scheme(self.weights)
 
     def as_json(self, targets: list[str]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from megatron_lite.convert.huggingface.config_file import CONFIG_FILE, GENERATIO
 from megatron_lite.convert.huggingface.target import HuggingFaceTarget
 from megatron_lite.convert.huggingface.tokenizer import write_tokenizer_files
 from megatron_lite.convert.huggingface.weight_files import INDEX_SUFFIX, SAFETENSORS_FILE
+from megatron_lite.convert.readers import reader_notices
 from megatron_lite.convert.source import StoredModel
 
 # What is held in memory before it becomes a file.
@@ -43,6 +45,18 @@ class CompressedWriter:
         self._pending: dict[str, Tensor] = {}
         self._files: list[list[str]] = []
         self._bytes = 0
+
+    def notices(self) -> list[str]:
+        """What a user of the folder must be told."""
+        notices = []
+        if self._model.config.num_moe_experts and self._scheme.activations and not self._scheme.weights.floating:
+            notices.append("The experts' activations stay in floating point.")
+        if self.as_opt:
+            notices.append("This GPT-2 model is written as an OPT, which computes the same.")
+        exported = replace(
+            self._target.exported(), family=self._config["model_type"], fp8=self._scheme.weights.floating
+        )
+        return notices + reader_notices("quantize", exported)
 
     def add(self, folder: Path, name: str, tensor: Tensor | Quantized) -> None:
         if name not in self.names:  # A bias of zeros, which an import made up.
@@ -92,7 +106,8 @@ class CompressedWriter:
         groups, ignored = {"group_0": self._scheme.as_json(["Linear"])}, ["lm_head"]
         if self._model.config.num_moe_experts:
             ignored.append(r"re:.*\.gate$")  # The routers.
-            if self._scheme.activations:
+            # vLLM has no kernel for FP8 experts of weights alone, so those stay in the first group.
+            if self._scheme.activations and not self._scheme.weights.floating:
                 groups["group_1"] = self._scheme.for_experts().as_json([r"re:.*\.experts\..*"])
         formats = {group["format"] for group in groups.values()}
         return {

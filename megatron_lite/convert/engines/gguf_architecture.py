@@ -52,7 +52,11 @@ def architecture_of(config: TransformerConfig) -> str:
     if config.qk_layernorm:
         return "qwen3moe" if config.num_moe_experts else "qwen3"
     only_qkv_bias = config.add_qkv_bias and not config.add_bias_linear
-    return "qwen2" if only_qkv_bias and not config.num_moe_experts and config.rope_scaling_type != "llama3" else "llama"
+    # llama.cpp's qwen2 takes the heads to make up the hidden size.
+    square = config.num_attention_heads * config.kv_channels == config.hidden_size
+    if only_qkv_bias and square and not config.num_moe_experts and config.rope_scaling_type != "llama3":
+        return "qwen2"
+    return "llama"
 
 
 def check_architecture(model: StoredModel) -> None:

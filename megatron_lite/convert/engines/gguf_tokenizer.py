@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ from megatron_lite.convert.engines.gguf_vocabulary import Kind, Vocabulary, refu
 from megatron_lite.convert.engines.special_tokens import SpecialTokens, tokenizer_settings
 from megatron_lite.convert.source import StoredModel
 from megatron_lite.data import Tokenizer
+from megatron_lite.data.tokenizer.huggingface import PIPELINE_FILE
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
@@ -35,6 +37,18 @@ def add_tokenizer(writer: GGUFWriter, model: StoredModel) -> None:
     _add_special_tokens(writer, special)
     if templates := _chat_templates(tokenizer):
         writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
+
+
+def text_steps(tokenizer: Tokenizer | None) -> frozenset[str]:
+    """The types of the normalisers and splitters in its tokenizer.json, such as NFC."""
+    if tokenizer is None or PIPELINE_FILE not in tokenizer.files:
+        return frozenset()
+    pipeline = json.loads(tokenizer.files[PIPELINE_FILE])
+    steps = []
+    for key, inner in (("normalizer", "normalizers"), ("pre_tokenizer", "pretokenizers")):
+        if step := pipeline.get(key):
+            steps += step.get(inner, [step])
+    return frozenset(step.get("type") for step in steps)
 
 
 def _add_vocabulary(writer: GGUFWriter, vocabulary: Vocabulary, rows: int) -> None:

@@ -3,11 +3,28 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from megatron_lite.config import TransformerConfig
 from megatron_lite.errors import ConfigError
+
+COMMON_SETTINGS = frozenset(
+    """
+    num_layers hidden_size num_attention_heads vocab_size ffn_hidden_size kv_channels num_query_groups
+    normalization layernorm_epsilon layernorm_zero_centered_gamma activation_func gated_linear_unit
+    add_bias_linear add_qkv_bias qk_layernorm share_embeddings_and_output_weights
+    apply_residual_connection_post_layernorm window_size
+    position_embedding_type max_position_embeddings rotary_base rotary_percent rotary_interleaved
+    rope_scaling_type rope_scaling_factor rope_original_max_position_embeddings rope_low_freq_factor
+    rope_high_freq_factor yarn_beta_slow yarn_beta_fast yarn_attention_factor
+    num_moe_experts moe_layer_freq moe_ffn_hidden_size moe_shared_expert_intermediate_size moe_router_topk
+    moe_router_score_function moe_router_pre_softmax moe_router_topk_scaling_factor moe_router_enable_expert_bias
+    """.split()  # noqa: SIM905
+)
+"""What every format writes, folds into the weights or refuses. A new setting goes in the `SETTINGS` of each format
+that learns it, so that the others go on refusing it."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +46,18 @@ class Limits:
         for setting, values in allowed.items():
             if self._value(setting) not in values:
                 self.refuse(setting, f"it needs {' or '.join(map(json.dumps, values))}")
+
+    def require_known(self, more: Collection[str] = ()) -> None:
+        """Each setting that is neither in `COMMON_SETTINGS` nor in `more` must have its default."""
+        values = self.config.architecture()
+        known = {name: value for name, value in values.items() if name in COMMON_SETTINGS or name in more}
+        # Some defaults follow the sizes.
+        neutral = TransformerConfig()
+        neutral.adopt_architecture(known)
+        for name, default in neutral.architecture().items():
+            if values[name] != default:
+                way_out = f"Try another format, or a model with {json.dumps(default)}."
+                self.refuse(name, "it does not know this setting", way_out)
 
     def require_plain_attention(self) -> None:
         self.require(apply_residual_connection_post_layernorm=(False,))

@@ -6,10 +6,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_lite.convert.huggingface.source import ORIGIN_KEY
-from megatron_lite.convert.source import StoredModel
+from megatron_lite.convert.source import ORIGIN_KEY, StoredModel
 from megatron_lite.data import Tokenizer
-from megatron_lite.data.tokenizer.huggingface import PIPELINE_FILE, SETTINGS_FILE
+from megatron_lite.data.tokenizer.huggingface import GENERATION_FILE, PIPELINE_FILE, SETTINGS_FILE
 from megatron_lite.data.tokenizer.sentencepiece import MODEL_FILE
 from megatron_lite.extras import import_extra
 
@@ -40,6 +39,14 @@ class SpecialTokens:
 
         start, padding, unknown = (next(iter(ids(role)), None) for role in ("bos", "pad", "unk"))
         return cls(start, ids("eos"), padding, unknown)
+
+
+def reply_terminator(tokenizer: Tokenizer | None) -> int | None:
+    """The token that ends a reply, if a run's chat template brought one. It heads the tokenizer's own list."""
+    if tokenizer is None:
+        return None
+    stops = json.loads(tokenizer.files.get(GENERATION_FILE, b"{}")).get("eos_token_id")
+    return stops[0] if isinstance(stops, list) and stops else None
 
 
 def tokenizer_settings(tokenizer: Tokenizer) -> dict[str, Any]:

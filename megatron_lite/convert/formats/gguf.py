@@ -21,8 +21,9 @@ from megatron_lite.convert.engines.gguf_architecture import (
     rope_divisors,
     tensor_sources,
 )
-from megatron_lite.convert.engines.gguf_tokenizer import add_tokenizer
+from megatron_lite.convert.engines.gguf_tokenizer import add_tokenizer, text_steps
 from megatron_lite.convert.engines.weights import read_weight, require_finite, row_blocks, write_values
+from megatron_lite.convert.readers import Exported, reader_notices
 from megatron_lite.convert.source import ExportOptions, StoredModel
 from megatron_lite.extras import import_extra
 
@@ -59,13 +60,8 @@ def check(model: StoredModel, options: ExportOptions) -> None:
 def write(model: StoredModel, target: Path, options: ExportOptions) -> None:
     from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-    # Not a refusal, since llama.cpp's fp16 table of GELU rounds by as much.
-    if model.config.activation == "gelu":
-        warnings.warn(
-            "llama.cpp computes GELU in its tanh form, which differs from this model's exact one by up to 0.0005. "
-            "Its logits will be close to this model's, but not equal.",
-            stacklevel=2,
-        )
+    for notice in reader_notices("gguf", Exported(model.config, text_steps=text_steps(model.tokenizer))):
+        warnings.warn(notice, stacklevel=2)
     file_type = _file_type(model, options)
     writer, entries = _header(model, file_type), _entries(model, file_type)
     for entry in entries:

@@ -16,6 +16,7 @@ from megatron_lite.convert.source import FLOAT_DTYPES, ExportOptions, StoredMode
 
 OPTIONS = ("dtype", "max_shard_bytes")
 DTYPES = FLOAT_DTYPES
+SETTINGS = None  # `check` reads the family's keys back, and refuses every setting that did not survive.
 MAX_SHARD_BYTES = 5 * 10**9
 
 
@@ -25,8 +26,8 @@ def check(model: StoredModel, options: ExportOptions) -> None:
 
 def write(model: StoredModel, target: Path, options: ExportOptions) -> None:
     converted = HuggingFaceTarget(model, options.dtype)
-    if caveat := converted.caveat():
-        warnings.warn(caveat, stacklevel=2)
+    for notice in converted.notices():
+        warnings.warn(notice, stacklevel=2)
     write_tokenizer_files(model, target)
     (target / CONFIG_FILE).write_bytes(json_bytes(converted.config()))
     (target / GENERATION_FILE).write_bytes(json_bytes(converted.generation_config()))

@@ -17,6 +17,7 @@ from megatron_lite.convert.megatron import folders
 from megatron_lite.convert.megatron.arguments import arguments_of, inexpressible, padded_vocabulary
 from megatron_lite.convert.megatron.dist_writer import DATA_FILE, DistWriter
 from megatron_lite.convert.megatron.names import EMBEDDING, EXPERT, FUSED_NORMS, HEAD, LAYER, Weight, weights_of
+from megatron_lite.convert.readers import Exported, reader_notices
 from megatron_lite.convert.source import FLOAT_DTYPES, ExportOptions, StoredModel
 from megatron_lite.data import NullTokenizer
 from megatron_lite.errors import CheckpointError
@@ -45,6 +46,8 @@ def write(model: StoredModel, target: Path, options: ExportOptions) -> None:
             "--tensor-model-parallel-size changes nothing in this export: Megatron loads it at any layout.",
             stacklevel=2,
         )
+    for notice in reader_notices("megatron", Exported(model.config)):
+        warnings.warn(notice, stacklevel=2)
     # From a release, Megatron-LM starts at iteration 0, and asks for no optimizer or random state.
     folder = target / folders.RELEASE
     folder.mkdir()

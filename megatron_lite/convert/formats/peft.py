@@ -13,6 +13,7 @@ from megatron_lite.convert.source import FLOAT_DTYPES, ExportOptions, StoredMode
 
 OPTIONS = ("dtype",)
 DTYPES = FLOAT_DTYPES
+SETTINGS = None  # As for `hf`: the adapter's base must belong to a family.
 
 
 def check(model: StoredModel, options: ExportOptions) -> None:

@@ -1,13 +1,14 @@
 """TurboMind's weight directory: one bare array for each weight and tensor-parallel rank.
 
-lmdeploy 0.1.0 to 0.5.3 read layout A, and 0.6.0 to 0.7.3 layout B. Linear weights are stored `[in, out]`.
+lmdeploy 0.1.0 to 0.5.3 read layout A, and 0.6.4 to 0.7.3 layout B. Linear weights are stored `[in, out]`.
 """
 
 from __future__ import annotations
 
 import json
+import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from megatron_lite.convert.compressed.reader import QuantizedModel
 from megatron_lite.convert.engines.limits import Limits
-from megatron_lite.convert.engines.special_tokens import SpecialTokens
+from megatron_lite.convert.engines.special_tokens import SpecialTokens, reply_terminator
 from megatron_lite.convert.engines.turbomind_config import config_ini, config_yaml, has_attention_bias, padded
 from megatron_lite.convert.engines.turbomind_int4 import GROUP_SIZE, TILE, int4_files
 from megatron_lite.convert.engines.weights import (
@@ -28,6 +29,7 @@ from megatron_lite.convert.engines.weights import (
     write_values,
 )
 from megatron_lite.convert.huggingface import huggingface_config, write_tokenizer_files
+from megatron_lite.convert.readers import Exported, reader_notices
 from megatron_lite.convert.source import ExportOptions, StoredModel
 from megatron_lite.errors import ConfigError
 
@@ -65,10 +67,15 @@ def check(model: StoredModel, options: ExportOptions) -> None:
 
 def write(model: StoredModel, target: Path, options: ExportOptions) -> None:
     layout, ranks, dtype = _choices(model, options)
+    for notice in reader_notices("turbomind", Exported(model.config, family=f"layout {layout}")):
+        warnings.warn(notice, stacklevel=2)
     weights = target / "triton_models" / "weights"
     weights.mkdir(parents=True)
     if layout == "A":
-        (weights / "config.ini").write_text(config_ini(model.config, SpecialTokens.of(model), ranks, dtype))
+        special = SpecialTokens.of(model)
+        if (terminator := reply_terminator(model.tokenizer)) is not None:  # The file has room for one stop token.
+            special = replace(special, stops=(terminator,))
+        (weights / "config.ini").write_text(config_ini(model.config, special, ranks, dtype))
         companions = target / "triton_models" / "tokenizer"
         companions.mkdir()
     else:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from megatron_lite.convert.huggingface.base_model import unchanged_base
 from megatron_lite.convert.huggingface.family import Location, Values
-from megatron_lite.convert.huggingface.source import ORIGIN_KEY
 from megatron_lite.convert.huggingface.target import HuggingFaceTarget
-from megatron_lite.convert.source import StoredModel
+from megatron_lite.convert.readers import reader_notices
+from megatron_lite.convert.source import ORIGIN_KEY, StoredModel
 from megatron_lite.errors import ConfigError
 
 _EMBEDDING, _HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
@@ -41,6 +42,8 @@ class PeftAdapter:
         brought = model.metadata.origin.get(ORIGIN_KEY, {})
         self._base = unchanged_base(brought.get("base", {}), model.checkpoint.read, model.shapes)
         self._base_rows = brought.get("config", {}).get("vocab_size") if self._base else None
+        self._base_length = brought.get("config", {}).get("max_position_embeddings")
+        self._base_length = self._base_length or model.stored_config.max_position_embeddings
         self._grown = self._base_rows not in (None, model.config.vocab_size)
         self._has_tables = self._grown or model.stored_config.lora_train_embeddings
 
@@ -97,6 +100,13 @@ class PeftAdapter:
                 "PEFT generates with the base model's stop tokens. To stop at the end of a reply, set "
                 "model.generation_config = GenerationConfig.from_pretrained(ADAPTER_FOLDER)."
             )
+        exported = replace(
+            self.merged.exported(),
+            adapts_experts=any(map(self._is_parameter, self._weights)),
+            saves_embeddings=self._has_tables,
+            base_length=self._base_length,
+        )
+        yield from reader_notices("peft", exported)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         for theirs, parts in self._weights.items():

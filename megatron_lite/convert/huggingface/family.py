@@ -184,6 +184,16 @@ class Family:
                 theirs[key] = theirs.get(key, False) or group in biases
         return theirs
 
+    def keys(self, config: TransformerConfig) -> set[str]:
+        """Those of config.json that its rows read."""
+        keys = set(self.write(config, set()))
+        for setting in (*_EVERY_FAMILY, *self.settings):
+            if isinstance(setting, Only):
+                keys.add(setting.theirs)
+            elif isinstance(setting, Same) and setting.alias:
+                keys.add(setting.alias)
+        return keys
+
     def bias_groups(self, file: ConfigFile) -> set[str]:
         return {group for group, key in self.biases.items() if key is None or file.get(key, bool, False)}
 

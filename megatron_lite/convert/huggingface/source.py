@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -18,18 +19,20 @@ from megatron_lite.checkpoint.tiling import is_inside
 from megatron_lite.config import validate_model
 from megatron_lite.config.data import DataConfig
 from megatron_lite.config.transformer import DTYPES
+from megatron_lite.convert.allow_list import describe_settings, warn_of_guesses
 from megatron_lite.convert.huggingface.base_model import record_base
 from megatron_lite.convert.huggingface.config_file import CONFIG_FILE, GENERATION_FILE, ConfigFile, read_json
 from megatron_lite.convert.huggingface.families import all_families
 from megatron_lite.convert.huggingface.family import Location, bias_group
 from megatron_lite.convert.huggingface.hub import VOCABULARY_FILES, ModelFolder
+from megatron_lite.convert.huggingface.keys import sort_keys
 from megatron_lite.convert.huggingface.weight_files import FileTensor, find_tensors
+from megatron_lite.convert.source import ORIGIN_KEY
 from megatron_lite.data import Tokenizer, build_tokenizer
 from megatron_lite.errors import CheckpointError, ConfigError, DataError
 from megatron_lite.layout import Box, Layout
 from megatron_lite.models import logical_tensors
-
-ORIGIN_KEY = "huggingface"
+from megatron_lite.models.omissions import Omissions, describe_names
 
 _EMBEDDING, _HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 _MISMATCH = f"Check that the weights and the {CONFIG_FILE} belong to the same causal language model."
@@ -38,12 +41,15 @@ _MISMATCH = f"Check that the weights and the {CONFIG_FILE} belong to the same ca
 class HuggingFaceSource:
     """Opening checks the settings, and every tensor's name, shape and dtype. No file stays open.
 
+    Unknown keys and tensors are refused, unless they match a glob of `leave_out`.
+
     Attributes:
         shapes: Every logical tensor's shape by name, in forward order.
         dtype: The name of the dtype that most weights have.
     """
 
-    def __init__(self, source: str | os.PathLike[str]) -> None:
+    def __init__(self, source: str | os.PathLike[str], *, leave_out: Sequence[str] = ()) -> None:
+        self._omissions = Omissions(leave_out)
         folder = ModelFolder(source)
         self.name, self.path = folder.name, folder.path
         file = self.settings(ConfigFile(read_json(self.path / CONFIG_FILE), f"The {CONFIG_FILE} of {self.name}"))
@@ -56,19 +62,21 @@ class HuggingFaceSource:
             validate_model(self.config, Layout())
         except ConfigError as error:
             raise ConfigError(f"{file.name} describes a model that cannot be built. In our flags: {error}") from None
+        kept = self._account_for_keys(file)
         generation = read_json(self.path / GENERATION_FILE) if (self.path / GENERATION_FILE).exists() else None
 
         folder.fetch_weights()
         self.shapes = {part.name: tuple(part.shape) for part in logical_tensors(self.config)}
         absent = set(map(bias_group, self.shapes)) - self._family.bias_groups(file) - {None}
         self._places = self._match(self.files(), [n for n in self.shapes if bias_group(n) not in absent])
+        self._omissions.report()
         sizes: Counter[torch.dtype] = Counter()
         for name, (tensor, _) in self._places.items():
             sizes[tensor.layout.dtype] += Box.whole(self.shapes[name]).numel
         self._dtype = sizes.most_common(1)[0][0]
         self.dtype = self.config.params_dtype = DTYPE_NAMES[self._dtype]
         base = self.identify(folder.address)
-        brought = {"config": file.values, "generation_config": generation, "absent_biases": sorted(map(str, absent))}
+        brought = {"config": kept, "generation_config": generation, "absent_biases": sorted(map(str, absent))}
         self.origin: dict[str, Any] = {ORIGIN_KEY: {**brought, "base": base}}
 
     def settings(self, file: ConfigFile) -> ConfigFile:
@@ -120,6 +128,27 @@ class HuggingFaceSource:
             for box in [whole] if scattered else cut_box(whole, CHUNK_BYTES // self._dtype.itemsize):
                 yield Shard(name, shape, box, self.read(name, box))
 
+    def _account_for_keys(self, file: ConfigFile) -> dict[str, Any]:
+        """Returns those to keep for an export."""
+        keys = sort_keys(file.values, self._family, self.config)
+        self._omissions.allow(
+            keys.unknown,
+            lambda names: (
+                f"{file.name} has settings that a {self._family.model_type} model here does not know, and that may "
+                f"change what it computes: {describe_settings(names, file.values)}. `megatron-lite import` can drop "
+                "them."
+            ),
+        )
+        warn_of_guesses(file.name, keys.guessed)
+        if keys.of_other_families:
+            warnings.warn(
+                f"{file.name} has {describe_settings(keys.of_other_families, file.values)}, which transformers does "
+                f"not apply to a {self._family.model_type} model. Nor does this one.",
+                stacklevel=2,
+            )
+        dropped = {*keys.unknown, *keys.of_other_families}
+        return {key: value for key, value in file.values.items() if key not in dropped}
+
     def _match(self, found: dict[str, FileTensor], wanted: list[str]) -> dict[str, tuple[FileTensor, Location]]:
         family, places = self._family, {}
         found = {name: tensor for name, tensor in found.items() if not re.search(family.buffers, name)}
@@ -142,9 +171,9 @@ class HuggingFaceSource:
             unused.remove(head.name)
             self._check(found[head.name], head)
             self._check_tied(places[_EMBEDDING][0], found[head.name], head)
-        if unused:
-            more = f" and {len(unused) - 1} more" * (len(unused) > 1)
-            raise CheckpointError(f"{self.name} has the unknown tensor {min(unused)}{more}. {_MISMATCH}")
+        self._omissions.allow(
+            unused, lambda names: f"{self.name} has the unknown tensor {describe_names(names)}. {_MISMATCH}"
+        )
         return places
 
     def _check(self, tensor: FileTensor, location: Location) -> None:
@@ -167,6 +196,6 @@ class HuggingFaceSource:
                 )
 
 
-def open_source(name_or_folder: str | os.PathLike[str]) -> HuggingFaceSource:
+def open_source(name_or_folder: str | os.PathLike[str], *, leave_out: Sequence[str] = ()) -> HuggingFaceSource:
     """Only a string is ever taken for a name on the hub, and only if there is no such folder."""
-    return HuggingFaceSource(name_or_folder)
+    return HuggingFaceSource(name_or_folder, leave_out=leave_out)

@@ -11,22 +11,28 @@ from torch import Tensor
 
 from megatron_lite.config import TransformerConfig
 from megatron_lite.config.option import flag_of, options_of
+from megatron_lite.convert.engines.limits import COMMON_SETTINGS
+from megatron_lite.convert.engines.special_tokens import reply_terminator
 from megatron_lite.convert.engines.weights import reorder_rope, require_finite
 from megatron_lite.convert.huggingface.config_file import ConfigFile
 from megatron_lite.convert.huggingface.families import all_families
 from megatron_lite.convert.huggingface.family import Family, Location, Values, bias_group
+from megatron_lite.convert.huggingface.keys import sort_keys
 from megatron_lite.convert.huggingface.rope import SCALINGS
-from megatron_lite.convert.huggingface.source import ORIGIN_KEY
 from megatron_lite.convert.huggingface.tokenizer import tokenizer_class
-from megatron_lite.convert.source import StoredModel
+from megatron_lite.convert.readers import Exported, reader_notices
+from megatron_lite.convert.source import ORIGIN_KEY, StoredModel
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Box
 from megatron_lite.models import logical_tensors
+from megatron_lite.models.omissions import describe_names
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 # Keys of an imported config that describe its old files, or that would override the ones written here.
 _STALE = {"_name_or_path", "transformers_version", "transformers_weights", "layer_types", "auto_map"}
 _STALE |= {"original_max_position_embeddings"}
+# GPT-2's key for a wider dtype in attention. vLLM and SGLang refuse a model that has it.
+_STALE |= {"reorder_and_upcast_attn"}
 # What an export expresses in the weights instead of the config.
 _IN_WEIGHTS = {"add_bias_linear", "add_qkv_bias", "layernorm_zero_centered_gamma", "rotary_interleaved"}
 
@@ -56,6 +62,7 @@ class HuggingFaceTarget:
         self._model, self._brought = model, model.metadata.origin.get(ORIGIN_KEY, {})
         self._dtype = dtype or model.metadata.params_dtype
         self._keep_dtypes = dtype is None and bool(self._brought) and not model.metadata.settings
+        self._biases = self._needed_biases()
         self._fit = fit = self._choose_family()
         self.family = fit.family
         self.shapes = {part.name: tuple(part.shape) for part in logical_tensors(fit.config)}
@@ -67,10 +74,9 @@ class HuggingFaceTarget:
 
     def config(self) -> Values:
         """config.json, in the spellings of both transformers 4 and 5."""
-        family, original = self._fit.family, self._brought.get("config", {})
-        stale = _STALE | {getattr(setting, "alias", None) for setting in family.settings}
-        kept = original if original.get("model_type") == family.model_type else {}
-        kept = {key: value for key, value in kept.items() if key not in stale}
+        aliases = {getattr(setting, "alias", None) for setting in self.family.settings}
+        dropped = {*_STALE, *aliases, *self._foreign_keys()}
+        kept = {key: value for key, value in self._original().items() if key not in dropped}
         ids = self._with_stop_tokens(self._token_ids())
         return {**kept, **self._fit.keys, **ids, "dtype": self._dtype, "torch_dtype": self._dtype}
 
@@ -81,15 +87,19 @@ class HuggingFaceTarget:
             ids = {key: ids[key] for key in ids.keys() & {"eos_token_id"}} | original
         return self._with_stop_tokens(ids)
 
-    def caveat(self) -> str | None:
+    def exported(self) -> Exported:
+        """For the table of readers' limits."""
+        return self._exported(self._fit)
+
+    def notices(self) -> list[str]:
         """What a user of the exported folder must be told."""
-        family = self._fit.family
-        if not self._replaces_tokenizer(family):
-            return None
-        return (
-            f"AutoTokenizer gives every {family.model_type} model a {family.forced_tokenizer}, whose ids may differ "
-            "from this model's. Load its tokenizer with PreTrainedTokenizerFast.from_pretrained instead."
-        )
+        notices = reader_notices("hf", self.exported())
+        if foreign := self._foreign_keys():
+            notices.append(
+                f"config.json leaves out the imported {describe_names(foreign)}: this model was run without them, "
+                "and another reader might obey them."
+            )
+        return notices
 
     def layout(self, theirs: str) -> Tensor:
         """One of their tensors, on the meta device."""
@@ -118,6 +128,23 @@ class HuggingFaceTarget:
         if out.dtype == torch.float16 and model.dtype_of(name) != torch.float16:
             require_finite(name, out)
 
+    def _original(self) -> Values:
+        """The imported config.json, if the export is of the same family."""
+        original = self._brought.get("config", {})
+        return original if original.get("model_type") == self.family.model_type else {}
+
+    def _foreign_keys(self) -> list[str]:
+        keys = sort_keys(self._original(), self.family, self._fit.config)
+        return sorted({*keys.unknown, *keys.of_other_families} - _STALE)
+
+    def _exported(self, fit: _Fit) -> Exported:
+        return Exported(
+            self._model.config,
+            family=fit.family.model_type,
+            biases=frozenset(self._biases),
+            replaces_tokenizer=self._replaces_tokenizer(fit.family),
+        )
+
     def _token_ids(self) -> Values:
         """Null where there is none, since an absent key would mean the id of the family's first model."""
         original, tokenizer = self._brought.get("config", {}), self._model.tokenizer
@@ -133,20 +160,23 @@ class HuggingFaceTarget:
         """A chat template's terminator comes with the tokenizer, and the imported files know nothing of it."""
         tokenizer, stated = self._model.tokenizer, values.get("eos_token_id")
         stated = [] if stated is None else stated if isinstance(stated, list) else [stated]
-        missing = [token for token in (tokenizer.stop_tokens if tokenizer else ()) if token not in stated]
-        stops = [*missing, *stated]
-        return values | {"eos_token_id": stops if len(stops) > 1 else stops[0]} if missing else values
+        stops = [token for token in (tokenizer.stop_tokens if tokenizer else ()) if token not in stated] + stated
+        if (terminator := reply_terminator(tokenizer)) is not None:
+            stops = [terminator, *(token for token in stops if token != terminator)]
+        if stops == stated:
+            return values
+        return values | {"eos_token_id": stops if len(stops) > 1 else stops[0]}
 
     def _choose_family(self) -> _Fit:
-        config, biases = self._model.config, self._needed_biases()
+        config = self._model.config
         original = self._brought.get("config", {}).get("model_type")
         best = min(
-            _fits(config, biases),
+            _fits(config, self._biases),
             key=lambda fit: (
                 _has_experts(fit.config) != _has_experts(config),
                 len(fit.homeless),
                 fit.family.model_type != original,
-                self._replaces_tokenizer(fit.family),
+                len(reader_notices("hf", self._exported(fit))) if not fit.homeless else 0,
                 len(fit.biases),
                 -fit.family.preference,
             ),
@@ -213,7 +243,7 @@ def _meaningful(config: TransformerConfig) -> Values:
     idle = set(_IN_WEIGHTS)
     if not any(pattern):
         values["num_moe_experts"] = None
-        idle |= {name for name in values if name.startswith("moe_")}
+        idle |= {name for name in COMMON_SETTINGS if name.startswith("moe_")}
     if all(pattern):
         idle.add("ffn_hidden_size")
     if config.max_position_embeddings is None:

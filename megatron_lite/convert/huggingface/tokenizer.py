@@ -24,6 +24,8 @@ from megatron_lite.extras import import_extra
 _END_OF_TEXT = "<|endoftext|>"
 # The class that takes tokenizer.json as it is, by the name that transformers 4 and 5 both know.
 _PLAIN_CLASS = "PreTrainedTokenizerFast"
+# In transformers 4 that class also gives token_type_ids unless it is told these, and `generate` refuses them.
+_INPUT_NAMES = ["input_ids", "attention_mask"]
 _CONVERTED = (ByteTokenizer, GPT2BPETokenizer, SentencePieceTokenizer)
 _NEVER = -1e4
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
@@ -32,6 +34,8 @@ _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 def write_tokenizer_files(model: StoredModel, folder: Path) -> list[str]:
     """Returns the files' names. There are none for a model with no tokenizer, or with NullTokenizer."""
     files = tokenizer_files(model.tokenizer)
+    if files and model.config.max_position_embeddings != model.stored_config.max_position_embeddings:
+        files[SETTINGS_FILE] = _lengthened(files[SETTINGS_FILE], model.config.max_position_embeddings or 0)
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
@@ -49,6 +53,7 @@ def tokenizer_files(tokenizer: Tokenizer | None) -> dict[str, bytes]:
     pipeline.add_special_tokens(list(special.values()))
     # In these tokenizers, a special token's spelling inside a text is ordinary text.
     settings = {"tokenizer_class": _PLAIN_CLASS, "split_special_tokens": True, "clean_up_tokenization_spaces": False}
+    settings["model_input_names"] = _INPUT_NAMES
     return {**tokenizer.files, PIPELINE_FILE: pipeline.to_str().encode(), SETTINGS_FILE: json_bytes(settings | special)}
 
 
@@ -66,9 +71,19 @@ def _portable_settings(tokenizer: HuggingFaceTokenizer) -> dict[str, Any]:
         settings["eos_token"] = tokenizer.decode([tokenizer.eod])
     if settings.get("tokenizer_class", "TokenizersBackend") == "TokenizersBackend":
         settings["tokenizer_class"] = _PLAIN_CLASS
+    if settings["tokenizer_class"] == _PLAIN_CLASS:
+        settings.setdefault("model_input_names", _INPUT_NAMES)
     if isinstance(settings.get("extra_special_tokens"), list):
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
     return settings
+
+
+def _lengthened(content: bytes, length: int) -> bytes:
+    """Settings under which `truncation=True` keeps a text of the length that the run trained at."""
+    settings = json.loads(content)
+    if isinstance(settings.get("model_max_length"), int | float):
+        settings["model_max_length"] = max(settings["model_max_length"], length)
+    return json_bytes(settings)
 
 
 def _byte_level(library: Any, tokenizer: Tokenizer) -> tuple[Any, dict[str, str]]:

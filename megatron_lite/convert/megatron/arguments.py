@@ -10,7 +10,11 @@ from typing import Any
 
 from megatron_lite.config import TransformerConfig
 from megatron_lite.config.syntax import parse_layer_pattern
+from megatron_lite.convert.allow_list import is_off, warn_of_guesses
+from megatron_lite.convert.megatron.harmless import is_harmless
+from megatron_lite.convert.megatron.pickles import Placeholder
 from megatron_lite.errors import CheckpointError
+from megatron_lite.models.omissions import Omissions, describe_names
 
 VOCABULARY_MULTIPLE = 128
 
@@ -44,7 +48,19 @@ _SHARED: list[tuple[str, type, tuple[str, ...]]] = [
     ("moe_router_enable_expert_bias", bool, ()),
 ]
 
-# When one of these is set, the model computes something that ours cannot.
+# What `Arguments.model` reads besides.
+_READ = {name for field, _, names in _SHARED for name in names or [field]}
+_READ |= {"group_query_attention", "num_query_groups", "untie_embeddings_and_output_weights", "moe_layer_freq"}
+_READ |= {"use_legacy_models", "use_mcore_models", "apply_residual_connection_post_layernorm", "disable_bias_linear"}
+_READ |= {"activation_func", "gated_linear_unit", "swiglu", "squared_relu", "openai_gelu", "use_te_activation_func"}
+_READ |= {"use_rotary_position_embeddings", "add_position_embedding", "use_rope_scaling"}
+_READ |= {"rotary_seq_len_interpolation_factor"}
+
+_ACTIVATIONS = {name: name for name in ("gelu", "silu", "relu", "squared_relu")} | {"fast_gelu": "gelu_tanh"}
+# The others, such as Sinkhorn's, choose other experts.
+_BALANCING_LOSSES = ("aux_loss", "seq_aux_loss", "global_aux_loss", "none")
+
+# An arg that is neither read nor harmless is refused when it is set. For these, the refusal can say what we lack.
 _UNSUPPORTED = {
     "multi_latent_attention": "multi-latent attention",
     "experimental_attention_variant": "another kind of attention",
@@ -73,15 +89,42 @@ _UNSUPPORTED = {
     "moe_expert_capacity_factor": "experts that drop tokens",
     "moe_apply_probs_on_input": "routing weights on the experts' inputs",
     "moe_latent_size": "experts in a latent space",
+    "attn_logit_softcapping": "capped attention scores",
+    "activation_func_tanh_clamp_scale": "a clamped activation",
+    "activation_func_tanh_clamp_scale_linear": "a clamped activation",
+    "moe_mlp_glu_interleave_size": "gate and up rows that alternate",
+    "moe_shared_expert_glu_interleave_size": "gate and up rows that alternate",
+    "moe_shortcut_connection": "experts that read the layer before",
+    "moe_num_hash_layers": "routing by token id",
+    "moe_router_force_load_balancing": "random routing",
+    "moe_router_force_biased": "random routing",
+    "moe_expert_rank_capacity_factor": "experts that drop tokens",
+    "moe_token_dropping": "experts that drop tokens",
+    "heterogeneous_block_specs": "layers of different sizes",
+    "enable_mhc_connections": "several residual streams",
+    "wide_residual": "several residual streams",
+    "wide_residual_num_streams": "several residual streams",
+    "enable_gpt_oss": "gpt-oss's layers",
+    "export_qk_l2_norm": "L2-normalised queries and keys",
+    "export_moe_apply_probs_on_input": "routing weights on the experts' inputs",
+    "softmax_type": "attention sinks",
+    "moe_router_load_balancing_type": "another way to choose experts",
+    "model_class": "a class that may change the model in code",
 }
 _LLAMA3_FIXED = {"rope_original_max_position_embeddings": 8192, "rope_low_freq_factor": 1, "rope_high_freq_factor": 4}
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = 80  # Room for a class's import path.
 
 
 class Arguments:
     """The `args` of the checkpoint in `folder`, each value checked as it is read."""
 
     def __init__(self, values: Mapping[str, Any], folder: Path) -> None:
-        self._values, self._folder = values, folder
+        self._values = {str(name): value for name, value in values.items()}
+        self._folder = folder
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
 
     def get(self, name: str, kind: type, default: Any = None) -> Any:
         if (value := self._values.get(name)) is None:
@@ -107,12 +150,15 @@ class Arguments:
 
     def model(self) -> TransformerConfig:
         """The architecture but for the vocabulary, which `args` may not know."""
-        self._check_supported()
+        if self.get("position_embedding_type", str, "none") not in ("learned_absolute", "rope", "none"):
+            raise self._refuse("position_embedding_type", "Megatron's form of these positions")
         get, config = self.get, TransformerConfig()
         for field, kind, names in _SHARED:
             values = [value for name in names or [field] if (value := get(name, kind)) is not None]
             if values:
                 setattr(config, field, any(values) if kind is bool else values[0])
+        if (unbiased := get("disable_bias_linear", bool)) is not None:
+            config.add_bias_linear = not unbiased
         if config.window_size is not None and len(config.window_size) != 2:
             raise self._refuse("window_size", "a window that is not LEFT,0")
         if get("group_query_attention", bool):
@@ -126,26 +172,66 @@ class Arguments:
         config.apply_residual_connection_post_layernorm = legacy and get(
             "apply_residual_connection_post_layernorm", bool, False
         )
-        fused = get("bias_gelu_fusion", bool) and config.add_bias_linear and not get("use_te_activation_func", bool)
-        if get("swiglu", bool):
-            config.activation_func, config.gated_linear_unit = "silu", True
-        elif get("squared_relu", bool):
-            config.activation_func = "squared_relu"
-        elif fused or (legacy and get("openai_gelu", bool)):  # The fused bias-GELU is the tanh form.
-            config.activation_func = "gelu_tanh"
+        config.gated_linear_unit = get("swiglu", bool, False) or get("gated_linear_unit", bool, False)
+        config.activation_func = self._activation(config, legacy=legacy)
         return config
 
-    def _check_supported(self) -> None:
-        for name, meaning in _UNSUPPORTED.items():
-            if self._values.get(name):
-                raise self._refuse(name, meaning)
-        if self.get("softmax_type", str, "vanilla") != "vanilla":
-            raise self._refuse("softmax_type", "attention sinks")
-        if self.get("position_embedding_type", str, "none") not in ("learned_absolute", "rope", "none"):
-            raise self._refuse("position_embedding_type", "Megatron's form of these positions")
-        balancing = self._values.get("moe_router_load_balancing_type")
-        if self._values.get("num_experts") and balancing in ("sinkhorn", ["sinkhorn"]):
-            raise self._refuse("moe_router_load_balancing_type", "Sinkhorn routing")
+    def account_for_the_rest(self, omissions: Omissions) -> None:
+        """Refuse each arg that `model` does not read and that might shape the model, unless it may be left out."""
+        omissions.allow(
+            self.unsupported(),
+            lambda names: (
+                f"{self._folder} sets what megatron_lite does not have: {self.describe(names)}. "
+                "Its weights may compute something else without that."
+            ),
+        )
+        # No flag makes an object: a script has attached it.
+        guessed = [name for name, value in self._unread().items() if is_off(value) or _is_object(value)]
+        warn_of_guesses(str(self._folder), [name for name in guessed if name not in _UNSUPPORTED])
+
+    def unsupported(self) -> list[str]:
+        return [
+            name
+            for name, value in self._unread().items()
+            if not self._is_neutral(name, value) and (name in _UNSUPPORTED or not _is_object(value))
+        ]
+
+    def describe(self, names: list[str]) -> str:
+        return describe_names(
+            f"{name} = {_SHORT.repr(self._values[name])} ({_UNSUPPORTED.get(name, 'unknown')})" for name in names
+        )
+
+    def _unread(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in sorted(self._values.items())
+            if value is not None and name not in _READ and (name in _UNSUPPORTED or not is_harmless(name))
+        }
+
+    def _is_neutral(self, name: str, value: Any) -> bool:
+        if name == "softmax_type":
+            return bool(value == "vanilla")
+        if name == "moe_router_load_balancing_type":
+            kinds = value if isinstance(value, list) else [value]
+            return not self._values.get("num_experts") or all(kind in _BALANCING_LOSSES for kind in kinds)
+        return is_off(value)
+
+    def _activation(self, config: TransformerConfig, *, legacy: bool) -> str:
+        if self.get("swiglu", bool):
+            return "silu"
+        if self.get("squared_relu", bool):
+            return "squared_relu"
+        function = self._values.get("activation_func") or "gelu"
+        path = function.name if isinstance(function, Placeholder) else function
+        module, _, name = path.rpartition(".") if isinstance(path, str) else ("", "", "")
+        if name not in _ACTIVATIONS or module.partition(".")[0] not in ("", "torch", "megatron"):
+            raise self._refuse("activation_func", "that activation")
+        # The fused kernels are the tanh form. Without a gate, they need a bias.
+        fused = self.get("bias_gelu_fusion", bool) and (config.add_bias_linear or config.gated_linear_unit)
+        fused = fused and not self.get("use_te_activation_func", bool)
+        if name == "gelu" and (fused or (legacy and self.get("openai_gelu", bool))):
+            return "gelu_tanh"
+        return _ACTIVATIONS[name]
 
     def _layer_pattern(self) -> int | tuple[int, ...]:
         pattern = self._values.get("moe_layer_freq")
@@ -167,6 +253,11 @@ class Arguments:
             if config.rope_scaling_type != "none":
                 raise self._refuse("rotary_seq_len_interpolation_factor", "linear and llama3 scaling at once")
             config.rope_scaling_type, config.rope_scaling_factor = "linear", factor
+
+
+def _is_object(value: Any) -> bool:
+    items = value if isinstance(value, list | tuple) else [value]
+    return any(isinstance(item, Placeholder) for item in items)
 
 
 def inexpressible(config: TransformerConfig) -> str | None:
@@ -191,6 +282,27 @@ def inexpressible(config: TransformerConfig) -> str | None:
 
 def padded_vocabulary(config: TransformerConfig) -> int:
     return math.ceil(config.vocab_size / VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
+
+
+def unrestored_flags(config: TransformerConfig) -> list[str]:
+    """Megatron-LM's flags for those of the model's settings that its --use-checkpoint-args does not take over."""
+    flags = []
+    if config.layernorm_epsilon != 1e-5:
+        flags.append(f"--norm-epsilon {config.layernorm_epsilon}")
+    if config.layernorm_zero_centered_gamma:  # Newer releases restore it under a name that they no longer read.
+        flags.append("--apply-layernorm-1p")
+    if config.qk_layernorm:
+        flags.append("--qk-layernorm")
+    if config.window_size:
+        flags.append(f"--window-size {config.window_size[0]},0")
+    if config.activation == "gelu" and config.add_bias_linear:
+        flags.append("--no-bias-gelu-fusion")
+    scaling, factor = config.rope_scaling_type, config.rope_scaling_factor
+    if config.rotary_channels and scaling == "llama3":
+        flags.append(f"--use-rope-scaling --rope-scaling-factor {factor}")
+    if config.rotary_channels and scaling == "linear" and factor == int(factor):
+        flags.append(f"--rotary-seq-len-interpolation-factor {int(factor)}")
+    return flags
 
 
 def arguments_of(config: TransformerConfig) -> dict[str, Any]:

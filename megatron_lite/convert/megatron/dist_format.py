@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,15 @@ from megatron_lite.convert.megatron.pickles import MAX_PICKLE_BYTES, fields_of, 
 
 # From megatron-core 0.19, this entry replaces the common file.
 _COMMON_ENTRY = "common_state/shard_0_1"
-# The rest is the state of the optimizer, the random generators and the like.
-_MODEL = ("embedding.", "decoder.", "output_layer.", "mtp.")
+# The state of a run, which an import does not carry. Every other tensor must find its place in the model.
+_RUN_STATE = re.compile(r"(chained_\d+\.)*(optimizer|opt_param_scheduler|rng_state|rerun_state_machine)")
 
 
 class DistFormat:
-    """`common` is what was saved beside the sharded tensors, such as `args`."""
+    """`common` is what was saved beside the sharded tensors, such as `args`.
+
+    `packed` tells that it lies among them, as it does from megatron-core 0.19.
+    """
 
     name = "torch_dist"
 
@@ -35,8 +39,8 @@ class DistFormat:
                 key, offset = fields_of(index)["fqn"], fields_of(index).get("offset")
                 if isinstance(key, str):
                     self._places[key, naturals(offset or ())] = fields_of(place)
-            packed = _COMMON_ENTRY in self._entries
-            archive = self._open(_COMMON_ENTRY, ()) if packed else Archive(folder / COMMON_FILE)
+            self.packed = _COMMON_ENTRY in self._entries
+            archive = self._open(_COMMON_ENTRY, ()) if self.packed else Archive(folder / COMMON_FILE)
         with reading(archive.path):
             self.common = fields_of(archive.content[0] if isinstance(archive.content, list) else archive.content)
 
@@ -54,7 +58,7 @@ class DistFormat:
         with reading(self._index):
             for key, entry in self._entries.items():
                 name = weight_name(key)
-                if name is None or not name.startswith(_MODEL) or not entry.name.endswith("TensorStorageMetadata"):
+                if name is None or _RUN_STATE.match(name) or not entry.name.endswith("TensorStorageMetadata"):
                     continue
                 size = naturals(fields_of(entry)["size"])
                 for chunk in map(fields_of, fields_of(entry)["chunks"]):

@@ -59,8 +59,9 @@ def test_a_grown_vocabulary_travels_whole_and_the_command_says_how_to_load_it(mo
     saved = tuned(tmp_path / "base", tmp_path / "tuned", flags, vocabulary=104)
     capsys.readouterr()
     assert main(["export", str(saved), str(tmp_path / "adapter"), "--format", "peft"]) == 0
-    (line,) = (line for line in capsys.readouterr().err.splitlines() if line and "Exporting" not in line)
+    line, other = (line for line in capsys.readouterr().err.splitlines() if line and "Exporting" not in line)
     assert line.startswith("note: The vocabulary grew from 101") and "resize_token_embeddings(104)" in line
+    assert other.startswith("note: vLLM refuses")
     base = hf.load(tmp_path / "base")
     base.resize_token_embeddings(104)
     hf.assert_same_logits(hf.their_logits(assert_loads_whole(base, tmp_path / "adapter")), hf.on_checkpoint(saved))

@@ -10,6 +10,7 @@ from megatron_lite.convert.huggingface import open_source
 from megatron_lite.convert.importing import import_checkpoint
 from megatron_lite.errors import UserError
 from megatron_lite.layout import Box
+from tests.convert.engine_models import save_model
 from tests.convert.huggingface import hf_models as hf
 
 
@@ -117,6 +118,10 @@ def test_mixed_dtypes_come_back_bit_for_bit(folder, tmp_path):
         ({"rope_parameters": {"rope_type": "llama3", "factor": 2.0}}, "lacks low_freq_factor"),
         ({"rope_parameters": {"mrope_section": [1, 1, 2]}}, "mrope_section"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"final_logit_softcapping": 30.0, "norm_kind": "layer"}, "final_logit_softcapping = 30.0, norm_kind"),
+        ({"use_qk_norm": True}, "use_qk_norm"),
+        ({"rope_is_neox_style": False}, "rope_is_neox_style"),
+        ({"layer_types": ["linear_attention"] * 3}, "layer_types"),
         ({"hidden_act": "quick_gelu"}, "hidden_act"),
         ({"hidden_size": "16"}, "hidden_size.*whole number"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
@@ -194,3 +199,30 @@ def test_a_tokenizer_that_is_broken_or_too_large_is_refused(folder):
 def test_a_path_that_does_not_exist_is_not_looked_for_on_the_hub(tmp_path):
     with pytest.raises(UserError, match="does not exist"):
         open_source(str(tmp_path / "absent"))
+
+
+def test_harmless_keys_pass_without_a_word_and_travel_along(folder, tmp_path, recwarn):
+    notes = {"unsloth_version": "2025.3", "is_llama_config": True, "n_ctx": 8, "logit_scale": 1.0, "new_cap": None}
+    notes |= {"use_qk_norm": False, "qkv_bias": False}
+    hf.edit_config(folder, **notes)
+    exported = hf.export(import_checkpoint(folder, tmp_path / "imported"), tmp_path / "exported")
+    assert json.loads((exported / "config.json").read_text()).items() >= notes.items()
+    assert not recwarn
+
+
+def test_what_is_left_out_of_an_import_is_named_and_does_not_reach_an_export(folder, tmp_path):
+    hf.edit_config(folder, logit_scale=0.5, sliding_window=4, new_switch=False)
+    edit_weights(folder, lambda old: old | {"score.weight": torch.ones(2, 16)})
+    with pytest.warns(UserWarning) as notices:
+        imported = import_checkpoint(folder, tmp_path / "imported", leave_out=["logit_scale", "score.*"])
+    guessed, ignored, left_out = (str(notice.message) for notice in notices)
+    assert "new_switch" in guessed and "sliding_window = 4" in ignored and "logit_scale, score.weight" in left_out
+    exported = json.loads((hf.export(imported, tmp_path / "exported") / "config.json").read_text())
+    assert not exported.keys() & {"logit_scale", "sliding_window"}
+
+
+def test_an_export_drops_a_stored_key_that_another_reader_would_obey(tmp_path):
+    save_model(tmp_path / "saved", origin={"huggingface": {"config": {"model_type": "llama", "logit_scale": 0.5}}})
+    with pytest.warns(UserWarning, match="leaves out the imported logit_scale"):
+        exported = hf.export(tmp_path / "saved", tmp_path / "exported")
+    assert "logit_scale" not in json.loads((exported / "config.json").read_text())

@@ -27,6 +27,7 @@ FOLDED = "--kv-channels 8 --rotary-interleaved --apply-layernorm-1p"
         (f"{LLAMA} --window-size 3,0", "mistral"),
         (f"{LLAMA} --hidden-size 18 --kv-channels 4", "mistral"),
         (f"{LLAMA} --add-qkv-bias", "qwen2"),
+        (f"{LLAMA} --add-qkv-bias --kv-channels 8", "llama"),
         (f"{LLAMA} --qk-layernorm --add-qkv-bias {FOLDED}", "qwen3"),
         (MOE, "mixtral"),
         (f"{MOE} --qk-layernorm --moe-layer-freq 2 --moe-router-pre-softmax --moe-router-topk 1", "qwen3_moe"),

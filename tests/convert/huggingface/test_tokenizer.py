@@ -1,5 +1,6 @@
 import io
 import itertools
+import json
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import tokenizers
 import transformers
 
 from megatron_lite.convert.importing import import_checkpoint
+from megatron_lite.data.chat.install import with_chat_template
 from megatron_lite.data.tokenizer import (
     ByteTokenizer,
     GPT2BPETokenizer,
@@ -15,6 +17,7 @@ from megatron_lite.data.tokenizer import (
     NullTokenizer,
     SentencePieceTokenizer,
 )
+from tests.convert.engine_models import save_model
 from tests.convert.huggingface import hf_models as hf
 from tests.jobs import GPT, LLAMA
 
@@ -77,6 +80,9 @@ def test_auto_tokenizer_gives_our_ids(kind, family, tmp_path):
         assert theirs(text).input_ids == ours.encode(text), text
     assert theirs.decode(ours.encode(TEXTS[0])) == ours.decode(ours.encode(TEXTS[0]))
     assert len(theirs) == ours.vocab_size
+    # Without these, transformers 4 adds token_type_ids, which `generate` refuses.
+    settings = json.loads((exported / "tokenizer_config.json").read_text())
+    assert settings["model_input_names"] == ["input_ids", "attention_mask"]
     assert theirs.eos_token_id == transformers.GenerationConfig.from_pretrained(exported).eos_token_id == ours.eod
 
 
@@ -120,3 +126,23 @@ def test_template_and_stop_tokens_survive_import_training_and_export(tmp_path):
     loaded = hf.load(exported)
     assert (loaded.generation_config.eos_token_id, loaded.generation_config.temperature) == ([0, 300], 0.6)
     assert (loaded.config.eos_token_id, loaded.config.pad_token_id) == (0, 5)
+
+
+@pytest.mark.parametrize("more", ["", "{{ eos_token }}"], ids=["as the eod", "beside the eod"])
+def test_the_end_of_a_reply_is_the_first_stop_token_of_a_model_trained_from_scratch(more, tmp_path):
+    turns = "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
+    (tmp_path / "chat.jinja").write_text(more + turns + "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}")
+    tokenizer, _ = with_chat_template(ByteTokenizer(), str(tmp_path / "chat.jinja"))
+    save_model(tmp_path / "saved", tokenizer, vocab_size=tokenizer.vocab_size)
+    exported = hf.export(tmp_path / "saved", tmp_path / "exported")
+    for name in ("config.json", "generation_config.json"):
+        assert json.loads((exported / name).read_text())["eos_token_id"] == [tokenizer.added_tokens["<|end|>"], 256]
+
+
+def test_a_longer_run_raises_the_tokenizers_limit_too(tmp_path):
+    files = bare_pipeline(None).files | {"tokenizer_config.json": b'{"model_max_length": 4}'}
+    flags = f"{LLAMA} --vocab-size 300 --max-position-embeddings 4"
+    saved = hf.saved_from_scratch(tmp_path / "saved", flags, tokenizer=HuggingFaceTokenizer(files, "test"))
+    exported = hf.export(saved, tmp_path / "exported")
+    longest = transformers.AutoConfig.from_pretrained(exported).max_position_embeddings
+    assert transformers.AutoTokenizer.from_pretrained(exported).model_max_length == longest > 4

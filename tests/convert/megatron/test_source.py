@@ -12,6 +12,7 @@ from megatron_lite.convert.megatron import is_megatron_checkpoint, open_source
 from megatron_lite.convert.source import StoredModel
 from megatron_lite.data import NullTokenizer
 from megatron_lite.errors import CheckpointError
+from tests.convert.megatron import megatron_files
 from tests.convert.megatron.megatron_files import write_dist, write_torch
 from tests.convert.megatron.megatron_models import (
     ARGS,
@@ -142,6 +143,11 @@ def test_the_activation_is_the_one_that_megatron_ran(tmp_path, args, activation)
     [
         ("multi_latent_attention", True),
         ("mtp_num_layers", 1),
+        ("attn_logit_softcapping", 30.0),
+        ("activation_func_tanh_clamp_scale", 4.0),
+        ("moe_mlp_glu_interleave_size", 32),
+        ("moe_router_load_balancing_type", ["aux_loss", "quantile_balancing"]),
+        ("a_setting_of_a_later_release", True),
         ("softmax_type", "learnable"),
         ("position_embedding_type", "mrope"),
         ("moe_router_group_topk", 2),
@@ -297,3 +303,60 @@ def test_the_command_takes_a_bare_models_settings_and_trims_to_its_tokenizer(tmp
         assert message in capsys.readouterr().err
     assert main(["import", "bare", "out", "--config", "model.yaml", "--tokenizer-model", "tokenizer.json"]) == 0
     assert StoredModel("out").config.architecture() == config.architecture()
+
+
+def test_harmless_args_pass_without_a_word(tmp_path, recwarn):
+    harmless = {"lr": 3e-4, "mamba_state_dim": 128, "rope_type": "yarn", "data_path": ["web"], "log_interval": 10}
+    written(tmp_path, write_torch, args=harmless | {"moe_router_load_balancing_type": "aux_loss", "new_cap": None})
+    assert_holds(open_source(tmp_path), "llama")
+    assert not recwarn
+
+
+def test_an_unknown_arg_is_taken_only_when_it_is_off_or_the_user_leaves_it_out(tmp_path):
+    written(tmp_path, write_torch, args={"new_switch": False, "new_cap": 30.0})
+    with pytest.raises(CheckpointError, match=r"new_cap = 30\.0.*--leave-out new_cap"):
+        open_source(tmp_path)
+    with pytest.warns(UserWarning) as notices:
+        assert_holds(open_source(tmp_path, leave_out=["new_cap"]), "llama")
+    guessed, left_out = (str(notice.message) for notice in notices)
+    assert "without effect: new_switch" in guessed and "asks: new_cap" in left_out
+
+
+def test_a_whole_description_says_what_it_replaces(tmp_path):
+    written(tmp_path, write_dist, args={"attn_logit_softcapping": 30.0, "rotary_base": 7})
+    (tmp_path / "model.yaml").write_text("".join(f"{name}: {value}\n" for name, value in ARGS["llama"].items()))
+    with pytest.warns(UserWarning, match=r"attn_logit_softcapping = 30\.0.*; rotary_base = 7\.0\.$"):
+        assert_holds(open_source(tmp_path, tmp_path / "model.yaml"), "llama")
+
+
+@both_formats
+def test_a_tensor_outside_the_language_model_is_refused_until_it_is_left_out(tmp_path, write, monkeypatch):
+    maker = "dist_tensors" if write is write_dist else "_stage_state"
+    made = getattr(megatron_files, maker)
+    monkeypatch.setattr(megatron_files, maker, lambda *args: made(*args) | {"value_head.weight": torch.ones(1, 16)})
+    written(tmp_path, write)
+    with pytest.raises(CheckpointError, match=r"holds value_head\.weight"):
+        open_source(tmp_path)
+    with pytest.warns(UserWarning, match=r"value_head\.weight"):
+        assert_holds(open_source(tmp_path, leave_out=["value_head.*"]), "llama")
+
+
+@both_formats
+def test_a_head_of_its_own_is_not_taken_for_a_copy_of_the_embedding(tmp_path, write):
+    written(tmp_path, write, args={"untie_embeddings_and_output_weights": False})
+    with pytest.raises(CheckpointError, match=r"holds output_layer\.weight"):
+        open_source(tmp_path)
+
+
+@pytest.mark.parametrize(("args", "layout"), [({"null_tokenizer_eod_id": None}, {}), ({}, {"common_state": True})])
+def test_a_newer_null_tokenizer_has_no_id_beyond_its_vocab_size(tmp_path, args, layout):
+    written(tmp_path, write_dist, args={"tokenizer_type": "NullTokenizer"} | args, **layout)
+    source = open_source(tmp_path)
+    assert source.config.vocab_size == source.tokenizer.vocab_size == VOCABULARY
+
+
+def test_a_null_tokenizer_with_another_end_of_document_is_not_replaced_by_ours(tmp_path):
+    written(tmp_path, write_dist, args={"tokenizer_type": "NullTokenizer", "null_tokenizer_eod_id": 2})
+    with pytest.warns(UserWarning, match="null_tokenizer_eod_id is 2"):
+        source = open_source(tmp_path)
+    assert (source.tokenizer, source.config.vocab_size) == (None, VOCABULARY)

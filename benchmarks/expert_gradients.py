@@ -36,8 +36,9 @@ CASES = (
     Case("the same at EP 8, LoRA 16", 16, 32768, 16, 2048),
     Case("Mixtral 8x7B, EP 1, ETP 4", 8, 32768, 7168, 4096),
 )
-# Relative to the largest gradient. Both sum in fp32, in different orders; rounding to bf16 would give 4e-3.
-TOLERANCE = 1e-4
+# Relative to the largest gradient. Tensor cores truncate an fp32 sum by up to 1e-7 at each of some 800 steps, and the
+# two sum in different orders. Rounding to bf16 would give 2e-3 or more.
+TOLERANCE = 3e-4
 REPEATS = 10
 
 

@@ -48,14 +48,14 @@ def _check_slots(slots: Tensor) -> None:
 
 
 def _check_rows(matrix: Tensor, rows: int) -> None:
-    if matrix.dim() != 2 or len(matrix) != rows:
+    if matrix.dim() != 2 or matrix.shape[0] != rows:
         raise ValueError(f"the slots need a matrix of {rows} rows, not {list(matrix.shape)}")
 
 
 def permute(x: Tensor, slots: Tensor) -> Tensor:
     """`[n, h] -> [n * c, h]`, with `y[slots[i, j]] = x[i]`. Saves only `slots`."""
     _check_slots(slots)
-    _check_rows(x, len(slots))
+    _check_rows(x, slots.shape[0])
     return _Permute.apply(x, slots)
 
 

@@ -184,7 +184,8 @@ def test_a_step_whose_logits_overflow_is_skipped(backend):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_the_routers_product_keeps_its_precision_with_16_bit_operands(dtype, device, monkeypatch):
-    monkeypatch.setattr(router_product, "_multiplies_16_bits", lambda x, weight: True)
+    if device == "cpu" and dtype == torch.bfloat16:  # Take a GPU's way through backward.
+        monkeypatch.setattr(router_product, "_splits_gradient", lambda x, weight: True)
     torch.manual_seed(0)
     x = torch.randn(32, 2, 64).to(device, dtype).requires_grad_()
     # The experts have much in common, and each token's gradients cancel: the worst case for a rounded gradient.

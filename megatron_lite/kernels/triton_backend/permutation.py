@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron_lite.kernels.triton_backend.launch import launch
-from megatron_lite.kernels.triton_backend.tiles import load, tile, tiling
+from megatron_lite.kernels.triton_backend.tiles import count_tiles, load, tile, tiling
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -72,7 +72,7 @@ def _scatter(x: Tensor, slots: Tensor, weights: Tensor | None, y: Tensor | None)
     (tokens, copies), width = slots.shape, x.shape[1]
     grid, blocks = tiling(tokens, width)
     out = x.new_empty(tokens * copies, width)
-    across = triton.cdiv(width, blocks["COLUMNS"])
+    across = count_tiles(width, blocks["COLUMNS"])
     dots = None if y is None else x.new_empty(tokens, copies, across, dtype=torch.float32)
     inputs = _contiguous(x, slots, weights, y)
     launch(_scatter_kernel, grid, *inputs, out, dots, tokens, width, copies, **blocks, num_warps=4)

@@ -17,6 +17,11 @@ def _multiplies_16_bits(x: Tensor, weight: Tensor) -> bool:
     return x.is_cuda and x.dtype == weight.dtype and x.element_size() == 2
 
 
+def _splits_gradient(x: Tensor, weight: Tensor) -> bool:
+    """Not for fp16, in whose range the balancing loss's gradients would underflow even under a loss scale."""
+    return x.dtype == torch.bfloat16 and _multiplies_16_bits(x, weight)
+
+
 def _two_bf16_terms(grad: Tensor) -> Tensor:
     """fp32 `[n, E]` as bf16 `[n, 2 E]`: its rounded value, then what the rounding lost.
 
@@ -36,10 +41,8 @@ class _PreciseLinear(torch.autograd.Function):
         ctx.sink = sink_of(weight)
         ctx.input_dtype = x.dtype
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        is_narrow = _multiplies_16_bits(x, weight)
-        # fp16 lacks the range: the balancing loss's gradients would underflow in it, even under a loss scale.
-        ctx.splits_gradient = is_narrow and x.dtype == torch.bfloat16
-        if is_narrow and x.is_cuda:
+        ctx.splits_gradient = _splits_gradient(x, weight)
+        if _multiplies_16_bits(x, weight):
             return torch.mm(x.flatten(0, -2), weight.t(), out_dtype=torch.float32).unflatten(0, x.shape[:-1])
         wide = widen(x)
         return wide @ weight.to(wide.dtype).t()

@@ -32,7 +32,12 @@ class Call(NamedTuple):
 
 
 def parse_calls(value: Any, where: str, omissions: set[Omission]) -> list[Call]:
-    return [_call(entry, where, omissions) for entry in objects(value, where)]
+    return [_call(entry, where, omissions) for entry in objects(value, where) if not _is_blank(entry)]
+
+
+def _is_blank(entry: dict[str, Any]) -> bool:
+    """A table that is written out as JSON gives a message without a call one whose fields are all empty."""
+    return all(_is_blank(value) if isinstance(value, dict) else is_empty(value) for value in entry.values())
 
 
 def _call(entry: dict[str, Any], where: str, omissions: set[Omission]) -> Call:

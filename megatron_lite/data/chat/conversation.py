@@ -14,6 +14,8 @@ from megatron_lite.errors import DataError
 
 MAX_MESSAGES = 2**11
 
+# False and 0 also say that a record has none of these.
+_OPTIONAL_KEYS = ("system", "history", "tools", "documents")
 _RESERVED_SETTINGS = ("messages", "add_generation_prompt")
 
 
@@ -44,7 +46,7 @@ def parse_conversation(record: Mapping[str, Any], omissions: set[Omission]) -> C
                 turn.weight = 0.0
             turns.append(turn)
 
-    fields = {key: value for key, value in fields.items() if not is_empty(value)}
+    fields = {key: value for key, value in fields.items() if (value if key in _OPTIONAL_KEYS else not is_empty(value))}
     if key := _first(fields, "system", "system_prompt"):
         system = _string(fields, key)
         if not any(turn.role == "system" for turn in turns):

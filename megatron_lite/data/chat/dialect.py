@@ -128,9 +128,10 @@ class Dialect:
             return (1,)
         # Printed bare, an object comes out in Python's spelling. Through `tojson`, a string is escaped.
         is_garbled = repr(_CALL.arguments) in text or '\\"probe_key' in text
+        is_unended = self.frame.terminators[0] not in text.rpartition(_CALL.name)[2]
         is_null = form.no_text == {"content": None}
         # The length tells whether empty content gets a frame of its own.
-        return 0, "probe_value" not in text, is_garbled, form.as_string, is_null, len(text)
+        return 0, "probe_value" not in text, is_garbled, is_unended, form.as_string, is_null, len(text)
 
     @cached_property
     def _prints_strings_as_they_are(self) -> bool:

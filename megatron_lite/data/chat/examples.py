@@ -16,6 +16,7 @@ from megatron_lite.data.chat.template import ChatTemplate
 from megatron_lite.data.chat.values import restored_row
 from megatron_lite.data.records import Record
 from megatron_lite.data.tokenizer.base import utf8
+from megatron_lite.errors import DataError
 
 _REMEMBERED_DIALECTS = 64
 # Its opening tag may be a part of the generation prompt.
@@ -72,7 +73,7 @@ class ExampleMaker:
         dialect = self._dialect(conversation)
         conversation = dialect.adapted(conversation)
         whole = _render(dialect, conversation)
-        omissions.update(_unread(dialect, conversation))
+        omissions.update(_unread(dialect, conversation, whole.text))
         for piece in whole.left_out:
             if piece.omission.kind is not Kind.REASONING:
                 omissions.add(piece.omission)
@@ -120,17 +121,35 @@ def _through_opener(text: str, end: int, openers: tuple[str, str]) -> int:
     return next((following + len(opener) for opener in openers if text.startswith(opener, following)), end)
 
 
-def _unread(dialect: Dialect, conversation: Conversation) -> list[Omission]:
-    """What the template never asks for. Marks follow only texts, and these may be of any type."""
+def _unread(dialect: Dialect, conversation: Conversation, text: str) -> list[Omission]:
+    """What the template has no use for. Marks follow only texts, and these may be of any type."""
     reads = dialect.template.reads
     found = [Omission(Kind.VARIABLE, key) for key in conversation.settings if not reads(key)]
+    unmarked_keys = set()
     for turn in conversation.turns:
-        found += [Omission(Kind.MESSAGE_KEY, key) for key in printable_keys(turn) if not reads(key)]
+        for key in printable_keys(turn):
+            if not reads(key):
+                found.append(Omission(Kind.MESSAGE_KEY, key))
+            elif not isinstance(turn.others[key], str):
+                unmarked_keys.add(key)
         for call in turn.calls:
             found += [Omission(Kind.MESSAGE_KEY, f"tool_calls.{key}") for key in call.others if not reads(key)]
             if call.arguments and dialect.drops_arguments:
                 found.append(Omission(Kind.ARGUMENTS))
-    return found
+    unused = (key for key in unmarked_keys if _without_key(dialect, conversation, key) == text)
+    return [*found, *(Omission(Kind.MESSAGE_KEY, key) for key in unused)]
+
+
+def _without_key(dialect: Dialect, conversation: Conversation, key: str) -> str | None:
+    """The rendering if no message had `key`, or None if the template cannot do without it."""
+    turns = [
+        replace(turn, others={name: value for name, value in turn.others.items() if name != key})
+        for turn in conversation.turns
+    ]
+    try:
+        return dialect.render(conversation._replace(turns=turns))
+    except DataError:
+        return None
 
 
 def _with_own_reasoning(dialect: Dialect, whole: _Rendered, omissions: set[Omission]) -> list[_Rendered]:

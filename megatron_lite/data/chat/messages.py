@@ -99,17 +99,12 @@ def parse_turn(given: Any, number: int, omissions: set[Omission]) -> list[Turn]:
     elif content is not None:
         results = _read_content(turn, content, omissions)
 
-    weight = _weight(fields, where)
     if turn.role == "assistant":
-        turn.weight = 1.0 if weight is None else weight
-        _read_reply_keys(turn, fields, omissions)
-    elif weight:
-        omissions.add(Omission(Kind.WEIGHT, turn.role))
-    if turn.role == "tool":
-        turn.call_id = fields.pop("tool_call_id", None)
-    turn.others = fields
+        turn.weight = 1.0
+    if fields:
+        _read_other_keys(turn, fields, omissions)
 
-    has_content = any(given.get(key) is not None for key in ("content", "value"))
+    has_content = given.get("content") is not None or given.get("value") is not None
     may_be_null = turn.role in ("system", "tool") and not fields.keys() - {"name"}
     if not (has_content or may_be_null or turn.text or turn.calls or turn.reasoning):
         raise DataError(f"{where} has no 'content', or a null one; {describe_keys(given)}. Give it its text")
@@ -117,6 +112,20 @@ def parse_turn(given: Any, number: int, omissions: set[Omission]) -> list[Turn]:
         omissions.update(Omission(Kind.MESSAGE_KEY, key) for key in fields)
         return results
     return [*results, turn]
+
+
+def _read_other_keys(turn: Turn, fields: dict[str, Any], omissions: set[Omission]) -> None:
+    """Takes out of `fields` what has a meaning here. The rest is for the template."""
+    weight = _weight(fields, f"message {turn.number}")
+    if turn.role == "assistant":
+        if weight is not None:
+            turn.weight = weight
+        _read_reply_keys(turn, fields, omissions)
+    elif weight:
+        omissions.add(Omission(Kind.WEIGHT, turn.role))
+    if turn.role == "tool":
+        turn.call_id = fields.pop("tool_call_id", None)
+    turn.others = fields
 
 
 def _read_reply_keys(turn: Turn, fields: dict[str, Any], omissions: set[Omission]) -> None:

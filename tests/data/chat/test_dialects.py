@@ -43,6 +43,10 @@ QUIRKS = {
         ),
         '<|user|>Q<|stop|><|assistant|>[[function f{"a": 1}<|stop|>]]<|tool|>R<|stop|><|assistant|>[[A<|stop|>]]',
     ),
+    "a terminator only where there is content": (
+        each("<|{{ m.role }}|>{{ m.content }}" + CALLS + "{{ '<|stop|>' if m.content is string }}"),
+        '<|user|>Q<|stop|><|assistant|>[[f{"a": 1}<|stop|>]]<|tool|>R<|stop|><|assistant|>[[A<|stop|>]]',
+    ),
     "arguments printed bare": (
         each("<|{{ m.role }}|>{{ m.content }}" + CALLS.replace(" | tojson", "") + "<|stop|>"),
         '<|user|>Q<|stop|><|assistant|>[[f{"a": 1}<|stop|>]]<|tool|>R<|stop|><|assistant|>[[A<|stop|>]]',
@@ -227,3 +231,18 @@ def test_a_plain_conversation_is_rendered_twice(sft, monkeypatch):
     for_one = len(renderings)
     sft([record] * 11, "llama3")
     assert len(renderings) == 2 * for_one + 2 * 10
+
+
+def test_a_template_that_moves_its_tools_and_counts_its_turns_is_followed(sft):
+    template = (
+        "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+        "{{ raise_exception('alternate') if (m.role == 'user') != (loop.index is odd) }}{% endfor %}"
+        "{% set last = messages | selectattr('role', '==', 'user') | list | last %}"
+    ) + each(
+        "{% if m.role == 'user' %}{{ tools | tojson if m == last }}[INST] {{ m.content }}[/INST]{% elif m.tool_calls %}"
+        "[CALLS] " + CALLS + "<|stop|>{% elif m.role == 'tool' %}[RESULT] {{ m.content }}[/RESULT]"
+        "{% else %} {{ m.content | trim }}<|stop|>{% endif %}",
+        "",
+    )
+    run = sft([{"tools": [{"name": "f"}], "messages": [*AGENT, say("user", "Q2"), *AGENT[1:]]}], template)
+    assert run.conversations()[0][1] == ['[CALLS] f{"a": 1}<|stop|>', "A<|stop|>"] * 2 and run.warnings == []

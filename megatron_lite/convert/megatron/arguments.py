@@ -157,8 +157,8 @@ class Arguments:
             values = [value for name in names or [field] if (value := get(name, kind)) is not None]
             if values:
                 setattr(config, field, any(values) if kind is bool else values[0])
-        if (unbiased := get("disable_bias_linear", bool)) is not None:
-            config.add_bias_linear = not unbiased
+        if "add_bias_linear" not in self and get("disable_bias_linear", bool):
+            config.add_bias_linear = False
         if config.window_size is not None and len(config.window_size) != 2:
             raise self._refuse("window_size", "a window that is not LEFT,0")
         if get("group_query_attention", bool):

@@ -118,6 +118,8 @@ class Parts:
         timing = Timing(self.shapes, hardware)
         dense = Work() if model.num_moe_experts and model.moe_layer_freq == 1 else timing.layer(sparse=False)
         moe = timing.layer(sparse=True) if model.num_moe_experts else Work()
+        self._seconds: dict[Stage, float] = {}
+        self._most_saved: dict[Stage, int] = {}
         self.works, self._device = (dense, moe, timing.embedding(), timing.head()), hardware.device
 
     @cached_property
@@ -134,7 +136,12 @@ class Parts:
         return 1.0, -(-layers // count), min(count, layers)
 
     def seconds(self, stage: Stage) -> float:
-        """The total of `work`, without its details."""
+        """The total of `work`, without its details. The search asks about the same few stages again and again."""
+        if stage not in self._seconds:
+            self._seconds[stage] = self._total_seconds(stage)
+        return self._seconds[stage]
+
+    def _total_seconds(self, stage: Stage) -> float:
         dense, moe, embedding, head = self.works
         again = self._recomputed(stage.dense + stage.moe)[0] * (stage.dense * dense.forward + stage.moe * moe.forward)
         ends = stage.embedding * embedding.total + stage.head * head.total
@@ -153,8 +160,11 @@ class Parts:
 
     def most_saved_bytes(self, stage: Stage) -> int:
         """As `saved_bytes`, on a rank whose experts are favoured."""
-        share = self._recomputed(stage.dense + stage.moe)[0]
-        return self.saved_bytes(stage) + round((1 - share) * stage.moe * self.activations.moe_surplus)
+        if stage not in self._most_saved:
+            share = self._recomputed(stage.dense + stage.moe)[0]
+            surplus = round((1 - share) * stage.moe * self.activations.moe_surplus)
+            self._most_saved[stage] = self.saved_bytes(stage) + surplus
+        return self._most_saved[stage]
 
     def scratch_bytes(self, stage: Stage) -> int:
         sizes, longest = self.activations, self._recomputed(stage.dense + stage.moe)[2]

@@ -131,8 +131,9 @@ class _Search:
                 seconds = passes + tail + max(state.update_seconds for state in states)
                 self._seen += 1
                 excess = max(peak - self._hardware.memory_bytes, 0)
-                bisect.insort(self._best, _Candidate(excess, seconds, self._seen, settings | schedule | optimizer))
-                del self._best[self._wanted :]
+                if len(self._best) < self._wanted or (excess, seconds) < self._best[-1][:2]:
+                    bisect.insort(self._best, _Candidate(excess, seconds, self._seen, settings | schedule | optimizer))
+                    del self._best[self._wanted :]
 
     def _state(self, layout: Layout, sequence_parallel: bool, optimizer: Settings, total: Stage) -> State:
         key = (layout, sequence_parallel, *optimizer.values(), total)

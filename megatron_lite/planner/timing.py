@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from megatron_lite.planner.hardware import Hardware
@@ -29,7 +29,7 @@ class Work:
     forward: float = 0.0
     backward: float = 0.0
     weight: float = 0.0
-    causes: Counter[str] = field(default_factory=Counter)
+    causes: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     @property
     def total(self) -> float:
@@ -39,15 +39,17 @@ class Work:
         self.forward += forward
         self.backward += backward
         self.weight += weight
-        self.causes[cause] += forward + backward + weight  # type: ignore[assignment]
+        self.causes[cause] += forward + backward + weight
 
     def include(self, other: Work, times: float = 1, recomputed: float = 0) -> None:
         """Add `other` some `times`, and its forward pass to backward `recomputed` times."""
         self.forward += times * other.forward
         self.backward += times * other.backward
         self.weight += times * other.weight
-        self.causes.update({cause: times * seconds for cause, seconds in other.causes.items()})
-        self.add("recompute", backward=recomputed * other.forward)
+        for cause, seconds in other.causes.items():
+            self.causes[cause] += times * seconds
+        if recomputed:
+            self.add("recompute", backward=recomputed * other.forward)
 
 
 @dataclass(frozen=True)

@@ -38,8 +38,8 @@ class PositionTable(ShardedModule):
         part = Part(scope.qualify("weight"), shape, init_rule(config.init_method, config.init_method_std))
         self.weight = self.add_parameter("weight", ParamSpec((part,), partial=partial))
 
-    def forward(self, positions: Tensor) -> Tensor:
-        return lookup(self.use("weight"), positions)
+    def forward(self, positions: Tensor, shape: torch.Size | None = None) -> Tensor:
+        return lookup(self.use("weight"), positions, shape=shape)
 
 
 class Embedding(ShardedModule):
@@ -68,7 +68,7 @@ class Embedding(ShardedModule):
             length = len(self.position_embeddings.weight)
             if frame.position_ids is None and frame.seq_length > length:
                 raise ConfigError(f"{frame.seq_length} tokens exceed --max-position-embeddings {length}. Use fewer.")
-            x = x + self.position_embeddings(frame.shard(frame.positions, self.sequence_parallel))
+            x = x + self.position_embeddings(frame.shard(frame.positions, self.sequence_parallel), x.shape)
         dropout = frame.dropout(self.dropout if self.training else 0.0, self.scope.name, self.sequence_parallel)
         return x if dropout is None else kernels.bias_dropout_add(x, None, None, dropout)
 

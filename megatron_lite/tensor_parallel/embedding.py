@@ -16,18 +16,22 @@ from megatron_lite.tensor_parallel.module import InitMethod, Scope, ShardedModul
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, ids: Tensor, absent: Tensor | None) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, ids: Tensor, absent: Tensor | None, shape: torch.Size | None) -> Tensor:
         ctx.sink = sink_of(weight)
         ctx.save_for_backward(weight, ids, absent)
         rows = torch.nn.functional.embedding(ids, weight)
-        return rows if absent is None else rows.masked_fill_(absent.unsqueeze(-1), 0)
+        if absent is not None:
+            rows.masked_fill_(absent.unsqueeze(-1), 0)
+        return rows if shape is None else rows.expand(shape)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None, None]:
         weight, ids, absent = ctx.saved_tensors
 
         def accumulate(target: Tensor) -> None:
             rows = grad if absent is None else grad.masked_fill(absent.unsqueeze(-1), 0)
+            if rows.shape[:-1] != ids.shape:  # In 16 bits, this sum would overflow sooner in a larger micro-batch.
+                rows = rows.sum(1, dtype=target.dtype)
             rows, index = rows.reshape(-1, rows.shape[-1]).to(target.dtype), ids.reshape(-1)
             # Each device has one of these that adds in a fixed order, which exact resume relies on.
             if target.is_cuda:
@@ -35,12 +39,15 @@ class _Lookup(torch.autograd.Function):
             else:
                 target.index_add_(0, index, rows)
 
-        return weight_gradient(weight, ctx.sink, accumulate), None, None
+        return weight_gradient(weight, ctx.sink, accumulate), None, None, None
 
 
-def lookup(weight: Tensor, ids: Tensor, absent: Tensor | None = None) -> Tensor:
-    """`weight[ids]`, with zeros where `absent`. Backward touches only the rows that were read."""
-    return _Lookup.apply(weight, ids, absent)
+def lookup(weight: Tensor, ids: Tensor, absent: Tensor | None = None, *, shape: torch.Size | None = None) -> Tensor:
+    """`weight[ids]`, with zeros where `absent`. Backward touches only the rows that were read.
+
+    Given a `shape` `[s, b, h]`, ids of `[s, 1]` serve all its samples.
+    """
+    return _Lookup.apply(weight, ids, absent, shape)
 
 
 def vocabulary_spec(name: str, shape: tuple[int, int], init: Init, pad_to: int, tied: bool) -> ParamSpec:

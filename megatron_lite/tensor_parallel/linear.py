@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from megatron_lite import kernels
 from megatron_lite.comm import autograd
 from megatron_lite.config import TransformerConfig
 from megatron_lite.errors import ConfigError
@@ -172,4 +173,4 @@ class RowParallelLinear(_ParallelLinear):
         bias = self.use("bias")
         if bias is None or self.skip_bias_add:
             return output, bias
-        return output + bias, None
+        return kernels.bias_dropout_add(output, bias, None, None), None

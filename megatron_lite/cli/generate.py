@@ -32,6 +32,7 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     add("--no-special-tokens", action="store_true", help="Add no BOS, even if the tokenizer asks for one.")
     args, job = parse_arguments(parser, argv)
 
+    from megatron_lite.checkpoint import Checkpoint
     from megatron_lite.convert.engines.special_tokens import SpecialTokens
     from megatron_lite.convert.progress import plain_warnings
     from megatron_lite.convert.source import StoredModel
@@ -41,7 +42,9 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     temperature = float(args.top_p is not None) if args.temperature is None else args.temperature
     sampling = Sampling(temperature, 1.0 if args.top_p is None else args.top_p, args.seed)
     with plain_warnings():
-        stored = StoredModel(args.checkpoint)
+        checkpoint = Checkpoint(args.checkpoint)
+    with plain_warnings(show=False):  # Loading the model tells what is left out.
+        stored = StoredModel(checkpoint, leave_out=job.checkpoint.leave_out)
     stored.tokenizer = tokenizer = choose_tokenizer(stored.checkpoint, job.data)
     prompt = encode_prompt(tokenizer, args.prompt, not args.no_special_tokens)
     room, stops = room_after(prompt, args.max_new_tokens, stored.config), set(SpecialTokens.of(stored).stops)

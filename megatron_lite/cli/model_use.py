@@ -26,6 +26,7 @@ _SETTINGS = {
     "tokenizer_type",
     "vocab_file",
     "merge_file",
+    "leave_out",
 }
 
 
@@ -49,20 +50,21 @@ def loaded_model(checkpoint: Checkpoint, job: JobConfig, dtype: str | None) -> I
     """Join torchrun's job, if there is one, for the length of the block."""
     from megatron_lite import parallel_state
     from megatron_lite.comm import ParallelContext, shutdown_world
-    from megatron_lite.convert.progress import progress_bar
+    from megatron_lite.convert.progress import plain_warnings, progress_bar
     from megatron_lite.inference import InferenceModel
     from megatron_lite.training.hardware import tune_process
 
     tune_process(deterministic=False)
     world = parallel_state.get_world(job.training.distributed_backend, job.training.distributed_timeout_minutes)
     context = ParallelContext(job.model.layout(world.size()), world)
-    with progress_bar(0, "Loading", show=context.rank == 0) as bar:
+    with plain_warnings(show=context.rank == 0), progress_bar(0, "Loading", show=context.rank == 0) as bar:
 
         def show(done: int, total: int) -> None:
             bar.total = total
             bar.update(done - bar.n)
 
-        model = InferenceModel(checkpoint, context=context, dtype=dtype, progress=show)
+        leave_out = job.checkpoint.leave_out
+        model = InferenceModel(checkpoint, context=context, dtype=dtype, progress=show, leave_out=leave_out)
     yield model
     world.barrier()
     shutdown_world()

@@ -14,12 +14,13 @@ from pathlib import Path
 
 from megatron_lite.checkpoint.folders import make_folder, sync_folder, write_error
 from megatron_lite.errors import CheckpointError
+from megatron_lite.paths import local_path
 
 
 def check_destination(dest: str | os.PathLike[str], *, is_file: bool = False) -> Path:
     """Refuse a destination that exists, unless a folder is wanted and it is an empty one. Returns its real path."""
     try:
-        path = Path(os.path.realpath(Path(dest).expanduser()))
+        path = Path(os.path.realpath(local_path(dest, "The destination").expanduser()))
         if not os.path.lexists(path):
             return path
         if is_file or not path.is_dir() or any(path.iterdir()):

@@ -26,6 +26,7 @@ from numpy.typing import DTypeLike
 
 from megatron_lite.data.mapped import MappedFile
 from megatron_lite.errors import DataError
+from megatron_lite.paths import local_path
 
 _MAGIC = b"MMIDIDX\0\0"
 _VERSION = 1
@@ -202,6 +203,7 @@ class IndexedDatasetWriter:
     """
 
     def __init__(self, prefix: str | os.PathLike[str], vocab_size: int, dtype: DTypeLike | None = None) -> None:
+        local_path(prefix, "The dataset's prefix")
         self.prefix = _without_extension(os.path.expanduser(prefix))
         self.idx_path, self.bin_path = Path(f"{self.prefix}.idx"), Path(f"{self.prefix}.bin")
         if dtype is None:

@@ -46,6 +46,9 @@ class Activations(NamedTuple):
         keys = 4 * shapes.batch * shapes.seq_length * shapes.key * size * (model.context_parallel_size > 1)
         rows = most_rows * model.hidden_size * size
         expert_width = most_rows * model.moe_ffn_hidden_size // model.expert_tensor_parallel_size * size
+        if keys and device == "cuda" and shapes.query > shapes.key:
+            # FlashAttention's backward holds dK and dV for each query head.
+            keys += 2 * shapes.batch * shapes.seq_length * shapes.query * size
         logits = chunk_tokens(shapes.tokens, shapes.vocabulary, device) * shapes.vocabulary * size
         return cls(
             dense,

@@ -212,14 +212,20 @@ class Timing:
             reach = min(model.window_size[0] + 1, length) if model.window_size else length
             keys = min(reach - reach**2 / (2 * length) + _FLASH_BLOCK[hardware.device] / 2, length)
             seconds = 4 * shapes.tokens * keys * shapes.query / (peak * hardware.attention_efficiency)
-            seconds += hardware.memory_seconds(vectors, kernels=1 if cp == 1 else 6)
+            seconds += hardware.memory_seconds(vectors, kernels=min(cp, 3))
             work.add("attention", seconds, _FLASH_BACKWARD * seconds)
         if cp > 1:
             nbytes = 2 * shapes.batch * length * shapes.key * shapes.size
-            gather = hardware.transfer_seconds("all_gather", nbytes, cp, shapes.tp) + hardware.memory_seconds(
-                4 * nbytes, 4
-            )
-            work.add("CP", gather, 2 * gather)
+            transfer = hardware.transfer_seconds("all_gather", nbytes, cp, shapes.tp)
+            if shapes.unfused or model.window_size or model.attention_dropout:
+                gather = transfer + hardware.memory_seconds(4 * nbytes, 4)
+                work.add("CP", gather, 2 * gather)
+            else:
+                # A rank's own block is 1/cp of its scores. Half of its backward hides each collective there.
+                own = seconds / cp if hardware.device == "cuda" else 0.0
+                forward = max(transfer - own, 0) + hardware.memory_seconds(2 * vectors, 3)
+                backward = 2 * max(transfer - _FLASH_BACKWARD * own / 2, 0)
+                work.add("CP", forward, backward + hardware.memory_seconds(2 * nbytes + 3 * vectors, 10))
         return work
 
     def _moe(self) -> Work:

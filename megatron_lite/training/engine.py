@@ -324,7 +324,9 @@ class Engine:
             progress: Also take its iteration and its count of samples.
             optimizer: Also take the optimizer's state. Otherwise the optimizer starts afresh.
         """
-        self._load(source if isinstance(source, Source) else Source.of_model(source), progress, optimizer)
+        if not isinstance(source, Source):
+            source = Source.of_model(source, leave_out=self.job.checkpoint.leave_out)
+        self._load(source, progress, optimizer)
         if progress:
             self._announce_changes()
 

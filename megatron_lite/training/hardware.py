@@ -78,3 +78,5 @@ def tune_process(deterministic: bool) -> None:
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
+        # That would also fill each new tensor, with a launch of its own. Our kernels write all that they return.
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

@@ -129,7 +129,7 @@ def _find_source(config: CheckpointConfig, dry_run: bool, notices: list[str]) ->
             resume = not config.finetune or bool(fresh_start and config.pretrained_checkpoint)
             return Source.of_run(config.load, notices.append) if resume else Source.of_checkpoint(config.load), resume
     if config.pretrained_checkpoint:
-        return Source.of_model(config.pretrained_checkpoint), False
+        return Source.of_model(config.pretrained_checkpoint, leave_out=config.leave_out), False
     if config.finetune and not dry_run:
         raise ConfigError("--finetune needs weights to start from. Give --load or --pretrained-checkpoint.")
     return None, False
@@ -139,7 +139,10 @@ def _adopt_architecture(job: JobConfig, source: Source, given: frozenset[str]) -
     """Flags that describe a whole model must agree with the checkpoint, also in what they leave out."""
     adopts = job.checkpoint.use_checkpoint_args or job.checkpoint.pretrained_checkpoint or not job.model.num_layers
     left_open = {"vocab_size", "max_position_embeddings", "lora_train_embeddings"} - given
-    return with_architecture(job, source.metadata, given if adopts else job.model.architecture().keys() - left_open)
+    job = with_architecture(job, source.metadata, given if adopts else job.model.architecture().keys() - left_open)
+    if "max_position_embeddings" not in given:  # So that a shorter phase does not forget a longer one.
+        job.model.max_position_embeddings = source.metadata.longest_sequence()
+    return job
 
 
 def _keep_global_batch(job: JobConfig, source: Source, world_size: int | None) -> None:

@@ -75,7 +75,7 @@ class Source:
         )
 
     @classmethod
-    def of_model(cls, path: str | os.PathLike[str]) -> Source:
+    def of_model(cls, path: str | os.PathLike[str], *, leave_out: Sequence[str] = ()) -> Source:
         """A Hugging Face model is read where it lies, with no converted copy."""
         if os.path.exists(Path(path, "adapter_config.json")) and not os.path.exists(Path(path, "config.json")):
             raise CheckpointError(
@@ -86,7 +86,7 @@ class Source:
             return cls.of_checkpoint(path)
         from megatron_lite.convert.huggingface import open_source
 
-        model = open_source(path)
+        model = open_source(path, leave_out=leave_out)
         metadata = Metadata(model.config.architecture(), params_dtype=model.dtype, origin=model.origin)
         return cls(Path(model.name), 0, metadata, model.shapes, model.read, lambda: model.tokenizer)
 

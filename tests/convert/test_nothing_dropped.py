@@ -144,3 +144,14 @@ def test_narrow_inference_keeps_the_runs_wide_residual_stream(tmp_path):
     model = InferenceModel(save_run(tmp_path, {"--fp32-residual-connection": True}), dtype="bfloat16")
     (logits,) = model.run(torch.tensor([[[1, 2, 3]]]), lambda _, __, hidden: hidden)
     assert model.config.fp32_residual_connection and logits.isfinite().all()
+
+
+@pytest.mark.parametrize("words", ["eval saved --text text --seq-length 8", "generate saved --prompt a"])
+def test_eval_and_generate_take_the_flag_that_their_refusal_names(words, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_with(tmp_path / "saved", "head.weight")
+    (tmp_path / "text").write_text("High tide at noon.")
+    assert main(words.split()) == 2
+    assert "--leave-out head.weight" in capsys.readouterr().err
+    assert main([*words.split(), "--leave-out", "head.weight"]) == 0
+    assert capsys.readouterr().err.count("note: Left out") == 1

@@ -13,6 +13,7 @@ from megatron_lite.data.preprocess.workers import ordered_map
 from megatron_lite.data.records import BadRecord, ReadOptions, Record, describe_keys, kind_of, read_records
 from megatron_lite.data.tokenizer import Tokenizer
 from megatron_lite.errors import ConfigError, DataError
+from megatron_lite.paths import local_path
 
 # About a tenth of a second of tokenizing: long beside the cost of sending it, short beside the whole job.
 _BATCH_CHARACTERS = 2**18
@@ -40,6 +41,7 @@ class Summary:
 
 def output_prefixes(prefix: str, keys: Sequence[str], overwrite: bool) -> list[str]:
     """Each key's dataset, under Megatron-LM's names. It refuses what would be found wrong only at the end."""
+    local_path(prefix, "--output-prefix")
     if not os.path.basename(prefix):
         raise ConfigError(f"--output-prefix {prefix!r} lacks a name. Give one, such as {prefix}corpus.")
     for key in keys:

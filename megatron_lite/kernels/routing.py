@@ -38,6 +38,7 @@ class RouterLosses(NamedTuple):
     Attributes:
         counts: `[b, E]`, or `[1, E]` if all samples have the same: the tokens sent to each expert.
         loss_scale: Multiplies both gradients, as it does the main loss's under fp16.
+        token_weights: Contiguous `[s, b]`. They multiply each token's term of both sums.
     """
 
     counts: Tensor
@@ -46,6 +47,7 @@ class RouterLosses(NamedTuple):
     z_factor: float
     z_weight: float
     loss_scale: Tensor | None
+    token_weights: Tensor | None = None
 
 
 def choose_experts(logits: Tensor, bias: Tensor | None, topk: int, *, sigmoid: bool) -> Tensor:

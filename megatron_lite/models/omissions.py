@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from glob import escape
 
@@ -42,13 +42,16 @@ class Omissions:
         self._left_out += names
 
     def report(self) -> None:
+        for notice in self.notices():
+            warnings.warn(notice, stacklevel=3)
+
+    def notices(self) -> Iterator[str]:
         if self._left_out:
-            warnings.warn(f"Left out, as --leave-out asks: {describe_names(self._left_out)}.", stacklevel=3)
+            yield f"Left out, as --leave-out asks: {describe_names(self._left_out)}."
         if idle := [glob for glob in self._globs if not any(fnmatchcase(name, glob) for name in self._left_out)]:
-            warnings.warn(
+            yield (
                 f"--leave-out {describe_names(idle)} changes nothing: it applies only to what the model has no "
-                "place for, and matches none of that.",
-                stacklevel=3,
+                "place for, and matches none of that."
             )
 
 

@@ -16,7 +16,7 @@ _SOFTMAX_PASSES, _DROPOUT_PASSES = (2, 3), (2.5, 2.5)
 _FLASH_BACKWARD = 2.5
 # Each block of queries computes a whole block on the diagonal, though half of it is hidden.
 _FLASH_BLOCK = {"cuda": 128, "cpu": 512}
-_ROUTING_KERNELS = 20
+_ROUTING_KERNELS = 16
 _LOGIT_PASSES = {"cuda": 3, "cpu": 6}
 # Of the host's time to launch a layer's kernels, which `Hardware` gives.
 _HOST_FORWARD_SHARE = 0.4

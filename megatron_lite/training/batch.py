@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -52,6 +52,7 @@ class LocalBatch:
         size: Samples in the global batch.
         first_samples: Each micro-batch's offset in the global batch.
         documents: By micro-batch and sample, the boundaries that attention never crosses.
+        lengths: `[micro-batches, b]`: where each sample's padding starts. Only an MoE's routers need it.
     """
 
     size: int
@@ -59,9 +60,12 @@ class LocalBatch:
     first_samples: range
     tensors: dict[str, Tensor]
     documents: list[tuple[tuple[int, ...], ...]] | None
+    lengths: Tensor | None = field(default=None, kw_only=True)
 
     def to(self, device: torch.device) -> LocalBatch:
-        return replace(self, tensors={key: t.to(device, non_blocking=True) for key, t in self.tensors.items()})
+        tensors = {key: tensor.to(device, non_blocking=True) for key, tensor in self.tensors.items()}
+        lengths = None if self.lengths is None else self.lengths.to(device, non_blocking=True)
+        return replace(self, tensors=tensors, lengths=lengths)
 
     def check_all_used(self) -> None:
         """Without a custom loss to read it, another key is a mistake that would go unnoticed."""
@@ -76,11 +80,17 @@ class LocalBatch:
 
 
 def load_batch(
-    batch: GlobalBatch, micro_batch_size: int, model: TransformerConfig, context: ParallelContext
+    batch: GlobalBatch,
+    micro_batch_size: int,
+    model: TransformerConfig,
+    context: ParallelContext,
+    *,
+    masks_eod: bool = False,
 ) -> LocalBatch:
     """Read this rank's samples, on the host. As in Megatron-LM, consecutive micro-batches go round the ranks.
 
     A batch that does not divide is filled up with copies of its first sample, which take no loss.
+    `masks_eod` says that the loss mask hides the ends of documents, and so tells nothing of padding.
     """
     samples = list(_rows(batch)) if isinstance(batch, Mapping) else batch
     if not len(samples):
@@ -98,6 +108,10 @@ def load_batch(
     validate_sequence(model, context.layout, seq_length)
     labels = arrays["labels"]
     arrays["loss_mask"] = (arrays.get("loss_mask", 1) * (labels != IGNORE_INDEX) * real[:, None]).astype(np.float32)
+    lengths = None
+    if model.num_moe_experts:
+        ends = _padding_starts(labels != IGNORE_INDEX if masks_eod else arrays["loss_mask"] != 0)
+        lengths = torch.from_numpy(ends).view(-1, micro_batch_size) if (ends < seq_length).any() else None
     arrays["labels"] = np.where(labels == IGNORE_INDEX, 0, labels)
     _check_ids(arrays, model)
     documents = None
@@ -117,7 +131,13 @@ def load_batch(
     if context.device.type == "cuda":
         with torch.cuda.device(context.device):  # This may be a loader's thread.
             tensors = {key: tensor.pin_memory() for key, tensor in tensors.items()}
-    return LocalBatch(len(samples), seq_length, first_samples, tensors, documents)
+            lengths = None if lengths is None else lengths.pin_memory()
+    return LocalBatch(len(samples), seq_length, first_samples, tensors, documents, lengths=lengths)
+
+
+def _padding_starts(is_target: np.ndarray) -> np.ndarray:
+    """Padding is whatever follows a sample's last target: under causal attention, no loss depends on it."""
+    return (is_target * np.arange(1, is_target.shape[1] + 1)).max(axis=1)
 
 
 def _to_numpy(values: Any) -> np.ndarray:

@@ -190,7 +190,9 @@ class Engine:
         """The host's part of a step. It needs no other rank, so a thread may do it ahead of time."""
         if isinstance(batch, LocalBatch):
             return batch
-        local = load_batch(batch, self.job.training.micro_batch_size, self.job.model, self.context)
+        job = self.job
+        masks_eod = job.data.eod_mask_loss and not job.data.sft_data_path
+        local = load_batch(batch, job.training.micro_batch_size, job.model, self.context, masks_eod=masks_eod)
         if self._loss is None:
             local.check_all_used()
         return local

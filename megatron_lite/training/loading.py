@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
@@ -12,7 +11,8 @@ from megatron_lite.errors import CheckpointError
 from megatron_lite.layout import ParamSpec
 from megatron_lite.models.inventory import logical_tensors
 from megatron_lite.models.lora import is_adapter_tensor
-from megatron_lite.models.stored import describe_names, unexpected_tensors
+from megatron_lite.models.omissions import Omissions, describe_names
+from megatron_lite.models.stored import unexpected_tensors
 from megatron_lite.training.resume import check_architecture, check_optimizer
 from megatron_lite.training.source import Source
 from megatron_lite.training.state import TrainingState
@@ -53,14 +53,21 @@ def load_state(
 
 
 def _account_for_tensors(source: Source, expected: set[str], leave_out: Sequence[str]) -> list[str]:
+    def refusal(names: list[str]) -> str:
+        return (
+            f"{source.path} holds tensors that this model has no place for: {describe_names(names)}. A run from it "
+            "would lose them. Build the model that has them, with its head if they are a head's."
+        )
+
     unexpected = unexpected_tensors(source.shapes, expected)
-    if refused := [name for name in unexpected if not any(fnmatchcase(name, glob) for glob in leave_out)]:
-        raise CheckpointError(
-            f"{source.path} holds tensors that this model has no place for: {describe_names(refused)}. A run from it "
-            "would lose them. Build the model that has them, with its head; or to go on without them, add "
-            "--leave-out GLOB."
-        ).on_all_ranks()
-    return [f"Left out, as --leave-out asks: {describe_names(unexpected)}."] if unexpected else []
+    if not unexpected and source.iteration == 0:
+        return []  # The reader of a Hugging Face model has applied the globs already.
+    omissions = Omissions(leave_out)
+    try:
+        omissions.allow(unexpected, refusal)
+    except CheckpointError as error:
+        raise error.on_all_ranks() from None
+    return list(omissions.notices())
 
 
 def _unused_optimizer_state(config: OptimizerConfig, source: Source, *, loaded: bool) -> list[str]:

@@ -106,6 +106,7 @@ class Passes:
             loss_scale=self._loss_scale,
             position_ids=inputs["position_ids"].t() if "position_ids" in inputs else None,
             documents=batch.documents[microbatch] if batch.documents else None,
+            lengths=None if batch.lengths is None else batch.lengths[microbatch],
         )
 
     def _count_routing(self, frame: Frame) -> None:

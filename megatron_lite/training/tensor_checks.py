@@ -18,7 +18,7 @@ from megatron_lite.comm import FakeProcessGroup, Group, ParallelContext, togethe
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import ParamSpec
 from megatron_lite.models import GPTModel
-from megatron_lite.models.stored import describe_names
+from megatron_lite.models.omissions import describe_names
 from megatron_lite.tensor_parallel import ShardedModule, sharded_tensors
 from megatron_lite.training.consistency import find_differing_replica
 

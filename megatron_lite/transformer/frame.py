@@ -51,6 +51,7 @@ class Frame:
         mask: An explicit attention mask; True is hidden.
         cache: In generation, the tokens that came before these.
         routing: Filled by the routers, by layer. Recompute overwrites an entry, so none counts twice.
+        lengths: `[b]`: where each sample's padding starts, if any has some.
     """
 
     context: ParallelContext
@@ -67,6 +68,7 @@ class Frame:
     cache: AttentionCache | None = None
     routing: dict[int, RouterReport] = field(default_factory=dict)
     _shared: dict[Hashable, Any] = field(default_factory=dict)
+    lengths: Tensor | None = field(default=None, kw_only=True)
 
     @cached_property
     def spans(self) -> tuple[tuple[int, int], ...]:

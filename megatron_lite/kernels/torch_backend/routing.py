@@ -26,6 +26,10 @@ def _shares_backward(grad: Tensor, logits: Tensor, sigmoid: bool) -> Tensor:
     return result
 
 
+def _weighted(terms: Tensor, losses: RouterLosses) -> Tensor:
+    return terms if losses.token_weights is None else terms * losses.token_weights.unsqueeze(-1)
+
+
 def choose_experts(logits: Tensor, bias: Tensor | None, topk: int, sigmoid: bool) -> Tensor:
     preference = logits
     if bias is not None:
@@ -48,9 +52,10 @@ def weigh_forward(
 
     values = logits.new_zeros(2)
     if losses.balancing_weight:
-        values[0] = (_shares(logits, scoring.sigmoid).sum(0) * losses.counts).sum() * losses.balancing_factor
+        shares = _weighted(_shares(logits, scoring.sigmoid), losses)
+        values[0] = (shares.sum(0) * losses.counts).sum() * losses.balancing_factor
     if losses.z_weight:
-        values[1] = logits.logsumexp(-1).square().sum() * losses.z_factor
+        values[1] = _weighted(logits.logsumexp(-1, keepdim=True).square(), losses).sum() * losses.z_factor
     return weights, values
 
 
@@ -72,8 +77,8 @@ def weigh_backward(
     loss_scale = 1.0 if losses.loss_scale is None else losses.loss_scale.to(logits.dtype)
     if losses.balancing_weight:
         grad_shares = losses.counts.to(logits.dtype) * (losses.balancing_weight * losses.balancing_factor * loss_scale)
-        result += _shares_backward(grad_shares, logits, scoring.sigmoid)
+        result += _shares_backward(_weighted(grad_shares, losses), logits, scoring.sigmoid)
     if losses.z_weight:
         grad_logsumexp = logits.logsumexp(-1, keepdim=True) * (2 * losses.z_weight * losses.z_factor * loss_scale)
-        result.addcmul_(grad_logsumexp, logits.softmax(-1))
+        result.addcmul_(_weighted(grad_logsumexp, losses), logits.softmax(-1))
     return result

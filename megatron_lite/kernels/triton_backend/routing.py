@@ -31,6 +31,14 @@ def _tile(
 
 
 @triton.jit
+def _token_weights(token_weights: tl.tensor, token: tl.tensor, tokens: tl.int64) -> tl.tensor:
+    weight = tl.full(token.shape, 1.0, tl.float32)
+    if token_weights is not None:
+        weight = load(token_weights + token, token < tokens)
+    return weight
+
+
+@triton.jit
 def _logsumexp(logits: tl.tensor, among: tl.tensor) -> tl.tensor:
     logits = tl.where(among, logits, -float("inf"))
     largest = tl.max(logits, axis=1)
@@ -90,6 +98,7 @@ def _weigh_forward_kernel(
     all_logits: tl.tensor,
     experts: tl.tensor,
     counts: tl.tensor,
+    token_weights: tl.tensor,
     weights: tl.tensor,
     values: tl.tensor,
     tokens: tl.int64,
@@ -123,14 +132,15 @@ def _weigh_forward_kernel(
     tl.store(weights + entry, result * scale, mask=real)
 
     if values is not None:
+        token_weight = _token_weights(token_weights, token, tokens)
         balancing = 0.0
         if counts is not None:
             sent = load(counts + (token % samples)[:, None] * EXPERTS + expert, mask)
-            balancing = tl.sum(tl.sum(_shares(logits, mask, SIGMOID) * sent, axis=1)) * balancing_factor
+            balancing = tl.sum(tl.sum(_shares(logits, mask, SIGMOID) * sent, axis=1) * token_weight) * balancing_factor
         z = 0.0
         if Z_LOSS:
             logsumexp = tl.where(token < tokens, _logsumexp(logits, mask), 0.0)
-            z = tl.sum(logsumexp * logsumexp) * z_factor
+            z = tl.sum(logsumexp * logsumexp * token_weight) * z_factor
         tl.store(values + 2 * tl.program_id(0), balancing)
         tl.store(values + 2 * tl.program_id(0) + 1, z)
 
@@ -140,6 +150,7 @@ def _weigh_backward_kernel(
     all_logits: tl.tensor,
     experts: tl.tensor,
     counts: tl.tensor,
+    token_weights: tl.tensor,
     loss_scale: tl.tensor,
     grad_weights: tl.tensor,
     grad_logits: tl.tensor,
@@ -174,9 +185,9 @@ def _weigh_backward_kernel(
     else:
         result = _shares_backward(grad, logits, chosen, SIGMOID)
 
-    scaled = 1.0
+    scaled = _token_weights(token_weights, token, tokens)[:, None]
     if loss_scale is not None:
-        scaled = tl.load(loss_scale).to(tl.float32)
+        scaled *= tl.load(loss_scale).to(tl.float32)
     if counts is not None:
         sent = load(counts + (token % samples)[:, None] * EXPERTS + expert, mask)
         result += _shares_backward(sent * (grad_balancing * scaled), logits, mask, SIGMOID)
@@ -223,6 +234,7 @@ def weigh_forward(
         logits.contiguous(),
         experts.contiguous(),
         counts,
+        None if losses is None else losses.token_weights,
         weights,
         values,
         tokens,
@@ -251,6 +263,7 @@ def weigh_backward(
         logits.contiguous(),
         experts.contiguous(),
         counts,
+        None if losses is None else losses.token_weights,
         None if losses is None else losses.loss_scale,
         grad.contiguous(),
         grad_logits,

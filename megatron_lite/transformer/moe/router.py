@@ -13,6 +13,7 @@ from megatron_lite.tensor_parallel import Scope, ShardedModule
 from megatron_lite.tensor_parallel.module import init_rule
 from megatron_lite.transformer.frame import Frame, RouterReport
 from megatron_lite.transformer.moe.logits import router_logits
+from megatron_lite.transformer.moe.padding import Padding
 
 
 class Router(ShardedModule):
@@ -20,7 +21,7 @@ class Router(ShardedModule):
 
     The balancing loss of n tokens is `E / (k n^2) x sum over experts of (tokens sent) x (summed score)`.
     Only the scores have a gradient, so each rank takes its own tokens' scores with the counts of all:
-    one small all-reduce over TP x CP, and the ranks' losses sum to the whole.
+    one small all-reduce over TP x CP, and the ranks' losses sum to the whole. Padding counts in nothing.
     """
 
     expert_bias: Tensor | None
@@ -57,18 +58,31 @@ class Router(ShardedModule):
             weights, _ = weigh_experts(logits, experts, scoring, None)
             return weights, experts
 
-        counts = count_by_sample(experts, self.num_experts, like=logits)
+        padding = self._padding(frame, logits.dtype)
+        if padding is None:
+            counts = count_by_sample(experts, self.num_experts, like=logits)
+        else:
+            counts = padding.count_by_sample(experts, self.num_experts)
         load = counts.sum(0)
-        weights, values = weigh_experts(logits, experts, scoring, self._losses(counts, frame))
+        weights, values = weigh_experts(logits, experts, scoring, self._losses(counts, frame, padding))
         assert values is not None
         frame.routing[self.layer_number - 1] = RouterReport(load, *values.unbind())
         return weights, experts
 
-    def _losses(self, counts: Tensor, frame: Frame) -> RouterLosses:
+    def _padding(self, frame: Frame, dtype: torch.dtype) -> Padding | None:
+        lengths = frame.lengths
+        if lengths is None:
+            return None
+        pooled = self.balancing == "aux_loss" and self.balancing_weight > 0
+        return frame.once((Padding, pooled), lambda: Padding.of(frame, lengths, dtype, pooled=pooled))
+
+    def _losses(self, counts: Tensor, frame: Frame, padding: Padding | None) -> RouterLosses:
         """`counts` is `[b, E]`, of this rank's tokens. It may be overwritten."""
         step_tokens = frame.seq_length * frame.step_samples
         balancing_factor = self.num_experts / (self.topk * frame.seq_length * step_tokens)
         if self.balancing_weight:
+            if padding is not None:
+                counts = counts * padding.gains.unsqueeze(1)
             if self.balancing == "aux_loss":  # As if each sample had the micro-batch's mean counts.
                 counts = counts.sum(0, keepdim=True)
                 balancing_factor /= frame.batch_size
@@ -80,6 +94,7 @@ class Router(ShardedModule):
             z_factor=1 / step_tokens,
             z_weight=self.z_weight,
             loss_scale=frame.loss_scale,
+            token_weights=None if padding is None else padding.token_weights,
         )
 
     def update_bias(self, load: Tensor) -> None:

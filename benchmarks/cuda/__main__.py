@@ -12,6 +12,7 @@ import argparse
 import dataclasses
 import json
 import math
+import signal
 import sys
 import time
 from functools import partial
@@ -110,4 +111,6 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    # So that the contenders' processes are ended too.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     sys.exit(main())

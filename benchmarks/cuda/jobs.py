@@ -78,7 +78,7 @@ _QWEN3_30B = f"""{_TRAINING} --num-layers 8 --hidden-size 2048 --num-attention-h
 _ZERO_1 = "--use-distributed-optimizer"
 _TP_8 = "--tensor-model-parallel-size 8 --sequence-parallel"
 
-_FSDP = "FSDP2 shards weights and gradients too, and keeps the gathered weights from forward to backward."
+_FSDP = "FSDP2 shards weights and gradients too, and reduces the gradients of each micro-batch."
 _AUTOCAST = "fp32 weights under autocast, so it casts them in each micro-batch and its residual stream is fp32."
 _ADAPTERS = "It has 7 adapters a layer to our 4, since ours share one among Q, K and V and one between gate and up."
 

@@ -1,4 +1,4 @@
-"""torchtitan's own `Trainer` and its `train_step`, with compiled blocks, its chunked loss and its fused SwiGLU."""
+"""torchtitan's own `Trainer` and its `train_step`, with compiled blocks and its chunked loss."""
 
 from __future__ import annotations
 
@@ -78,7 +78,6 @@ def _batches(job: JobConfig) -> Iterator[tuple[dict[str, Tensor], Tensor]]:
 
 def _config(job: JobConfig, folder: str, *, reshard: bool) -> Trainer.Config:
     model = job.model
-    fusion = "fused_grouped_experts" if model.num_moe_experts else "fused_swiglu"
     parallelism = ParallelismConfig(
         tensor_parallel_degree=model.tensor_model_parallel_size,
         context_parallel_degree=model.context_parallel_size,
@@ -101,8 +100,17 @@ def _config(job: JobConfig, folder: str, *, reshard: bool) -> Trainer.Config:
         parallelism=parallelism,
         activation_checkpoint=FullAC.Config() if model.recompute_granularity == "full" else None,
         compile=CompileConfig(enable=True),
-        override=OverrideConfig(imports=[f"torchtitan.overrides.fused_swiglu.{fusion}"]),
+        override=OverrideConfig(imports=_fusions(job)),
     )
+
+
+def _fusions(job: JobConfig) -> list[str]:
+    """One GEMM for gate and up saves launches and costs a copy. It is on where that shortens the modelled step."""
+    if job.model.num_moe_experts:
+        return ["torchtitan.overrides.fused_swiglu.fused_grouped_experts"]
+    if job.model.tensor_model_parallel_size > 1:
+        return ["torchtitan.overrides.fused_swiglu.fused_swiglu"]
+    return []
 
 
 def _model(job: JobConfig) -> ModelSpec:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from statistics import median
+from statistics import median, quantiles
 from typing import Any
 
 from benchmarks.cuda.activities import HostWait, Launch, Transfer
@@ -32,9 +32,11 @@ def figures(
     for size, samples in seconds.items():
         by_size[size] |= {"host_ms": median(samples) * 1e3, "least_host_ms": min(samples) * 1e3}
 
-    layer = {}
+    layer: dict[str, Any] = {}
     if len(ready.sizes) > 1:
         layer = {key: per_layer({size: by_size[size][key] for size in ready.sizes}) for key in by_size[own]}
+        if seconds:
+            layer |= _layer_host_ms(seconds)
     step: dict[str, Any] = dict(by_size[own])
     if recordings:
         first, second, _ = recordings[own]
@@ -51,6 +53,13 @@ def figures(
         "timed_steps": len(seconds.get(own, ())),
         "warnings": _warnings(recordings[own]) if recordings else [],
     }
+
+
+def _layer_host_ms(seconds: dict[Size, list[float]]) -> dict[str, Any]:
+    """A difference magnifies noise, so each is taken among the steps of one turn, which ran within a second or so."""
+    turns = [per_layer(dict(zip(seconds, turn, strict=True))) * 1e3 for turn in zip(*seconds.values(), strict=True)]
+    lower, middle, upper = quantiles(turns, method="inclusive")
+    return {"host_ms": middle, "host_ms_quartiles": [lower, upper]}
 
 
 def _counts(recording: Recording) -> dict[str, float]:

@@ -120,7 +120,7 @@ def _time_in_turn(entries: list[_Entry], seconds: float) -> None:
 
 
 def _host_ratios(job: Job, results: dict[str, Any]) -> list[dict[str, Any]]:
-    """Each form of ours in this checkout over each other contender, as ratios of medians."""
+    """Each form of ours in this checkout over each other contender, as ratios of medians and of minima."""
     timed = [contender for contender in job.contenders if results[contender.name].get("timed_steps")]
     ours = [contender.name for contender in timed if contender.module == "ours" and contender.checkout is None]
     others = [contender.name for contender in timed if contender.name not in ours]
@@ -129,7 +129,8 @@ def _host_ratios(job: Job, results: dict[str, Any]) -> list[dict[str, Any]]:
         for other in others:
             ratio: dict[str, Any] = {"ours": name, "other": other}
             for scope in ("layer", "step"):
-                if results[other][scope].get("host_ms", 0) > 0:
-                    ratio[scope] = results[name][scope]["host_ms"] / results[other][scope]["host_ms"]
+                for statistic, key in (("medians", "host_ms"), ("minima", "least_host_ms")):
+                    if results[other][scope].get(key, 0) > 0:
+                        ratio[f"{scope}_{statistic}"] = results[name][scope][key] / results[other][scope][key]
             ratios.append(ratio)
     return ratios

@@ -19,6 +19,8 @@ _COLUMNS = (
     ("with host ms (model)", "step", "model_step_ms", ",.0f"),
     ("traffic exposed (model)", "step", "model_exposed_share", ".0%"),
 )
+# A wider spread between the quartiles, as a share of the median, is reported.
+_NOISY = 0.25
 
 
 def legend(model: CostModel) -> str:
@@ -64,14 +66,25 @@ def _table(results: dict[str, Any]) -> str:
 
 
 def _ratio_note(ratio: dict[str, Any]) -> str:
-    scopes = " and ".join(f"{ratio[scope]:.2f}x for a {scope}" for scope in ("layer", "step") if scope in ratio)
-    return f"Host time, {ratio['ours']} over {ratio['other']}: {scopes}."
+    parts = [
+        f"{ratio[f'{scope}_medians']:.2f}x for a {scope} ({ratio[f'{scope}_minima']:.2f}x by minima)"
+        for scope in ("layer", "step")
+        if f"{scope}_medians" in ratio and f"{scope}_minima" in ratio
+    ]
+    return f"Host time, {ratio['ours']} over {ratio['other']}: {' and '.join(parts)}."
 
 
 def _contender_notes(name: str, result: dict[str, Any]) -> list[str]:
     if "error" in result:
         return [f"{name} was NOT MEASURED: {result['error'].splitlines()[-1]}"]
     notes = [f"WARNING, {name}: {warning}" for warning in result["warnings"]]
+    if "host_ms_quartiles" in result["layer"]:
+        lower, upper = result["layer"]["host_ms_quartiles"]
+        if upper - lower > _NOISY * result["layer"]["host_ms"]:
+            notes.append(
+                f"Noisy, {name}: the middle half of its {result['timed_steps']} timings of a layer span "
+                f"{lower:.2f} to {upper:.2f} ms. Use a quieter machine, or more --seconds."
+            )
     if result["unequal"]:
         versions = ", ".join(f"{package} {version}" for package, version in result["versions"].items())
         notes.append(f"Unequal, {name} ({versions}): {result['unequal']}")

@@ -46,4 +46,5 @@ def test_the_report_says_what_is_a_model_what_does_not_fit_and_what_is_unknown()
     assert "GPU ms (model)" in text
     assert "9.0 / 77.0: does not fit" in text
     assert "1 of mystery" in text
+    assert "Noisy, large" in text
     assert "absent was NOT MEASURED: not installed" in text

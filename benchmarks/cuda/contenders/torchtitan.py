@@ -55,8 +55,10 @@ def build(job: JobConfig, *, reshard: bool = False) -> Step:
     """`reshard` frees each block's gathered weights after its forward, for a model that would not fit otherwise."""
     if job.model.num_moe_experts:
         _answer_with_even_loads(job.training.micro_batch_size * job.training.seq_length * job.model.moe_router_topk)
-    # This initialiser draws again until the device says that every value is in range.
-    with tempfile.TemporaryDirectory() as folder, mock.patch("torch.nn.init._no_grad_trunc_normal_"):
+    # This initialiser draws again until the device says that every value is in range. A `Mock` in its place would
+    # keep every tensor that it is given.
+    no_drawing = mock.patch("torch.nn.init._no_grad_trunc_normal_", lambda tensor, *_, **__: tensor)
+    with tempfile.TemporaryDirectory() as folder, no_drawing:
         trainer = _Trainer(_config(job, folder, reshard=reshard))
     # Not a step on which it logs, and so waits for its loss.
     trainer.step = 2

@@ -2,6 +2,7 @@ import importlib.util
 import subprocess
 import sys
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ import torch
 from megatron_lite.comm import ParallelContext
 from megatron_lite.config import validate_job
 from megatron_lite.errors import ConfigError
+from megatron_lite.kernels import Library
+from megatron_lite.kernels.vendor import transformer_engine
 from megatron_lite.testing import run_ranks
 from megatron_lite.training import Engine
 from tests import jobs
@@ -47,6 +50,22 @@ def test_neither_library_nor_the_compiler_is_imported_unasked():
 def test_what_the_libraries_cannot_do_is_refused(flags, message):
     with pytest.raises(ConfigError, match=message):
         validate_job(jobs.job(LLAMA, flags, dtype=None), 1)
+
+
+@pytest.mark.parametrize("backend", ["flash", "fused"])
+def test_a_named_attention_backend_is_not_left_to_transformer_engines_own_choice(backend, monkeypatch):
+    asked, ours = [], transformer_engine.attention
+
+    def attention(*arguments, **options):
+        asked.append(options["backend"])
+        return ours(*arguments, **options)
+
+    without_the_package = Library(attention=partial(transformer_engine._attention, None))
+    monkeypatch.setattr(transformer_engine, "library", lambda *_: without_the_package)
+    monkeypatch.setattr(transformer_engine, "attention", attention)
+    job = jobs.job(LLAMA, WIDE, TE, f"--attention-backend {backend}", dtype=None)
+    Engine(job, context=ParallelContext()).train_step(jobs.batch(length=64))
+    assert set(asked) == {backend}
 
 
 def on_gpu(flag, *flags):

@@ -77,6 +77,12 @@ def _show_progress(start: float, job: str, text: str) -> None:
     print(f"[{time.monotonic() - start:4.0f} s] {job}: {text}", file=sys.stderr, flush=True)
 
 
+def _exit_in_order(number: int, _: object) -> None:
+    """So that the contenders' processes are ended too. `timeout` sends its signal twice, which would cut that short."""
+    signal.signal(number, signal.SIG_IGN)
+    sys.exit(128 + number)
+
+
 def main(arguments: list[str] | None = None) -> int:
     """Returns 1 if any contender could not be measured."""
     parser = _parser()
@@ -111,6 +117,5 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    # So that the contenders' processes are ended too.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, _exit_in_order)
     sys.exit(main())

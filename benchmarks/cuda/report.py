@@ -30,6 +30,7 @@ def legend(model: CostModel) -> str:
         "micro-batch, forward and backward. GB moved are read and written outside GEMMs and attention, so they leave "
         "out gradients that a GEMM adds up itself; the model charges for those too. NCCL GB are what the rank sends. "
         "Host times are medians, and leave out what CUDA's own libraries would spend.",
+        "Each peer has the fastest settings that fit, not the smallest: FSDP2 keeps gathered weights where it can.",
         "Columns marked (model) are no measurements. They replay the trace on its streams: with an infinitely fast "
         f"host, and with the measured host time spread evenly over the launches. {model.describe()}",
     ]

@@ -106,7 +106,8 @@ JOBS = {
                 module="megatron_core",
                 packages=("megatron-core",),
                 unequal="Without Transformer Engine and Apex, so not its production form: it has torch's attention, "
-                "RMSNorm and fused AdamW, and neither fused RoPE, nor fused gradient accumulation, nor TP overlap.",
+                "RMSNorm and fused AdamW, and neither fused RoPE, nor fused gradient accumulation, nor TP overlap. "
+                "Its gradient norm waits for the device at each tensor, which lengthens its step but not its layer.",
             ),
         ),
     ),
@@ -141,7 +142,10 @@ JOBS = {
         title="Qwen3-30B-A3B, 8 layers, length 4,096, EP 8, even loads",
         flags=f"{_QWEN3_30B} --expert-model-parallel-size 8 --global-batch-size 16",
         ranks=8,
-        contenders=(_ours(flags=_ZERO_1), _torchtitan(_FSDP, experts=True)),
+        contenders=(
+            _ours(flags=_ZERO_1, unequal="Its loads are drawn at random, so they are even only to a few percent."),
+            _torchtitan(_FSDP, experts=True),
+        ),
     ),
     "cp8": Job(
         title="1B Llama, length 32,768, CP 8",

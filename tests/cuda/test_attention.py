@@ -48,8 +48,9 @@ def warnings_of_the_product():
 
 
 def trace_call(pattern=PLAIN, probability=0.0, dtype=torch.bfloat16, **options):
-    q, k, v = (torch.empty(LENGTH, 1, n, 128, dtype=dtype, device="cuda", requires_grad=True) for n in (8, 2, 2))
-    dropout = Dropout(probability, 1, torch.zeros(1, 8, LENGTH, dtype=torch.int64, device="cuda"))
+    length = pattern.seq_length
+    q, k, v = (torch.empty(length, 1, n, 128, dtype=dtype, device="cuda", requires_grad=True) for n in (8, 2, 2))
+    dropout = Dropout(probability, 1, torch.zeros(1, 8, length, dtype=torch.int64, device="cuda"))
 
     def work():
         out = attention(q, k, v, pattern, scale=0.1, dropout=dropout, **options)
@@ -85,6 +86,9 @@ def test_each_call_gets_the_fastest_kernel_that_computes_it_exactly():
             ({"probability": 0.1}, {"flash"}, None),
             ({"pattern": Pattern(LENGTH, window=300)}, {"flash"}, None),
             ({"pattern": Pattern(LENGTH, documents=DOCUMENTS)}, {"flash"}, None),
+            ({"pattern": Pattern(704)}, {"cudnn"}, None),
+            ({"pattern": Pattern(768, causal=False)}, {"cudnn"}, None),
+            ({"pattern": Pattern(704, causal=False)}, {"flash"}, None),
             ({"dtype": torch.float32}, {"efficient"}, None),
             ({"backend": "flash"}, {"flash"}, None),
             ({"backend": "fused"}, {"cudnn"}, None),
@@ -134,13 +138,13 @@ def test_dropout_stays_off_a_flash_attention_that_the_user_has_activated():
 # A layer's attention, between its two linears
 
 
-def trace_layer(flags, documents=None, only=None):
+def trace_layer(flags, documents=None, only=None, length=LENGTH):
     """Forward and backward, without the linears' GEMMs."""
     engine = build_engine(f"{LAYER} {flags}")
     (module,) = (module for module in engine.model.modules() if isinstance(module, SelfAttention))
     batch = engine.job.training.micro_batch_size
-    frame = Frame(engine.context, engine.context.device, LENGTH, batch, 0, 0, batch, documents=documents)
-    shape = LENGTH // engine.context.layout.cp, batch, engine.job.model.hidden_size
+    frame = Frame(engine.context, engine.context.device, length, batch, 0, 0, batch, documents=documents)
+    shape = length // engine.context.layout.cp, batch, engine.job.model.hidden_size
     x = torch.empty(shape, dtype=torch.bfloat16, device="cuda", requires_grad=True)
 
     def work():
@@ -214,6 +218,11 @@ def test_context_parallelism_hides_its_traffic_behind_cudnn(cp, rank, batch, lau
 )
 def test_context_parallelism_hides_its_traffic_behind_flash_attention_too(flags, documents, only):
     events = run_as(Role(rank=1, world_size=4), trace_layer, f"--context-parallel-size 4 {flags}", documents, only)
+    assert_hidden_behind("flash", events)
+
+
+def test_blocks_that_end_inside_a_tile_of_keys_stay_off_cudnn():
+    events = run_as(Role(rank=1, world_size=2), trace_layer, "--context-parallel-size 2", None, None, 4 * 192)
     assert_hidden_behind("flash", events)
 
 

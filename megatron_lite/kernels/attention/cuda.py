@@ -17,6 +17,7 @@ HEAD_SIZE_MULTIPLE = 8
 
 # Some of cuDNN's kernels round the dropout probability to this many steps. torch 2.11 does not check for that.
 _CUDNN_DROPOUT_STEPS = 16
+_CUDNN_KEY_TILE = 128
 
 
 def has_cuda_flash(q: Tensor) -> bool:
@@ -40,18 +41,32 @@ def cudnn_keeps(probability: float) -> bool:
     return (probability * _CUDNN_DROPOUT_STEPS) % 1 == 0
 
 
-def cudnn_takes_blocks(shortest: int, head_size: int) -> bool:
-    """What torch's checks of the largest block leave out.
+def cudnn_hides_padding(keys: int, *, causal: bool) -> bool:
+    """Whether cuDNN's backward is safe for so many keys. torch does not check for this.
 
-    cuDNN refuses a single key. torch 2.11 offers it heads wider than 128, which torch 2.14 holds back until 9.23.
+    On Hopper it can leave the padding of its last tile of keys unmasked, unless a causal mask hides it. A query whose
+    logsumexp is below -88.7, as some of Qwen2.5's are, then gets a gradient of NaN. See pull request 628 of
+    NVIDIA/cudnn-frontend.
     """
-    return shortest > 1 and (head_size <= 128 or (torch.backends.cudnn.version() or 0) >= 92300)
+    return causal or keys % _CUDNN_KEY_TILE == 0
+
+
+def cudnn_takes_blocks(run: int, head_size: int) -> bool:
+    """What torch's checks of the causal block leave out. Every other block has a multiple of `run` keys.
+
+    torch 2.11 offers cuDNN heads wider than 128, which torch 2.14 holds back until 9.23.
+    """
+    if not cudnn_hides_padding(run, causal=False):
+        return False
+    return head_size <= 128 or (torch.backends.cudnn.version() or 0) >= 92300
 
 
 def cudnn_can_run(q: Tensor, k: Tensor, v: Tensor, probability: float, *, causal: bool) -> bool:
     """Whether cuDNN is enabled and takes these `[b, heads, s, d]` tensors, in backward too if they need that."""
+    if not cudnn_keeps(probability) or not cudnn_hides_padding(k.shape[2], causal=causal):
+        return False
     grouped = q.shape[1] != k.shape[1]
-    return cudnn_keeps(probability) and can_use_cudnn_attention(SDPAParams(q, k, v, None, probability, causal, grouped))
+    return can_use_cudnn_attention(SDPAParams(q, k, v, None, probability, causal, grouped))
 
 
 def torch_prefers_cudnn(q: Tensor, k: Tensor, v: Tensor, probability: float, *, causal: bool) -> bool:

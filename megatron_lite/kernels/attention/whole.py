@@ -9,6 +9,7 @@ from torch import Tensor
 from megatron_lite.kernels.attention.cuda import (
     HEAD_SIZE_MULTIPLE,
     cudnn_can_run,
+    cudnn_hides_padding,
     cudnn_keeps,
     has_cuda_flash,
     torch_prefers_cudnn,
@@ -22,7 +23,8 @@ aten = torch.ops.aten
 NOT_CUDNN = (
     "--attention-backend fused asks for cuDNN, but another kernel runs. cuDNN needs 16 bits and a head size that it "
     "supports, and takes no packed documents, window or deterministic mode. Its dropout must be a multiple of 1/16, "
-    "without context parallelism. Use --attention-backend auto."
+    "without context parallelism. The length must be a multiple of 256 x --context-parallel-size if that is above 1, "
+    "and of 128 if attention is not causal. Use --attention-backend auto."
 )
 
 
@@ -67,7 +69,8 @@ def _in_16_bits(
     if probability and flash_for(q, k, drops=True) is None:
         return None
     avoid_cudnn = backend == "flash"
-    if not avoid_cudnn and not cudnn_keeps(probability):
+    cudnn_is_right = cudnn_keeps(probability) and cudnn_hides_padding(k.shape[0], causal=causal)
+    if not avoid_cudnn and not cudnn_is_right:
         avoid_cudnn = torch_prefers_cudnn(*inputs, probability, causal=causal)
     if not avoid_cudnn:
         return sdpa(*inputs, scale, probability, causal=causal)

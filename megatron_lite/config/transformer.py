@@ -171,7 +171,7 @@ class TransformerConfig:
     # Layout
     tensor_model_parallel_size: int = _layout(1, "Ranks that split each layer (TP).", minimum=1)
     sequence_parallel: bool = _layout(False, "Also split norms and dropout along the sequence (SP).")
-    tp_comm_overlap: bool = _layout(False, "With SP: pass shards round a ring, each behind another's GEMM.")
+    tp_comm_overlap: bool = _layout(False, "With SP: gather and scatter in four pieces, each behind another's GEMM.")
     pipeline_model_parallel_size: int = _layout(1, "Pipeline stages (PP).", minimum=1)
     context_parallel_size: int = _layout(1, "Ranks that split each sequence (CP).", minimum=1)
     expert_model_parallel_size: int = _layout(1, "Ranks that share out the experts (EP).", minimum=1)

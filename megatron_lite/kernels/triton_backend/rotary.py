@@ -1,7 +1,5 @@
 """Rotary position embeddings in Triton. One launch moves Q, K and V, with one program for each token."""
 
-from collections.abc import Sequence
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -88,18 +86,24 @@ def _rotate_kernel(
                 tl.store(target + channel, kept, mask=mask)
 
 
-def _move(sources: Sequence[Tensor], targets: Sequence[Tensor], rotary: Rotary | None, inverse: bool) -> None:
+def _move(
+    sources: tuple[Tensor, ...],
+    targets: tuple[Tensor, ...],
+    heads: tuple[int, ...],
+    rotary: Rotary | None,
+    inverse: bool,
+) -> None:
     """Copy up to three `[s, b, n, d]` tensors, rotating the first two. Each target's heads are contiguous."""
     length, batch, _, head_size = sources[0].shape
-    channels = triton.next_power_of_2(max(head_size, 2))
+    channels = 1 << max(head_size - 1, 1).bit_length()
     launch(
         _rotate_kernel,
         (length * batch,),
-        tuple(sources),
-        tuple(source.stride() for source in sources),
-        tuple(targets),
-        tuple(target.stride() for target in targets),
-        tuple(source.shape[2] for source in sources),
+        sources,
+        tuple(map(Tensor.stride, sources)),
+        targets,
+        tuple(map(Tensor.stride, targets)),
+        heads,
         None if rotary is None else rotary.cos.contiguous(),
         None if rotary is None else rotary.sin.contiguous(),
         batch,
@@ -116,19 +120,20 @@ def _move(sources: Sequence[Tensor], targets: Sequence[Tensor], rotary: Rotary |
 
 def rotate(x: Tensor, rotary: Rotary, inverse: bool) -> Tensor:
     out = x.new_empty(x.shape)
-    _move([x], [out], rotary, inverse)
+    _move((x,), (out,), (x.shape[2],), rotary, inverse)
     return out
 
 
 def rotate_qkv(q: Tensor, k: Tensor, v: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
-    outs = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-    _move([q, k, v], outs, rotary, inverse=False)
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    outs = q.new_empty(q_shape), k.new_empty(k_shape), v.new_empty(v_shape)
+    _move((q, k, v), outs, (q_shape[2], k_shape[2], v_shape[2]), rotary, inverse=False)
     return outs
 
 
 def split_qkv_backward(grad_q: Tensor, grad_k: Tensor, grad_v: Tensor, rotary: Rotary | None) -> Tensor:
     length, batch, heads, head_size = grad_q.shape
-    counts = [heads, grad_k.shape[2], grad_v.shape[2]]
-    grad = grad_q.new_empty(length, batch, sum(counts), head_size)
-    _move([grad_q, grad_k, grad_v], grad.split(counts, dim=2), rotary, inverse=True)
+    counts = (heads, grad_k.shape[2], grad_v.shape[2])
+    grad = grad_q.new_empty((length, batch, sum(counts), head_size))
+    _move((grad_q, grad_k, grad_v), grad.split_with_sizes(counts, 2), counts, rotary, inverse=True)
     return grad.flatten(2)

@@ -163,6 +163,7 @@ JOBS = {
                 flags=f"{_TP_8} --pipeline-model-parallel-size 4",
                 unequal="TP 8 x PP 4. The first stage is measured, and the modelled times add 1F1B's bubble to it.",
             ),
+            _ours("ours-overlap", f"{_TP_8} --pipeline-model-parallel-size 4 --tp-comm-overlap"),
             _torchtitan("FSDP2 over all 32 GPUs.", reshard=True),
         ),
         per_layer=False,

@@ -86,8 +86,8 @@ class Choices:
                 except ConfigError as error:
                     self.refused(error)
                     continue
-                for ring in self._values("tp_comm_overlap", [False, True][: 1 + (split and grid[TP] > 1)]):
-                    yield settings | {"tp_comm_overlap": ring}
+                for overlap in self._values("tp_comm_overlap", [False, True][: 1 + (split and grid[TP] > 1)]):
+                    yield settings | {"tp_comm_overlap": overlap}
 
     def micro_batches(self) -> list[int]:
         model, training = self._job.model, self._job.training

@@ -22,7 +22,7 @@ _COLOURS = {
 
 def describe_layout(plan: Plan) -> str:
     layout, model = plan.layout, plan.job.model
-    split = "+SP" * model.sequence_parallel + "+ring" * (model.sequence_parallel and model.tp_comm_overlap)
+    split = "+SP" * model.sequence_parallel + "+overlap" * (model.sequence_parallel and model.tp_comm_overlap)
     chunks = plan.pipeline.chunks
     words = [
         f"TP{layout.tp}{split}" * (layout.tp > 1),

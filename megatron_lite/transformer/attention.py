@@ -15,7 +15,7 @@ from megatron_lite.config import TransformerConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.kernels import Rotary, traceable
 from megatron_lite.kernels.attention import Pattern, attention, dropout_is_hashed
-from megatron_lite.kernels.attention.cuda import has_cuda_flash
+from megatron_lite.kernels.attention.cuda import cudnn_hides_padding, has_cuda_flash
 from megatron_lite.kernels.attention.heads import SplitHeadsFirst
 from megatron_lite.kernels.attention.products import sequence_first
 from megatron_lite.kernels.attention.qk_norm import NormedSplit, fuses_qk_norm
@@ -80,6 +80,7 @@ class SelfAttention(ShardedModule):
         self._may_fuse_norms = config.normalization == "RMSNorm" and self.library.norm is kernels.norm
         self._may_take_shortcut = (
             self.fused
+            and self.causal
             and type(self).core_attention is SelfAttention.core_attention
             and not (self._kernel_choice or self.recompute_core or self.compiles or config.qk_layernorm)
         )
@@ -112,6 +113,8 @@ class SelfAttention(ShardedModule):
         if frame.device.type == "cuda":
             drops = self.training and self.dropout > 0
             if drops or not self.fused or self._kernel_choice:
+                return False
+            if not cudnn_hides_padding(frame.seq_length, causal=self.causal):
                 return False
         return frame.documents is None and self._is_plain(frame)
 

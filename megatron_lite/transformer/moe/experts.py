@@ -12,11 +12,11 @@ from megatron_lite import kernels
 from megatron_lite.config import TransformerConfig
 from megatron_lite.kernels import OWN, Library, RowGroups
 from megatron_lite.kernels.grouped_gemm import accumulate_grouped_bias_grad
+from megatron_lite.kernels.weight_gradient import sink_of, weight_gradient
 from megatron_lite.layout import Init, ParamSpec, Part
 from megatron_lite.tensor_parallel import Scope, ShardedModule
 from megatron_lite.tensor_parallel.matmul import Recompute
 from megatron_lite.tensor_parallel.module import init_rule
-from megatron_lite.tensor_parallel.weight_gradient import sink_of, weight_gradient
 from megatron_lite.transformer.mlp import input_parts, output_init
 
 

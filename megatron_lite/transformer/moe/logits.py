@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_lite import kernels
 from megatron_lite.kernels.precision import widen
-from megatron_lite.tensor_parallel.weight_gradient import sink_of, weight_gradient
+from megatron_lite.kernels.weight_gradient import sink_of, weight_gradient
 
 
 def _multiplies_16_bits(x: Tensor, weight: Tensor) -> bool:

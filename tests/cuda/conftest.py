@@ -15,7 +15,7 @@ import pytest
 
 from null_gpu import build, processes
 
-processes.import_in_server(["pytest", "triton", "torch._dynamo", "null_gpu.engine"])
+processes.import_in_server(["pytest", "null_gpu.engine"])
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,0 +1,45 @@
+"""The most launches and NCCL calls that a step of each job may make. They are kept in budgets.yaml.
+
+After a change that is meant to alter them, measure them again, for all jobs or for those named:
+
+    .venv-cuda/bin/python -m tests.cuda.budgets [JOB ...]
+"""
+
+import math
+import sys
+from pathlib import Path
+
+import yaml
+
+from null_gpu.events import count
+from tests.cuda.jobs import JOBS
+
+_FILE = Path(__file__).with_suffix(".yaml")
+_HEADING = "# For one step on one rank. Written by `python -m tests.cuda.budgets`.\n"
+# torch's releases differ a little in the kernels that an operator takes.
+_ROOM_FOR_LAUNCHES = 1.03
+
+
+def read_budgets():
+    return yaml.safe_load(_FILE.read_text())
+
+
+def measure_budget(job):
+    counts = count(job.run().third_step)
+    return {"launches": math.ceil(counts.launches * _ROOM_FOR_LAUNCHES), "nccl_calls": counts.nccl_calls}
+
+
+def main(names):
+    if unknown := [name for name in names if name not in JOBS]:
+        sys.exit(f"There is no job {unknown[0]}. The jobs are: {', '.join(JOBS)}.")
+    budgets = read_budgets()
+    for name in names or JOBS:
+        measured = measure_budget(JOBS[name])
+        print(f"{name}: {budgets.get(name)} -> {measured}", flush=True)
+        budgets[name] = measured
+    current = {name: budgets[name] for name in JOBS if name in budgets}
+    _FILE.write_text(_HEADING + yaml.safe_dump(current, sort_keys=False, default_flow_style=None))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,108 @@
+"""The jobs that `pretrain.py` runs on the null GPU: each recipe of examples/, and a job for each feature."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from megatron_lite.config import as_parsed
+from megatron_lite.config.transformer import RECOMPUTE_MODULES
+from megatron_lite.schedule import SCHEDULES
+from null_gpu.role import Role
+from tests.cuda.commands import pretrain
+from tests.processes import ROOT
+
+# For the CUDA context and NCCL's buffers.
+SET_ASIDE_MIB = 3072
+
+
+@dataclass(frozen=True)
+class Job:
+    """One rank's part in a job."""
+
+    flags: str
+    world_size: int | None = None
+    rank: int = 0
+
+    @cached_property
+    def config(self):
+        return as_parsed(self.flags).job
+
+    def run(self):
+        role = Role(rank=self.rank, world_size=self.world_size, others_mib=SET_ASIDE_MIB)
+        return pretrain(role, f"{self.flags} --mock-data --exit-interval 3")
+
+
+def first_and_last(name, flags, world_size):
+    """The first rank is in the first stage of a pipeline. The last is in the last stage, and prints the log."""
+    return {f"{name}/first": Job(flags, world_size), f"{name}/last": Job(flags, world_size, world_size - 1)}
+
+
+def recipes():
+    jobs = {}
+    for path in sorted((ROOT / "examples").glob("*.yaml")):
+        flags = f"--config '{path}'"
+        training = as_parsed(flags).job.training
+        if training.rampup_batch_size:
+            flags += f" --rampup-batch-size {training.global_batch_size} {training.rampup_batch_size[1]} 1"
+        jobs |= first_and_last(path.stem, flags, training.world_size)
+    return jobs
+
+
+# Real widths, so that torch chooses the kernels that it would for a real model; but few layers.
+_RUN = "--num-layers 4 --lr 1e-4 --train-iters 100 --global-batch-size 4"
+LLAMA = f"--preset llama3-8b --seq-length 4096 --bf16 {_RUN}"
+MIXTRAL = f"--preset mixtral-8x7b --seq-length 4096 --bf16 {_RUN} --num-layers 2"
+GPT2 = f"--preset gpt2 {_RUN} --micro-batch-size 2"
+TP = "--tensor-model-parallel-size 2"
+SP = f"{TP} --sequence-parallel"
+PP = "--pipeline-model-parallel-size 2"
+CP = "--context-parallel-size 2"
+EP = "--expert-model-parallel-size 2"
+ZERO = "--use-distributed-optimizer"
+FULL = "--recompute-granularity full --recompute-num-layers 1 --recompute-method"
+SELECTIVE = "--recompute-granularity selective --recompute-modules"
+PACKED = "--reset-attention-mask --reset-position-ids --eod-mask-loss --tokenizer-model bytes"
+
+
+def features():
+    jobs = {
+        "one-gpu": Job(LLAMA),
+        "gpt2": Job(f"{GPT2} --bf16"),
+        "fp32": Job(GPT2),
+        "fp16": Job(f"{GPT2} --fp16 {SP}", 4, 1),
+        "dp": Job(LLAMA, 2, 1),
+        "dp-zero": Job(f"{LLAMA} {ZERO}", 2, 1),
+        "dp-bf16-reduce": Job(f"{LLAMA} {ZERO} --grad-reduce-in-bf16", 2, 1),
+        "tp": Job(f"{LLAMA} {TP}", 2, 1),
+        "sp": Job(f"{LLAMA} {SP}", 2, 1),
+        "tp-comm-overlap": Job(f"{LLAMA} {SP} --tp-comm-overlap", 2, 1),
+        "cp": Job(f"{LLAMA} {CP}", 2, 1),
+        "moe": Job(f"{MIXTRAL}"),
+        "ep": Job(f"{MIXTRAL} {EP}", 2, 1),
+        "etp": Job(f"{MIXTRAL} {EP} {SP} --expert-tensor-parallel-size 2", 4, 3),
+        "every-axis": Job(f"{MIXTRAL} {SP} {CP} {PP} {EP} {ZERO}", 16, 13),
+        "tied-ends": Job(f"{GPT2} --bf16 {PP}", 2, 0),
+        "recompute-uniform": Job(f"{LLAMA} {FULL} uniform"),
+        "recompute-block": Job(f"{LLAMA} {FULL} block"),
+        "recompute-distributed": Job(f"{LLAMA} {TP} {FULL} uniform --distribute-saved-activations", 2, 1),
+        "recompute-ep": Job(f"{MIXTRAL} {EP} {FULL} uniform", 2, 1),
+        "lora": Job(f"{LLAMA} --lora-rank 16"),
+        "lora-sp": Job(f"{LLAMA} --lora-rank 16 {SP}", 4, 1),
+        "packed": Job(f"{LLAMA} {PACKED}"),
+        "packed-cp": Job(f"{LLAMA} {PACKED} {CP}", 2, 1),
+        "compile": Job(f"{LLAMA} --compile"),
+        "compile-sp": Job(f"{LLAMA} --compile {SP}", 2, 1),
+    }
+    for schedule in SCHEDULES:
+        flags = f"{LLAMA} {PP} --pipeline-schedule {schedule}"
+        if schedule == "interleaved":
+            flags += " --num-virtual-stages-per-pipeline-rank 2"
+        jobs |= first_and_last(schedule, flags, 2)
+    for module in RECOMPUTE_MODULES:
+        model = LLAMA
+        if module in ("moe", "moe_act", "shared_experts"):
+            model = f"{MIXTRAL} {EP} --moe-shared-expert-intermediate-size 4096"
+        jobs[f"recompute-{module}"] = Job(f"{model} {SELECTIVE} {module}", 2, 1)
+    return jobs
+
+
+JOBS = recipes() | features()

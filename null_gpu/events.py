@@ -6,6 +6,7 @@ import json
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -207,8 +208,9 @@ _FROM_JSON: dict[str, Callable[[Any], Any]] = {
 
 def read_trace(path: Path) -> list[Event]:
     """A trace file has a JSON object on each line: a class of this module as "type", and its fields."""
+    parse = cache(_parse)  # Many lines repeat, from layer to layer.
     with path.open() as lines:
-        return [_parse(line) for line in lines]
+        return [parse(line) for line in lines]
 
 
 def _parse(line: str) -> Event:

@@ -24,8 +24,13 @@ def read_budgets():
     return yaml.safe_load(_FILE.read_text())
 
 
-def measure_budget(job):
-    counts = count(job.run().third_step)
+def write_budgets(budgets):
+    current = {name: budgets[name] for name in JOBS if name in budgets}
+    _FILE.write_text(_HEADING + yaml.safe_dump(current, sort_keys=False, default_flow_style=None))
+
+
+def budget_for(step):
+    counts = count(step)
     return {"launches": math.ceil(counts.launches * _ROOM_FOR_LAUNCHES), "nccl_calls": counts.nccl_calls}
 
 
@@ -34,11 +39,10 @@ def main(names):
         sys.exit(f"There is no job {unknown[0]}. The jobs are: {', '.join(JOBS)}.")
     budgets = read_budgets()
     for name in names or JOBS:
-        measured = measure_budget(JOBS[name])
+        measured = budget_for(JOBS[name].run().third_step)
         print(f"{name}: {budgets.get(name)} -> {measured}", flush=True)
         budgets[name] = measured
-    current = {name: budgets[name] for name in JOBS if name in budgets}
-    _FILE.write_text(_HEADING + yaml.safe_dump(current, sort_keys=False, default_flow_style=None))
+        write_budgets(budgets)
 
 
 if __name__ == "__main__":

@@ -3,15 +3,17 @@
 import contextlib
 import io
 import shlex
+import tempfile
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
 
 import torch
 
-from null_gpu.events import Event, Readback, Sync
+from null_gpu.events import Event, Readback, Sync, read_trace
 from null_gpu.processes import import_in_server, run_as
 from null_gpu.role import run_program
-from null_gpu.tracing import trace
+from null_gpu.tracing import tracing_into
 from tests.processes import ROOT
 
 import_in_server(["megatron_lite.training", "tests.cuda.commands"])
@@ -40,22 +42,26 @@ def waits(events):
     ]
 
 
-def _run_here(command):
+def _run_here(command, trace_file):
     output = io.StringIO()
+    with tracing_into(trace_file), contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+        try:
+            run_program(command)
+        except SystemExit as ending:
+            assert not ending.code, output.getvalue()
+    return output.getvalue(), torch.cuda.max_memory_reserved()
 
-    def program():
-        with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
-            try:
-                run_program(command)
-            except SystemExit as ending:
-                assert not ending.code, output.getvalue()
 
-    return Run(trace(program), output.getvalue(), torch.cuda.max_memory_reserved())
+def _run(role, command):
+    # A recipe makes half a million events, which are slow to pickle.
+    with tempfile.NamedTemporaryFile() as file:
+        output, reserved = run_as(role, _run_here, command, Path(file.name))
+        return Run(read_trace(Path(file.name)), output, reserved)
 
 
 def pretrain(role, flags):
-    return run_as(role, _run_here, [str(ROOT / "pretrain.py"), *shlex.split(flags)])
+    return _run(role, [str(ROOT / "pretrain.py"), *shlex.split(flags)])
 
 
 def megatron_lite(role, arguments):
-    return run_as(role, _run_here, ["-m", "megatron_lite", *shlex.split(arguments)])
+    return _run(role, ["-m", "megatron_lite", *shlex.split(arguments)])

@@ -5,6 +5,7 @@ A save needs the files of every rank, so only jobs of one rank save here. Any ra
 
 import json
 import os
+import re
 import shlex
 import subprocess
 from collections import Counter
@@ -50,7 +51,11 @@ def test_every_report_and_check_runs(tmp_path):
         --rampup-batch-size 2 2 4 --metrics-file {tmp_path}/metrics.jsonl"""
     run = pretrain(Role(rank=3, world_size=4), flags)
     assert {"weight norm", "busy seconds", "replica digests", "peak memory"} <= set(waits(run.events))
-    assert run.output.count("on validation set") == 2
+    assert re.findall(r"validation loss at (.*?) \|", run.output) == [
+        "iteration 2",
+        "iteration 4",
+        "iteration 4 on test set",
+    ]
     assert (tmp_path / "metrics.jsonl").read_text()
 
 

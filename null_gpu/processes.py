@@ -66,6 +66,7 @@ def run_as(role: Role, function: Callable[..., Result], *args: Any, timeout_seco
 
 
 def _play(sender: Connection, role: Role, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    outcome: tuple[Any, str | None]
     try:
         with playing(role):
             outcome = function(*args), None

@@ -60,7 +60,7 @@ def playing(role: Role) -> Iterator[None]:
     from null_gpu.peers import imitate_torchrun
 
     # Printing a tensor's values reads sizes from the device.
-    torch.Tensor.__repr__ = lambda self, **_: f"tensor{list(self.shape)}"  # type: ignore[method-assign]
+    torch.Tensor.__repr__ = lambda self, **_: f"tensor{list(self.shape)}"  # type: ignore[method-assign, assignment]
     if role.world_size is not None:
         imitate_torchrun(role.rank, role.world_size)
     with readback.intercepted(Answers(skew=role.skew, load=role.load)):

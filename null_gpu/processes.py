@@ -23,6 +23,7 @@ from null_gpu.role import Role, playing
 Result = TypeVar("Result")
 
 _FORKSERVER = multiprocessing.get_context("forkserver")
+_SECONDS_TO_TIDY_UP = 2  # Then a process that has answered is killed, whatever threads it has left running.
 _server_imports = ["torch", "torch._dynamo", "triton", "null_gpu.answers", "null_gpu.peers", "null_gpu.tracing"]
 
 
@@ -53,6 +54,7 @@ def run_as(role: Role, function: Callable[..., Result], *args: Any, timeout_seco
         if not receiver.poll(timeout_seconds):
             raise RankError(f"Rank {role.rank} did not finish in {timeout_seconds:g} seconds.")
         result, failure = receiver.recv()
+        process.join(_SECONDS_TO_TIDY_UP)
     except EOFError:
         process.join()
         raise RankError(f"Rank {role.rank} died with exit code {process.exitcode}. See its output.") from None
@@ -72,7 +74,6 @@ def _play(sender: Connection, role: Role, function: Callable[..., Any], args: tu
             outcome = function(*args), None
     except (Exception, SystemExit):
         outcome = None, traceback.format_exc()
-    # The process is killed as soon as its outcome has arrived.
     sys.stdout.flush()
     sys.stderr.flush()
     sender.send(outcome)

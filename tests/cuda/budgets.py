@@ -7,11 +7,12 @@ After a change that is meant to alter them, measure them again, for all jobs or 
 
 import math
 import sys
+from itertools import groupby
 from pathlib import Path
 
 import yaml
 
-from null_gpu.events import count
+from null_gpu.events import Launch, count, of_type
 from tests.cuda.jobs import JOBS
 
 _FILE = Path(__file__).with_suffix(".yaml")
@@ -29,9 +30,16 @@ def write_budgets(budgets):
     _FILE.write_text(_HEADING + yaml.safe_dump(current, sort_keys=False, default_flow_style=None))
 
 
+def launches_in(events):
+    """A foreach operator counts once. How many kernels it is cut into is torch's choice: on 2.11, six times as many."""
+    total = 0
+    for name, run in groupby(of_type(events, Launch), key=lambda launch: getattr(launch, "name", "")):
+        total += 1 if "multi_tensor_apply_kernel" in name else len(list(run))
+    return total
+
+
 def budget_for(step):
-    counts = count(step)
-    return {"launches": math.ceil(counts.launches * _ROOM_FOR_LAUNCHES), "nccl_calls": counts.nccl_calls}
+    return {"launches": math.ceil(launches_in(step) * _ROOM_FOR_LAUNCHES), "nccl_calls": count(step).nccl_calls}
 
 
 def main(names):

@@ -6,7 +6,7 @@ import pytest
 
 from megatron_lite.planner import predict
 from null_gpu.events import Gemm, Kernel, ModuleLoad, count, of_type
-from tests.cuda.budgets import read_budgets
+from tests.cuda.budgets import launches_in, read_budgets
 from tests.cuda.commands import waits
 from tests.cuda.jobs import JOBS
 
@@ -37,7 +37,7 @@ def test_a_job_runs_within_its_budgets(name, subtests):
     with subtests.test("launches and NCCL calls"):
         budget = read_budgets().get(name)
         assert budget is not None, f"Run: python -m tests.cuda.budgets {name}"
-        assert count(step).launches <= budget["launches"]
+        assert launches_in(step) <= budget["launches"]
         assert count(step).nccl_calls <= budget["nccl_calls"]
 
     with subtests.test("nothing is compiled after the second step"):

@@ -8,6 +8,8 @@ from contextlib import suppress
 from megatron_lite.config import JobConfig, TransformerConfig
 from megatron_lite.data import Tokenizer, build_tokenizer
 from megatron_lite.data.chat import with_chat_template
+from megatron_lite.data.chat.sources import given_template, own_templates
+from megatron_lite.data.tokenizer import HuggingFaceTokenizer
 from megatron_lite.errors import ConfigError, DataError, UserError
 from megatron_lite.training.source import Source
 
@@ -31,6 +33,8 @@ def settle_vocabulary(
     if source and tokenizer and (job.data.tokenizer_model or job.data.vocab_file):
         notices += _compare_tokenizers(tokenizer, source)
     if tokenizer and job.data.sft_data_path:
+        if source and under_way:
+            tokenizer = _as_the_run_left_it(tokenizer, source, job.data.chat_template)
         known_stops = set(tokenizer.stop_tokens)
         tokenizer, added = with_chat_template(tokenizer, job.data.chat_template)
         if source and under_way and added and tokenizer.vocab_size > source.metadata.model().vocab_size:
@@ -63,6 +67,19 @@ def _tokenizer(job: JobConfig, source: Source | None, vocabulary_adopted: bool) 
     if stored := source and source.tokenizer():
         job.model.vocab_size = max(size, stored.vocab_size)
     return stored or None
+
+
+def _as_the_run_left_it(named: Tokenizer, source: Source, template: str | None) -> Tokenizer:
+    """The run's own tokenizer, if that is `named` with this template: its special tokens are settled."""
+    with suppress(UserError):
+        own = source.tokenizer()
+        if not (template and isinstance(own, HuggingFaceTokenizer)) or own.vocab_size < named.vocab_size:
+            return named
+        if own_templates(own).get("default") != given_template(template):
+            return named
+        if _agree(own, with_chat_template(named, template)[0]):
+            return own
+    return named
 
 
 def _compare_tokenizers(named: Tokenizer, source: Source) -> list[str]:

@@ -138,9 +138,16 @@ class Dialect:
         form = self._call_form._replace(as_string=True)
         return json.dumps(_CALL.arguments) in self._try(_QUESTION, self._calling(_CALL, form=form))
 
+    @cached_property
+    def _prints_objects_as_json(self) -> bool:
+        """Gemma 4 and DeepSeek-V4 give an object a syntax of their own, which a string of JSON would bypass."""
+        forms = (self._call_form, self._call_form._replace(as_string=True))
+        usual, from_string = ("".join(self._try(_QUESTION, self._calling(_CALL, form=form)).split()) for form in forms)
+        return usual == from_string
+
     def _wants_string(self, call: Call) -> bool:
         if call.written is not None and self._prints_strings_as_they_are:
-            return True
+            return isinstance(call.arguments, str) or self._prints_objects_as_json
         if isinstance(call.arguments, str) and call.written is not None:
             raise DataError(
                 f"the 'arguments' of the call of {call.name[:40]!r} are a string that does not hold JSON. Write them "
@@ -267,6 +274,23 @@ class Dialect:
         """What follows the last reply's terminator."""
         after = self._try(_QUESTION, {**_ANSWER, "content": PLACEHOLDER}).rpartition(PLACEHOLDER)[2]
         return after.removeprefix(self.frame.terminators[0])
+
+    @cached_property
+    def call_terminator(self) -> str | None:
+        """The special token that ends a reply of calls, if other replies end in another: gpt-oss's <|call|>.
+
+        A token that merely closes each call is none, since another call may follow it.
+        """
+        stop_token = self.frame.stop_token
+        _, found, single = self._try(_QUESTION, self._calling(_CALL)).rpartition(_CALL.name)
+        token = self.template.trailing_token(single.rstrip())
+        if not (stop_token and found and token) or stop_token in single:
+            return None
+        second = _CALL._replace(id="probe0002")
+        double = self._try(_QUESTION, self._calling(_CALL, second)).partition(_CALL.name)[2]
+        if token in double.rstrip().removesuffix(token):
+            return None
+        return token
 
     @cached_property
     def turn_openers(self) -> tuple[str, str] | None:

@@ -79,6 +79,8 @@ class ExampleMaker:
                 omissions.add(piece.omission)
             elif piece.turn not in conversation.replies:
                 omissions.add(Omission(Kind.CONTEXT_REASONING))
+        if _has_unended_call(dialect, whole):
+            omissions.add(Omission(Kind.CALL_END))
         renderings = [whole]
         if whole.without_reasoning and self._reasoning_per_reply:
             renderings = _with_own_reasoning(dialect, whole, omissions)
@@ -113,6 +115,18 @@ def _render(dialect: Dialect, conversation: Conversation) -> _Rendered:
     text = dialect.render(conversation)
     utf8(text)
     return _Rendered(conversation, text, *find_replies(dialect, conversation, text))
+
+
+def _has_unended_call(dialect: Dialect, rendered: _Rendered) -> bool:
+    """A template that ends no reply at all has a notice of its own."""
+    turns = rendered.conversation.turns
+    calling = [span for span in rendered.spans if turns[span.turn].calls]
+    if not calling or dialect.frame.stop_token is None:
+        return False
+    endings = (*dialect.frame.terminators, dialect.frame.stop_token, dialect.call_terminator)
+    stops = [ending for ending in endings if ending and ending.strip()]
+    ended = {turn for turn, start, end in calling if any(stop in rendered.text[start:end] for stop in stops)}
+    return any(span.turn not in ended for span in calling)
 
 
 def _through_opener(text: str, end: int, openers: tuple[str, str]) -> int:

@@ -16,8 +16,8 @@ from megatron_lite.data.tokenizer.huggingface import GENERATION_FILE, PIPELINE_F
 from megatron_lite.errors import ConfigError, DataError
 from megatron_lite.extras import import_extra
 
-# What counts as a special token in a template: <|name|>, with plain or full-width bars, and Gemma's two.
-_SPECIAL_TOKEN = re.compile(r"<[|\uff5c][\w\u2581.-]+[|\uff5c]>|<(?:start|end)_of_turn>")
+# What counts as a special token in a template: <|name|>, with plain or full-width bars, and Gemma's forms.
+_SPECIAL_TOKEN = re.compile(r"<[|\uff5c][\w\u2581.-]+[|\uff5c]>|<(?:start|end)_of_turn>|<\|\w+>|<\w+\|>|<\|\"\|>")
 _EOD_NAME = "<|endoftext|>"
 
 
@@ -103,13 +103,13 @@ def _with_special_tokens(tokenizer: HuggingFaceTokenizer, tokens: Sequence[str])
 
 
 def _with_stop_tokens(tokenizer: HuggingFaceTokenizer, template: ChatTemplate) -> HuggingFaceTokenizer:
-    token = template.frame.stop_token
-    tokens = [token] if token else Dialect(template, {}).turn_openers or ()
-    ids = [tokenizer.added_tokens[name] for name in tokens]
+    token, dialect = template.frame.stop_token, Dialect(template, {})
+    tokens = (token, dialect.call_terminator) if token else dialect.turn_openers or ()
+    ids = [tokenizer.added_tokens[name] for name in tokens if name]
     if set(ids) <= set(tokenizer.stop_tokens):
         return tokenizer
     settings = dict(tokenizer.settings)
-    if token and "eos_token" not in template.source:
+    if token and ids[0] not in tokenizer.stop_tokens and "eos_token" not in template.source:
         settings["eos_token"] = token
     generation = {"eos_token_id": list(dict.fromkeys([*ids, *tokenizer.stop_tokens]))}
     return _changed(

@@ -25,6 +25,10 @@ class Kind(Enum):
     TEXT = ("the chat template leaves out all or part of the text of messages of role {}", _OTHER_TEMPLATE)
     CALL = ("the chat template leaves out tool calls", f"{_OTHER_TEMPLATE} all, or remove those conversations")
     ARGUMENTS = ("the chat template leaves out the arguments of tool calls", _OTHER_TEMPLATE)
+    CALL_END = (
+        "the chat template prints no stop token after tool calls, so the model does not learn to wait for the result",
+        "Give a --chat-template that ends them as it ends other replies",
+    )
     TOOLS = ("the chat template leaves out the definitions of tools", f"{_OTHER_TEMPLATE}, or move them to 'system'")
     DOCUMENTS = ("the chat template leaves out documents", f"{_OTHER_TEMPLATE}, or move them into a message")
     REASONING = (

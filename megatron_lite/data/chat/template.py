@@ -83,6 +83,11 @@ class ChatTemplate:
         match = re.match(self._any_added_token, text)
         return match.group() if match else None
 
+    def trailing_token(self, text: str) -> str | None:
+        """The tokenizer's added token that `text` ends with, if there is one."""
+        match = re.search(rf"(?:{self._any_added_token})\Z", text)
+        return match.group() if match else None
+
     @cached_property
     def frame(self) -> ReplyFrame:
         """The frame of a reply when the template is given no variables."""

@@ -9,6 +9,7 @@ from megatron_lite.data.chat.sandbox import SandboxedTemplate
 from megatron_lite.errors import ConfigError
 
 PROMPT = "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+CALL_OR_STOP = "{{ '<|call|>' if m.tool_calls else '<|stop|>' }}"
 CALLS = "{% for c in m.tool_calls or [] %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
 
 
@@ -246,3 +247,37 @@ def test_a_template_that_moves_its_tools_and_counts_its_turns_is_followed(sft):
     )
     run = sft([{"tools": [{"name": "f"}], "messages": [*AGENT, say("user", "Q2"), *AGENT[1:]]}], template)
     assert run.conversations()[0][1] == ['[CALLS] f{"a": 1}<|stop|>', "A<|stop|>"] * 2 and run.warnings == []
+
+
+def test_a_token_that_ends_only_calls_is_a_stop_token(sft):
+    run = sft([{"messages": AGENT}], each("<|{{ m.role }}|>{{ m.content }}" + CALLS + CALL_OR_STOP))
+    assert run.tokenizer.decode(run.tokenizer.stop_tokens) == "<|stop|><|call|><|endoftext|>"
+    assert run.tokenizer.decode([run.tokenizer.eod]) == "<|stop|>" and run.warnings == []
+
+
+def test_calls_that_nothing_ends_are_reported(sft):
+    closed = CALLS.replace("{% endfor %}", "<|close|>{% endfor %}")
+    template = each("<|{{ m.role }}|>{{ m.content }}" + closed + "{{ '<|stop|>' if not m.tool_calls }}")
+    run = sft([{"messages": AGENT}], template)
+    assert run.tokenizer.decode(run.tokenizer.stop_tokens) == "<|stop|><|endoftext|>"
+    [warning] = run.warnings
+    assert "no stop token after tool calls" in warning
+
+
+def test_special_tokens_may_have_a_bar_on_one_side(sft):
+    template = each(
+        "<|turn>{{ m.role }}\n{{ m.content }}<turn|>\n", "{{ '<|turn>assistant\n' if add_generation_prompt }}"
+    )
+    run = sft([{"prompt": "Q", "completion": "A"}], template)
+    assert run.added == ("<|turn>", "<turn|>") and run.warnings == []
+    assert run.tokenizer.decode([run.tokenizer.eod]) == "<turn|>"
+
+
+def test_arguments_in_a_string_get_the_templates_own_syntax(sft):
+    arguments = (
+        "{% if c.function.arguments is string %}{{ c.function.arguments }}"
+        "{% else %}{% for key, value in c.function.arguments.items() %}({{ key }}={{ value }}){% endfor %}{% endif %}"
+    )
+    template = PLAIN.replace("<|stop|>", CALLS.replace("{{ c.function.arguments | tojson }}", arguments) + "<|stop|>")
+    reply = say("assistant", None, tool_calls=[{"name": "f", "arguments": '{"a": 1}'}])
+    assert sft([{"messages": [AGENT[0], reply]}], template).conversations()[0][1] == ["f(a=1)<|stop|>"]

@@ -22,6 +22,7 @@ from pathlib import Path
 from megatron_lite.cli.main import main
 from megatron_lite.config.flags import Parser
 from megatron_lite.errors import ConfigError
+from megatron_lite.paths import local_path
 
 _FLAGS = """--preset llama-tiny --tokenizer-type ByteTokenizer --split 97,3 --micro-batch-size 8
     --global-batch-size 16 --use-distributed-optimizer --train-iters 500 --lr 3e-3 --min-lr 3e-4
@@ -87,6 +88,8 @@ def _suggest(folder: Path, iteration: int) -> None:
 
 
 def _new_folder(chosen: Path | None) -> Path:
+    if chosen:
+        local_path(chosen, "--folder")
     try:
         (chosen or Path("runs")).mkdir(parents=True, exist_ok=True)
         return chosen or Path("runs", Path(tempfile.mkdtemp(prefix="demo-", dir="runs")).name)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import argparse
 import copy
 import shlex
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
 from megatron_lite.config.job import JobConfig
+from megatron_lite.config.python_values import describe_stray_attributes, settle_values
 from megatron_lite.config.settings import WITHOUT_EFFECT, Setting, all_settings, explain_unknown, spellings
 from megatron_lite.config.transformer import TransformerConfig
 from megatron_lite.config.yaml_file import Entry, read_entries
@@ -49,8 +51,11 @@ class ParsedJob:
     def of(cls, job: JobConfig) -> ParsedJob:
         """For a job made in Python: what differs from its default counts as given."""
         sections = job.sections()
+        for section, config in sections.items():
+            settle_values(config, section)
         settings = [setting for setting in all_settings() if setting.section in sections]
-        return cls(job, frozenset(s.name for s in settings if vars(sections[s.section])[s.name] != s.default))
+        given = frozenset(s.name for s in settings if vars(sections[s.section])[s.name] != s.default)
+        return cls(job, given, describe_stray_attributes(job))
 
 
 JobLike = JobConfig | TransformerConfig | ParsedJob | Sequence[str]
@@ -64,7 +69,19 @@ def as_parsed(config: JobLike) -> ParsedJob:
         config = ParsedJob.of(config)
     if isinstance(config, ParsedJob):
         return copy.deepcopy(config)
-    return parse_job(shlex.split(config) if isinstance(config, str) else config)
+    if isinstance(config, str):
+        try:
+            config = shlex.split(config)
+        except ValueError as error:
+            raise ConfigError(f"The flags cannot be split into words: {error}. Correct them, or give a list.") from None
+    if config is None:  # As argparse takes it: the script's own command line.
+        config = sys.argv[1:]
+    if isinstance(config, Mapping) or not isinstance(config, Iterable):
+        raise ConfigError(
+            f"The config is a {type(config).__name__}. Give a JobConfig, a TransformerConfig, or flags, such as "
+            '["--config", "job.yaml"].'
+        )
+    return parse_job([str(word) for word in config])
 
 
 class Parser(argparse.ArgumentParser):

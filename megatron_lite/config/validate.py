@@ -9,6 +9,7 @@ from megatron_lite.config.batches import BatchSchedule
 from megatron_lite.config.job import JobConfig
 from megatron_lite.config.option import check_ranges
 from megatron_lite.config.pipeline import plan_pipeline
+from megatron_lite.config.python_values import settle_values
 from megatron_lite.config.transformer import ACTIVATIONS, DTYPES, TransformerConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
@@ -38,9 +39,10 @@ def _require_divides(size_flag: str, size: int, flag: str, value: int) -> None:
 
 def validate_model(model: TransformerConfig, layout: Layout) -> None:
     """Whether transformer layers can be built from `model` under `layout`."""
+    settle_values(model, "model")
     for name in ("num_layers", "hidden_size", "num_attention_heads"):
         _require(
-            getattr(model, name) > 0,
+            (getattr(model, name) or 0) > 0,
             f"--{name.replace('_', '-')} must be given, and be positive. Or start from a --preset.",
         )
     heads = model.num_attention_heads
@@ -88,6 +90,10 @@ def _check_positions(model: TransformerConfig) -> None:
     _require(
         model.rope_low_freq_factor < model.rope_high_freq_factor,
         "--rope-low-freq-factor must be below --rope-high-freq-factor.",
+    )
+    _require(
+        model.window_size is None or (isinstance(model.window_size, tuple | list) and len(model.window_size) == 2),
+        f"--window-size is {model.window_size}, but it must be two numbers. Use LEFT,0.",
     )
     _require(
         model.window_size is None or model.window_size[1] == 0,

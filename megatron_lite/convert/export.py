@@ -20,6 +20,7 @@ import pkgutil
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib import import_module
+from numbers import Real
 from pathlib import Path
 
 from megatron_lite.convert import formats
@@ -31,6 +32,7 @@ from megatron_lite.convert.source import ExportOptions, StoredModel
 from megatron_lite.errors import ConfigError
 
 _FLAGS = {"max_shard_bytes": "--max-shard-size"}
+_COUNTS = ("tensor_model_parallel_size", "max_shard_bytes")
 
 
 def export_formats() -> list[str]:
@@ -52,6 +54,8 @@ def export_checkpoint(
     a custom head, are refused unless they match a glob of `leave_out`, such as "head.*".
     """
     options = options or ExportOptions()
+    if not isinstance(options, ExportOptions):
+        raise ConfigError(f"`options` is a {type(options).__name__}. Give an ExportOptions.")
     if format not in export_formats():
         raise ConfigError(f"There is no --format {format!r}. The formats are {', '.join(export_formats())}.")
     module = import_module(f"{formats.__name__}.{format}")
@@ -60,7 +64,9 @@ def export_checkpoint(
         unsplit = name == "tensor_model_parallel_size" and value == 1
         if value is not None and name not in module.OPTIONS and not unsplit:
             raise ConfigError(f"--format {format} has no use for {flag}. Leave it out.")
-        if isinstance(value, int) and value < 1:
+        if value is not None and name in _COUNTS and not isinstance(value, Real):
+            raise ConfigError(f"{flag} is {value!r}, but {name} must be a number.")
+        if value is not None and name in _COUNTS and value < 1:
             raise ConfigError(f"{flag} must be at least 1, but is {value}.")
     if options.dtype not in (None, *module.DTYPES):
         choices = " or ".join(module.DTYPES)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from megatron_lite.config.blend import DEFAULT_SPLIT, parse_blend, parse_number, parse_split, split_ranges
 from megatron_lite.config.data import DataConfig
+from megatron_lite.config.python_values import settle_values
 from megatron_lite.data.blended import BlendedDataset
 from megatron_lite.data.chat import build_chat_datasets
 from megatron_lite.data.chat.packing import PackedDataset
@@ -61,6 +62,7 @@ def build_datasets(
 
     Conversations need the `tokenizer`. `notify` is told what was used, dropped or cut.
     """
+    settle_values(config, "data")
     config.validate()
     if not (config.mock_data or config.data_path or config.train_data_path or config.sft_data_path):
         raise ConfigError(

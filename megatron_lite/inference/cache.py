@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from megatron_lite.errors import DataError
 from megatron_lite.kernels.attention import Pattern, attention
 
 # cuDNN's kernel makes a new plan for each length, and every step has a new length.
@@ -32,9 +33,9 @@ class KeyValueCache:
         """The next pass brings `count` tokens. Any rows after those are padding."""
         start = self.positions.stop
         if count < 1 or (start and count > 1):
-            raise ValueError(f"A cache takes a prompt and then one token at a time, but got {count} after {start}.")
+            raise DataError(f"A cache takes a prompt and then one token at a time, but got {count} after {start}.")
         if start + count > self.capacity:
-            raise ValueError(f"{start + count} tokens do not fit a cache of {self.capacity}.")
+            raise DataError(f"{start + count} tokens do not fit a cache of {self.capacity}. Raise its capacity.")
         self.positions = range(start, start + count)
 
     def attend(self, layer: str, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from megatron_lite import readback
 from megatron_lite.config import TransformerConfig, validate_sequence
-from megatron_lite.errors import ConfigError, DataError
-from megatron_lite.inference.model import InferenceModel, check_tokens
+from megatron_lite.errors import DataError
+from megatron_lite.inference.model import InferenceModel, as_list, check_count, check_tokens
 from megatron_lite.layout import Layout
 from megatron_lite.models.vocabulary import OutputLayer
 
@@ -33,8 +33,7 @@ class Evaluation(NamedTuple):
 
 def count_windows(tokens: Sequence[int], seq_length: int, config: TransformerConfig) -> int:
     """The whole windows of `seq_length + 1` tokens at stride `seq_length`. Raises unless they can be scored."""
-    if seq_length < 1:
-        raise ConfigError(f"--seq-length is {seq_length}, but it must be at least 1.")
+    check_count(seq_length, "--seq-length", least=1)
     validate_sequence(config, Layout(), seq_length)
     if len(tokens) <= seq_length:
         shorter = f", or --seq-length {len(tokens) - 1}" if len(tokens) > 1 else ""
@@ -59,6 +58,9 @@ def evaluate(
     `progress` is given the number of windows in each round.
     """
     context, layout = model.context, model.context.layout
+    if micro_batch_size:
+        check_count(micro_batch_size, "--micro-batch-size", least=1)
+    tokens = as_list(tokens)
     count = count_windows(tokens, seq_length, model.config)
     windows = torch.tensor(tokens).unfold(0, seq_length + 1, seq_length)
     largest = micro_batch_size or max(_MICRO_BATCH_TOKENS[context.device.type] // seq_length, 1)

@@ -13,7 +13,7 @@ from megatron_lite.config import TransformerConfig, plan_pipeline
 from megatron_lite.display import format_bytes
 from megatron_lite.errors import ConfigError, DataError
 from megatron_lite.inference.cache import KeyValueCache
-from megatron_lite.inference.model import InferenceModel, check_tokens
+from megatron_lite.inference.model import InferenceModel, as_list, check_count, check_tokens
 from megatron_lite.inference.sampling import Sampling
 from megatron_lite.models.vocabulary import OutputLayer
 
@@ -34,15 +34,15 @@ class Decoder:
         def last_logits(_: int, output_layer: OutputLayer, hidden: Tensor) -> Tensor:
             return output_layer(hidden[-1:], gather=True)[0, 0]
 
+        check_tokens(tokens, self.model.config)
         self.cache.advance(len(tokens))
         return next(iter(self.model.run(torch.tensor([[list(tokens)]]), last_logits, self.cache)), None)
 
 
 def room_after(prompt: Sequence[int], max_new_tokens: int, config: TransformerConfig) -> int:
     """How many tokens may follow: fewer than asked if a position table ends first. Raises for a bad prompt."""
-    if max_new_tokens < 0:
-        raise ConfigError(f"--max-new-tokens is {max_new_tokens}, but it must be at least 0.")
-    if not prompt:
+    check_count(max_new_tokens, "--max-new-tokens", least=0)
+    if not len(prompt):
         raise DataError("The prompt has no tokens. Give --prompt some text.")
     check_tokens(prompt, config)
     table = config.max_position_embeddings if config.position_embedding_type == "learned_absolute" else None
@@ -67,12 +67,16 @@ def generate(
 ) -> Iterator[int]:
     """The new tokens, on every rank. A stop token ends them, and is the last. None reaches `vocab_size`."""
     context, sampling = model.context, sampling or Sampling()
+    if not isinstance(stop_tokens, Container):
+        raise ConfigError(f"stop_tokens is {stop_tokens!r}, but it must be a list or a set of ids.")
+    if vocab_size is not None:
+        check_count(vocab_size, "vocab_size", least=1)
     room = room_after(prompt, max_new_tokens, model.config)
     decoder = Decoder(model, len(prompt) + room - 1)
     # One rank chooses for all, so that replicas cannot drift apart.
     chooser = context.layout.rank_at(pp=context.layout.pp - 1)
     chosen = torch.zeros(1, dtype=torch.int64, device=context.device)
-    pending = prompt
+    pending = as_list(prompt)
     for step in range(room):
         logits = decoder.feed(pending)
         if logits is not None and context.rank == chooser:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
+from numbers import Integral
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +16,7 @@ from megatron_lite import parallel_state
 from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.comm import ParallelContext
 from megatron_lite.config import TransformerConfig
-from megatron_lite.errors import CheckpointError, DataError
+from megatron_lite.errors import CheckpointError, ConfigError, DataError
 from megatron_lite.inference.cache import KeyValueCache
 from megatron_lite.layout import place
 from megatron_lite.models import GPTModel
@@ -32,7 +33,22 @@ Head = Callable[[int, OutputLayer, Tensor], Tensor]
 _program = cache(build_program)
 
 
+def as_list(tokens: Sequence[int]) -> Sequence[int]:
+    """Arrays and tensors become lists."""
+    return tokens.tolist() if hasattr(tokens, "tolist") else tokens
+
+
+def check_count(value: object, flag: str, least: int) -> None:
+    if not isinstance(value, Integral):
+        raise ConfigError(f"{flag} is {value!r}, but it must be a whole number.")
+    if int(value) < least:
+        raise ConfigError(f"{flag} is {value}, but it must be at least {least}.")
+
+
 def check_tokens(tokens: Sequence[int], config: TransformerConfig) -> None:
+    tokens = as_list(tokens)
+    if not all(hasattr(kind, "__index__") for kind in set(map(type, tokens))):
+        raise DataError("Tokens must be a flat list of whole numbers. For a text, give `tokenizer.encode(text)`.")
     if tokens and not 0 <= min(tokens) <= max(tokens) < config.vocab_size:
         outside = next(token for token in tokens if not 0 <= token < config.vocab_size)
         raise DataError(
@@ -62,7 +78,7 @@ class InferenceModel:
         self.checkpoint = source if isinstance(source, Checkpoint) else Checkpoint(source)
         self.context = context = context or parallel_state.get_context()
         if context.layout.cp > 1:
-            raise ValueError("Inference does not split sequences. Use a context with context_parallel_size=1.")
+            raise ConfigError("Inference does not split sequences. Use a context with context_parallel_size=1.")
         metadata = Metadata.of(self.checkpoint)
         self.config = metadata.model()
         account_for_tensors(self.checkpoint, stored_shapes(self.checkpoint, self.config), leave_out)

@@ -21,6 +21,9 @@ class Sampling:
     seed: int = 1234
 
     def __post_init__(self) -> None:
+        for flag, value in (("--temperature", self.temperature), ("--top-p", self.top_p)):
+            if not hasattr(value, "__float__"):
+                raise ConfigError(f"{flag} is {value!r}, but it must be a number.")
         if not 0 <= self.temperature < math.inf:
             raise ConfigError(f"--temperature is {self.temperature:g}, but it must be 0 (greedy) or a positive number.")
         if not 0 < self.top_p <= 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
@@ -56,6 +57,12 @@ class Metadata:
                 f"{checkpoint.path} does not describe a model that this release can build ({error}). "
                 "Check that megatron_lite wrote it, and that its manifest was not edited."
             ) from None
+        if unknown := sorted(stored.keys() - {entry.name for entry in fields(cls)}):
+            warnings.warn(
+                f"{checkpoint.path} has metadata that this release neither reads nor saves again: "
+                f"{describe_names(unknown)}. If a later release wrote it, use that one.",
+                stacklevel=1,  # One place, so that a checkpoint that is opened twice is reported once.
+            )
         return metadata
 
     def _check_types(self) -> None:

@@ -93,6 +93,8 @@ def load_batch(
     `masks_eod` says that the loss mask hides the ends of documents, and so tells nothing of padding.
     """
     samples = list(_rows(batch)) if isinstance(batch, Mapping) else batch
+    if not hasattr(samples, "__len__"):
+        raise _not_a_batch(f"this is a {type(samples).__name__}")
     if not len(samples):
         raise DataError("The batch is empty. Give it at least one sample.")
     stride, first = micro_batch_size * context.layout.dp, micro_batch_size * context.coordinates.dp
@@ -140,9 +142,21 @@ def _padding_starts(is_target: np.ndarray) -> np.ndarray:
     return (is_target * np.arange(1, is_target.shape[1] + 1)).max(axis=1)
 
 
+def _not_a_batch(found: str) -> DataError:
+    return DataError(
+        f"A batch is a mapping of [batch, sequence] arrays, or a list of one mapping per sample, but {found}. "
+        "Give {'tokens': ..., 'labels': ...}."
+    )
+
+
 def _to_numpy(values: Any) -> np.ndarray:
     if not isinstance(values, Tensor):
-        return np.asarray(values)
+        try:
+            return np.asarray(values)
+        except ValueError:
+            raise DataError(
+                f"An entry of the batch has rows of different lengths. Pad the samples, with labels of {IGNORE_INDEX}."
+            ) from None
     values = values.detach().cpu()
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy()  # numpy has no bf16.
 
@@ -156,6 +170,9 @@ def _rows(batch: Mapping[str, Any]) -> Iterator[dict[str, np.ndarray]]:
 
 
 def _stack(samples: list[Mapping[str, Any]]) -> dict[str, np.ndarray]:
+    for sample in samples:
+        if not hasattr(sample, "items"):
+            raise _not_a_batch(f"a sample is a {type(sample).__name__}")
     rows = [{key: _to_numpy(values) for key, values in sample.items()} for sample in samples]
     if not {"tokens", "labels"} <= rows[0].keys():
         raise DataError(f"A sample needs 'tokens' and 'labels' (the next tokens), but has {sorted(rows[0])}.")
@@ -167,7 +184,19 @@ def _stack(samples: list[Mapping[str, Any]]) -> dict[str, np.ndarray]:
                 f"Every sample must have the keys {sorted(rows[0])}, each with one value per token, but one "
                 f"has {shapes} beside tokens of {list(length)}. Pad the samples, with labels of {IGNORE_INDEX}."
             )
-    return {key: np.stack([row[key] for row in rows]) for key in rows[0]}
+    arrays = {key: np.stack([row[key] for row in rows]) for key in rows[0]}
+    _check_values(arrays)
+    return arrays
+
+
+def _check_values(arrays: dict[str, np.ndarray]) -> None:
+    if not arrays["tokens"].size:
+        raise DataError("The batch's samples have no tokens. Give each at least one.")
+    for key, array in arrays.items():
+        if array.dtype.kind not in "biufc":
+            raise DataError(f"A batch's {key!r} must be numbers, but are {array.dtype}. Convert or remove them.")
+        if array.ndim > 2 and key in (*_ID_KEYS, "loss_mask", "document_ids"):
+            raise DataError(f"A batch's {key!r} must be [batch, sequence], but has {array.ndim} dimensions.")
 
 
 def _check_ids(arrays: dict[str, np.ndarray], model: TransformerConfig) -> None:

@@ -66,6 +66,10 @@ class Engine:
     ) -> None:
         if head is not None and loss is None:
             raise ConfigError("A custom head needs a loss that takes its output. Pass `loss` too.")
+        if isinstance(head, nn.Module):
+            raise ConfigError("`head` is a module, but must be a function that builds one: `lambda config: module`.")
+        if isinstance(tokenizer, str | os.PathLike):
+            raise ConfigError(f"`tokenizer` must be a Tokenizer. To name one, give --tokenizer-model {tokenizer}.")
         setup, context = place_job(config, context)
         self.job = job = setup.job
         self.context, self.tokenizer, self._loss = context, tokenizer or setup.tokenizer, loss

@@ -9,7 +9,7 @@ from megatron_lite import parallel_state
 from megatron_lite.checkpoint import clear_all_leftovers, locked
 from megatron_lite.comm import together
 from megatron_lite.config import JobLike, ParsedJob, as_parsed, validate_run
-from megatron_lite.errors import CheckpointError
+from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.rng import derive_key
 from megatron_lite.training.consistency import check_ranks_agree, settings_of
 from megatron_lite.training.engine import Engine
@@ -23,7 +23,10 @@ from megatron_lite.training.watchdog import watched
 
 def train(config: JobLike) -> Engine:
     """Run a job to its end, on every rank. Returns the engine, with the trained model."""
-    return run_job(as_parsed(config), exits_afterwards=False)
+    parsed = as_parsed(config)
+    if parsed.job.training.dry_run:
+        raise ConfigError("--dry-run asks for no training, but train() trains. Run `megatron-lite train --dry-run`.")
+    return run_job(parsed, exits_afterwards=False)
 
 
 def run_job(parsed: ParsedJob, *, exits_afterwards: bool) -> Engine:

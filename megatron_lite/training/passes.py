@@ -86,6 +86,10 @@ class Passes:
 
     def _custom_losses(self, loss: Loss, outputs: Tensor, inputs: dict[str, Tensor]) -> Tensor:
         losses = loss(outputs, inputs)
+        if not isinstance(losses, Tensor):
+            raise ConfigError(
+                f"A custom loss must return a tensor with one value per token, but returned a {type(losses).__name__}."
+            )
         if losses.shape != inputs["labels"].shape:
             raise ConfigError(
                 f"A custom loss must return one value per token, {list(inputs['labels'].shape)}, but returned "

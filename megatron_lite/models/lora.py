@@ -9,11 +9,15 @@ from __future__ import annotations
 import copy
 from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from megatron_lite.config import TransformerConfig
 from megatron_lite.kernels import RowGroups
+from megatron_lite.kernels.weight_gradient import sink_of
 from megatron_lite.layout import Init, ParamSpec, Part
+from megatron_lite.models.merged_weight import merged_with_fp32_gradient
 from megatron_lite.tensor_parallel import ColumnParallelLinear, RowParallelLinear, ShardedModule, sharded_tensors
 from megatron_lite.tensor_parallel.low_rank import LowRank
 from megatron_lite.tensor_parallel.matmul import Recompute
@@ -76,7 +80,10 @@ class _WeightAdapter(Adapter):
     """Gives the adapted weight itself, for the router and the head, whose products are fused with more."""
 
     def forward(self, weight: Tensor) -> Tensor:
-        return weight.addmm(self.use("lora_b"), self.use("lora_a"), alpha=self.scale)
+        a, b = self.use("lora_a"), self.use("lora_b")
+        if weight.dtype == torch.float16 and torch.is_grad_enabled() and not is_dynamo_compiling() and sink_of(a):
+            return merged_with_fp32_gradient(weight, a, b, self.scale)
+        return weight.addmm(b, a, alpha=self.scale)
 
 
 def add_adapters(model: nn.Module, config: TransformerConfig) -> None:

@@ -53,3 +53,29 @@ def test_fp16_skips_the_same_steps_in_every_layout(model):
     assert skipped("--micro-batch-size 1") == expected
     assert skipped("--micro-batch-size 2", layout(pp=2), ZERO, world_size=4) == expected
     assert skipped("--micro-batch-size 4", layout(tp=2, cp=2, sp=True)) == expected
+
+
+@pytest.mark.parametrize(
+    "split", ["", f"{layout(tp=2, pp=2, sp=True)} --recompute-granularity full"], ids=["alone", "split"]
+)
+def test_fp16_sums_the_gradients_of_a_routers_and_a_heads_adapters_in_fp32(split):
+    run = f"{MOE} {ALL_EXPERTS} {NO_DROPOUT} --num-layers 2 --global-batch-size 8 --micro-batch-size 8"
+    run += " --lora-rank 2 --lora-target-modules router output_layer"
+    batch = jobs.batch(size=8)
+    # One token throughout, so that the terms of a weight's gradient add up beyond fp16's range.
+    batch = {"tokens": batch["tokens"] * 0, "labels": batch["labels"] * 0 + 1}
+
+    def fill_b(shard):
+        if "lora_b" in shard.name:
+            whole = torch.randn(shard.shape, generator=torch.Generator().manual_seed(0))
+            shard.tensor.copy_(0.01 * whole[shard.box.slices])
+
+    def step(engine):
+        engine.state.edit_weights(fill_b)
+        engine.compute_gradients(batch)
+        return engine.gradients()
+
+    [expected] = jobs.on_engines(jobs.job(run, dtype="float32"), step)
+    [actual] = jobs.on_engines(jobs.job(run, split, f"--initial-loss-scale {2**16}", dtype="float16"), step)[:1]
+    for name, gradient in expected.items():
+        assert (actual[name] - gradient).norm() < 0.02 * gradient.norm(), name

@@ -96,6 +96,10 @@ class GPTModel(FramedModule):
             return
         with rng.seeded_generator(rng.derive_key(self.scope.seed, "head"), torch.device("cpu")), torch.device("cpu"):
             self.head = build(self.config).to(self.output_layer.weight.device, self.output_layer.weight.dtype)
+        if any(map(nn.parameter.is_lazy, self.head.parameters())):
+            raise ConfigError(
+                "The head has a lazy module, but the engine needs every shape at once. Give it its sizes."
+            )
         if not self.config.share_embeddings_and_output_weights:
             self.output_layer.requires_grad_(False)
 

@@ -80,13 +80,21 @@ class TrainingState:
         A tensor that `is_new` may be absent from the source, and then keeps its initial value.
         """
         shards = [*self.weights(), *(self.moments() if moments else ())]
-        for shard in shards:
-            stored = source.shapes.get(shard.name)
-            grown = stored and shard.name in _VOCABULARY and stored[0] < shard.shape[0] and stored[1] == shard.shape[1]
-            if stored != shard.shape and not grown and not (stored is None and is_new(shard.name)):
+        needed = {shard.name: shard.shape for shard in shards}
+        # An empty buffer has no shard, but the run may have grown it.
+        needed |= {
+            part.name: part.shape
+            for spec, tensor in self.fixed
+            for part in spec.parts
+            if spec.plain and not tensor.numel() and part.name in source.shapes
+        }
+        for name, shape in needed.items():
+            stored = source.shapes.get(name)
+            grown = stored and name in _VOCABULARY and stored[0] < shape[0] and stored[1] == shape[1]
+            if stored != shape and not grown and not (stored is None and is_new(name)):
                 found = "no such tensor" if stored is None else f"the shape {list(stored)}"
                 raise CheckpointError(
-                    f"The model needs {shard.name} of shape {list(shard.shape)}, but {source.path} has "
+                    f"The model needs {name} of shape {list(shape)}, but {source.path} has "
                     f"{found}. Check that the checkpoint is of this model."
                 )
         self.optimizer.wait_for()

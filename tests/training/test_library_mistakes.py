@@ -62,6 +62,7 @@ def test_a_misspelled_setting_is_named():
         (lambda: Engine(model(), tokenizer="gpt2"), "--tokenizer-model gpt2"),
         (lambda: Engine(model(), head=torch.nn.Linear(16, 1), loss=min), "a function that builds one"),
         (lambda: Engine(model(), loss=lambda *_: 1.0).train_step(BATCH), "returned a float"),
+        (lambda: Engine(model(), head=lambda _: torch.nn.LazyLinear(1), loss=min), "lazy module"),
         (lambda: train("--dry-run"), "asks for no training"),
         (lambda: Sampling(temperature="1"), "must be a number"),
         (lambda: export_checkpoint("a", "b", "hf", {"dtype": "float16"}), "ExportOptions"),

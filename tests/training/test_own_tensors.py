@@ -159,3 +159,20 @@ def test_a_resume_that_would_drop_tensors_is_refused_and_prunes_nothing(run_with
     notices = capsys.readouterr().err
     assert notices.count("Left out, as --leave-out asks: head.bias") == 1
     assert "exp_avg, exp_avg_sq is not loaded" in notices
+
+
+def test_a_buffer_that_started_empty_and_grew_is_not_lost_in_a_resume(tmp_path):
+    class Remembering(nn.Linear):
+        def __init__(self, config):
+            super().__init__(config.hidden_size, 1)
+            self.register_buffer("seen", torch.zeros(0))
+
+        def forward(self, x):
+            self.seen = torch.ones(3)
+            return super().forward(x)
+
+    custom = {"head": Remembering, "loss": lambda values, _: values.squeeze(-1) ** 2}
+    engine = Engine(jobs.job(LLAMA), **custom)
+    engine.train_step(jobs.batch())
+    with pytest.raises(CheckpointError, match=r"head.seen of shape \[0\], but .* has the shape \[3\]"):
+        Engine.from_checkpoint(engine.save(tmp_path), jobs.job(LLAMA), resume=True, **custom)

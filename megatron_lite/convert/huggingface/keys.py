@@ -17,11 +17,12 @@ _HARMLESS = (
     _* *_version version name *model_name *_path author license description comment comments note notes created_by
     base_model datasets language tags revision dtype torch_dtype transformers_weights transformers.js_config
     tokenizer_class processor_class custom_pipelines unsloth_* is_llama_config finetuning_task task_specific_params
+    organization library_name pipeline_tag total_params mergekit_config cache_dir trust_remote_code low_cpu_mem_usage
     """),
     # How it is trained.
     Names("""
     *dropout *dropout_prob *dropout_rate *_pdrop *_loss_coef initializer_range init_std gradient_checkpointing
-    router_jitter_noise loss_type neftune_noise_alpha pretraining_tp
+    router_jitter_noise loss_type neftune_noise_alpha pretraining_tp ignore_index
     """),
     # How it is run, and what a call returns.
     Names("""
@@ -29,14 +30,17 @@ _HARMLESS = (
     flash_attention use_memory_efficient_attention reorder_and_upcast_attn chunk_size_feed_forward torchscript
     use_bfloat16 bf16 fp16 tf_legacy_loss return_dict output_attentions output_hidden_states output_past
     output_router_logits is_decoder tie_encoder_decoder cross_attention_hidden_size device_map
-    base_model_tp_plan base_model_pp_plan keys_to_ignore_at_inference
+    base_model_tp_plan base_model_pp_plan keys_to_ignore_at_inference flash_attn use_xformers use_liger_kernel
+    use_return_dict output_logits
     """),
     # Heads for other tasks, whose tensors are refused.
     Names("id2label label2id num_labels problem_type summary_*"),
     # Tokens and lengths. `Rope` reads the original length where it counts.
     Names("""
     *_token_id *_token_ids bos_token eos_token pad_token unk_token n_ctx n_special predict_special_tokens
-    max_sequence_length max_seq_len seq_length model_max_length original_max_position_embeddings
+    max_sequence_length max_seq_len seq_length model_max_length original_max_position_embeddings max_context_length
+    sep_token padding_side tokenizer_padding_side tokenizer_model_max_length pad_vocab_size_multiple
+    make_vocab_size_divisible_by
     """),
     # Generation, which older files keep here.
     Names("""

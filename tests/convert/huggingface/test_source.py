@@ -204,6 +204,7 @@ def test_a_path_that_does_not_exist_is_not_looked_for_on_the_hub(tmp_path):
 def test_harmless_keys_pass_without_a_word_and_travel_along(folder, tmp_path, recwarn):
     notes = {"unsloth_version": "2025.3", "is_llama_config": True, "n_ctx": 8, "logit_scale": 1.0, "new_cap": None}
     notes |= {"use_qk_norm": False, "qkv_bias": False}
+    notes |= {"ignore_index": -100, "tokenizer_padding_side": "right", "use_liger_kernel": True}
     hf.edit_config(folder, **notes)
     exported = hf.export(import_checkpoint(folder, tmp_path / "imported"), tmp_path / "exported")
     assert json.loads((exported / "config.json").read_text()).items() >= notes.items()

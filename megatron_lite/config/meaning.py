@@ -49,6 +49,8 @@ def meaning_of(model: TransformerConfig) -> dict[str, Any]:
     values["moe_router_topk_scaling_factor"] = model.moe_router_topk_scaling_factor or 1.0
     values["add_qkv_bias"] = model.add_qkv_bias or model.add_bias_linear
     values["rotary_percent"] = model.rotary_channels
+    if model.rope_scaling_type in ("linear", "llama3") and model.rope_scaling_factor == 1:
+        values["rope_scaling_type"] = "none"
     values["yarn_attention_factor"] = model.yarn_attention_factor or 1 + 0.1 * math.log(
         max(model.rope_scaling_factor, 1)
     )
@@ -65,7 +67,7 @@ def meaning_of(model: TransformerConfig) -> dict[str, Any]:
     if model.position_embedding_type != "learned_absolute":
         unread.add("max_position_embeddings")
     if model.position_embedding_type == "rope":
-        unread |= _ALL_SCALING - set(_SCALING_READS.get(model.rope_scaling_type, _ALL_SCALING))
+        unread |= _ALL_SCALING - set(_SCALING_READS.get(values["rope_scaling_type"], _ALL_SCALING))
     else:
         unread |= _ROTARY | _ALL_SCALING
     if not model.lora_rank:

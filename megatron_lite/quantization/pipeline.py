@@ -24,7 +24,7 @@ from megatron_lite.convert.compressed.writer import CompressedWriter
 from megatron_lite.convert.progress import progress_bar
 from megatron_lite.convert.source import StoredModel
 from megatron_lite.errors import CheckpointError, ConfigError
-from megatron_lite.inference.model import check_tokens
+from megatron_lite.inference.model import as_list, check_count, check_tokens
 from megatron_lite.models import GPTModel
 from megatron_lite.quantization.layer import LayerQuantizer, SiteReport
 from megatron_lite.quantization.output import Output
@@ -85,8 +85,8 @@ def _window(options: QuantizeOptions, config: TransformerConfig, context: Parall
         ("--calibration-tokens", options.calibration_tokens, LEAST_TOKENS),
         ("--eval-tokens", options.eval_tokens, 1),
     ):
-        if value is not None and value < least:
-            raise ConfigError(f"{flag} is {value}, but it must be at least {least}.")
+        if value is not None:
+            check_count(value, flag, least)
     length = options.seq_length or min(_WINDOW, config.max_position_embeddings or _WINDOW)
     validate_sequence(config, context.layout, length)
     return length
@@ -161,6 +161,11 @@ def quantize_checkpoint(
     Stored tensors that the model has no place for are refused, unless they match a glob of `leave_out`. The report's
     notes name each reader that will compute something else.
     """
+    if not isinstance(options, QuantizeOptions):
+        raise ConfigError(f"`options` is a {type(options).__name__}. Give a QuantizeOptions.")
+    tokens = as_list(tokens)
+    if eval_tokens is not None:
+        eval_tokens = as_list(eval_tokens)
     context = context or parallel_state.get_context()
     stored = source if isinstance(source, StoredModel) else StoredModel(source, leave_out=leave_out)
     scheme, model = choose_scheme(options, stored.shapes), _Model(stored, context)

@@ -17,6 +17,7 @@ from megatron_lite.data.chat import install
 from megatron_lite.errors import ConfigError, DataError
 from megatron_lite.inference import InferenceModel, Sampling, evaluate, generate
 from megatron_lite.models.stored import Metadata
+from megatron_lite.quantization import QuantizeOptions, quantize_checkpoint
 from megatron_lite.training import Engine, train
 
 SIZES = {"num_layers": 1, "hidden_size": 16, "num_attention_heads": 2, "vocab_size": 32, "max_position_embeddings": 8}
@@ -63,6 +64,7 @@ def test_a_misspelled_setting_is_named():
         (lambda: Engine(model(), head=torch.nn.Linear(16, 1), loss=min), "a function that builds one"),
         (lambda: Engine(model(), loss=lambda *_: 1.0).train_step(BATCH), "returned a float"),
         (lambda: Engine(model(), head=lambda _: torch.nn.LazyLinear(1), loss=min), "lazy module"),
+        (lambda: quantize_checkpoint("a", "b", [1], "fp8"), "QuantizeOptions"),
         (lambda: train("--dry-run"), "asks for no training"),
         (lambda: Sampling(temperature="1"), "must be a number"),
         (lambda: export_checkpoint("a", "b", "hf", {"dtype": "float16"}), "ExportOptions"),
@@ -128,3 +130,26 @@ def test_a_run_keeps_the_special_tokens_that_it_started_with(tmp_path, monkeypat
         train(f"{flags} --train-iters 1")
     engine = train(f"{flags} --train-iters 2")
     assert (engine.iteration, engine.tokenizer.vocab_size) == (2, 257)
+
+
+def test_quantising_takes_arrays(tmp_path):
+    llama = model(
+        position_embedding_type="rope",
+        normalization="RMSNorm",
+        gated_linear_unit=True,
+        activation_func="silu",
+        add_bias_linear=False,
+    )
+    start, tokens, options = Engine(llama).save(tmp_path), np.arange(4096) % 32, QuantizeOptions("w8a8", seq_length=8)
+    quantize_checkpoint(start, tmp_path / "array", tokens, options, eval_tokens=tokens[:64])
+    quantize_checkpoint(start, tmp_path / "list", tokens.tolist(), options, eval_tokens=tokens[:64].tolist())
+    first, second = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("array", "list"))
+    assert first == second
+
+
+@pytest.mark.parametrize("kind", ["linear", "llama3"])
+def test_rope_scaled_by_one_is_plain_rope(tmp_path, kind):
+    plain = Engine(model(position_embedding_type="rope"))
+    scaled = Engine(model(position_embedding_type="rope", rope_scaling_type=kind, rope_scaling_factor=1.0))
+    scaled.load(plain.save(tmp_path))
+    assert scaled.eval_step(BATCH).loss == pytest.approx(plain.eval_step(BATCH).loss)

@@ -16,7 +16,8 @@ EXPERT_LOAD_ALLOWED = 1.25
 class Activations(NamedTuple):
     """`dense` and `moe` are a layer's, before full recompute. `scratch` is the most that is needed for a moment.
 
-    `moe_surplus` is what an MoE layer keeps beyond `moe` on a rank whose experts are favoured.
+    `moe_surplus` is what an MoE layer keeps beyond `moe` on a rank whose experts are favoured. `dense_deferred` and
+    `moe_deferred` are what a layer keeps for a deferred weight pass, on such a rank and whatever is recomputed.
     """
 
     dense: int
@@ -27,6 +28,8 @@ class Activations(NamedTuple):
     scratch: int
     head_scratch: int
     moe_surplus: int
+    dense_deferred: int
+    moe_deferred: int
 
     @classmethod
     def of(cls, shapes: Shapes, device: str) -> Activations:
@@ -59,6 +62,8 @@ class Activations(NamedTuple):
             scratch=3 * whole + max(3 * widest, 2 * rows + 3 * expert_width, 2 * scores * shapes.precise_size + keys),
             head_scratch=2 * whole + logits,
             moe_surplus=moe_surplus,
+            dense_deferred=_deferred_attention(shapes) + _deferred_mlp(shapes, model.ffn_hidden_size),
+            moe_deferred=_deferred_attention(shapes) + _deferred_moe(shapes, most_rows),
         )
 
 
@@ -111,4 +116,34 @@ def _moe(shapes: Shapes, received: int) -> int:
         total += _normed(shapes) * (routed != shapes.stream)
         if not model.recomputes("shared_experts"):
             total += _feed_forward(shapes, shapes.tokens, shared // shapes.tp, "mlp_act")
+    return total
+
+
+# A deferred weight pass holds each linear's input and its output's gradient.
+
+
+def _deferred_attention(shapes: Shapes) -> int:
+    stream = (shapes.stream + shapes.tokens) * shapes.model.hidden_size
+    return (stream + shapes.tokens * 2 * (shapes.query + shapes.key)) * shapes.size
+
+
+def _deferred_between_linears(shapes: Shapes, rows: int, width: int, recomputed: str) -> int:
+    """A recomputed activation leaves its input in its output's place, and under a gate that is twice as wide."""
+    wide = 2 * width if shapes.model.gated_linear_unit else width
+    kept = wide if shapes.model.recomputes(recomputed) else width
+    return rows * (wide + kept) * shapes.size
+
+
+def _deferred_mlp(shapes: Shapes, width: int) -> int:
+    stream = (shapes.stream + shapes.tokens) * shapes.model.hidden_size * shapes.size
+    return stream + _deferred_between_linears(shapes, shapes.tokens, width // shapes.tp, "mlp_act")
+
+
+def _deferred_moe(shapes: Shapes, received: int) -> int:
+    model, routed = shapes.model, shapes.tokens // shapes.tp
+    width = model.moe_ffn_hidden_size // model.expert_tensor_parallel_size
+    total = (routed + 2 * received) * model.hidden_size * shapes.size
+    total += _deferred_between_linears(shapes, received, width, "moe_act")
+    if model.moe_shared_expert_intermediate_size:
+        total += _deferred_mlp(shapes, model.moe_shared_expert_intermediate_size)
     return total

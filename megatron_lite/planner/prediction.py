@@ -166,6 +166,10 @@ class Parts:
             self._most_saved[stage] = self.saved_bytes(stage) + surplus
         return self._most_saved[stage]
 
+    def deferred_bytes(self, stage: Stage) -> int:
+        """Of one micro-batch, between its two backward passes."""
+        return stage.dense * self.activations.dense_deferred + stage.moe * self.activations.moe_deferred
+
     def scratch_bytes(self, stage: Stage) -> int:
         sizes, longest = self.activations, self._recomputed(stage.dense + stage.moe)[2]
         layer = max(sizes.dense * bool(stage.dense), (sizes.moe + sizes.moe_surplus) * bool(stage.moe))
@@ -207,7 +211,8 @@ def predict(job: JobConfig, gpus: int, hardware: Hardware | str, inventory: Inve
     costs = [Costs(works[stage].forward, works[stage].backward, works[stage].weight) for stage in stages]
     timeline = simulate(generate(pipeline.schedule, layout.pp, simulated, pipeline.chunks), costs, message)
     saved = [parts.saved_bytes(stage) for stage in stages]
-    peaks = timeline.peak_memory([parts.most_saved_bytes(stage) for stage in stages])
+    deferred = [parts.deferred_bytes(stage) for stage in stages]
+    peaks = timeline.peak_memory([parts.most_saved_bytes(stage) for stage in stages], deferred=deferred)
     if pipeline.schedule == "gpipe":
         peaks = tuple(peak * microbatches / simulated for peak in peaks)
 
@@ -226,7 +231,11 @@ def predict(job: JobConfig, gpus: int, hardware: Hardware | str, inventory: Inve
         traffic = exposed_data_parallel(state, job, hardware, load.forward, load.backward + load.weight)
         tails.append((max(traffic - idle, 0), state.update_seconds))
         loads.append(load)
-        memory.append(Memory(*state[:3], round(peaks[rank]), max(map(parts.scratch_bytes, own))))
+        scratch = max(map(parts.scratch_bytes, own))
+        if job.optimizer.grad_reduce_in_bf16 and layout.dp * layout.cp > 1:
+            # The copies on the wire pile up as the last backward pass frees its activations.
+            scratch = max(scratch, state.gradients // 2 - round(peaks[rank]))
+        memory.append(Memory(*state[:3], round(peaks[rank]), scratch))
 
     busiest = max(loads, key=lambda load: load.total)
     causes = Counter({cause: microbatches * seconds for cause, seconds in busiest.causes.items()})

@@ -124,6 +124,11 @@ class _Search:
                 count * sum(map(parts.most_saved_bytes, rank.stages)) / chunks + parts.scratch_bytes(rank.stages[-1])
                 for count, rank in zip(live, ranks, strict=True)
             ]
+            if name == "zero-bubble":
+                for index, (count, rank) in enumerate(zip(live, ranks, strict=True)):
+                    # A rank defers the weight passes of one more micro-batch than the rank before it.
+                    growth = max(parts.deferred_bytes(rank.total) - parts.most_saved_bytes(rank.total), 0)
+                    activations[index] += min(rank.place + rank.copies, count) * growth
             for optimizer in self._choices.optimizers(layout.dp * layout.cp):
                 states = [self._state(layout, parts.model.sequence_parallel, optimizer, rank.total) for rank in ranks]
                 peak = max(sum(state[:3]) + size for state, size in zip(states, activations, strict=True))

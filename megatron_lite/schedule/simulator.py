@@ -48,9 +48,12 @@ class Timeline:
         """The most (chunk, micro-batch) pairs whose activations each rank holds at once."""
         return self.peak_memory([1] * count_stages([[span.action for span in row] for row in self.spans]))
 
-    def peak_memory(self, sizes: Sequence[float]) -> tuple[float, ...]:
-        """Each rank's peak, when a micro-batch's activations take `sizes[s]` in virtual stage s."""
-        return tuple(_peak([span.action for span in spans], sizes) for spans in self.spans)
+    def peak_memory(self, sizes: Sequence[float], *, deferred: Sequence[float] | None = None) -> tuple[float, ...]:
+        """Each rank's peak, when a micro-batch's activations take `sizes[s]` in virtual stage s.
+
+        Between a backward pass for the inputs and that for the weights they take `deferred[s]`, by default as much.
+        """
+        return tuple(_peak([span.action for span in spans], sizes, deferred or sizes) for spans in self.spans)
 
 
 def simulate(schedule: Schedule, costs: Costs | Sequence[Costs] = EQUAL_COSTS, latency: float = 0) -> Timeline:
@@ -114,7 +117,7 @@ def simulate(schedule: Schedule, costs: Costs | Sequence[Costs] = EQUAL_COSTS, l
     return Timeline(tuple(tuple(row) for row in rows))
 
 
-def _peak(actions: Sequence[Compute], sizes: Sequence[float]) -> float:
+def _peak(actions: Sequence[Compute], sizes: Sequence[float], deferred: Sequence[float]) -> float:
     """Activations live from the forward until the weights have their gradient, if they ever get one."""
     if all(action.kind is Pass.FORWARD for action in actions):
         return max(sizes[action.stage] for action in actions)
@@ -123,7 +126,11 @@ def _peak(actions: Sequence[Compute], sizes: Sequence[float]) -> float:
     for kind, stage, _ in actions:
         if kind is Pass.FORWARD:
             live += sizes[stage]
-            peak = max(peak, live)
-        elif kind is not Pass.BACKWARD_INPUT:
+        elif kind is Pass.BACKWARD_INPUT:
+            live += deferred[stage] - sizes[stage]
+        elif kind is Pass.BACKWARD_WEIGHT:
+            live -= deferred[stage]
+        else:
             live -= sizes[stage]
+        peak = max(peak, live)
     return peak

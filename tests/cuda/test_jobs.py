@@ -13,9 +13,6 @@ from tests.cuda.jobs import JOBS
 GIB = 2**30
 # By a part of their kernels' names.
 ATTENTION = {"cudnnBackendExecute": "cuDNN", "flash_fwd": "FlashAttention", "fmha_cutlassF": "memory-efficient"}
-MISPREDICTED = {
-    "mixtral_8x7b/last": "Under zero-bubble, a deferred weight pass holds more than the forward pass saved.",
-}
 
 
 @pytest.mark.parametrize("name", JOBS)
@@ -55,9 +52,6 @@ def test_a_job_runs_within_its_budgets(name, subtests):
         reserved = run.peak_reserved_bytes / GIB
         # Half a GiB is for cuBLAS's workspaces and the allocator's rounding, which do not grow with the model.
         agrees = 0.85 * predicted <= reserved <= 1.05 * predicted + 0.5
-        if name in MISPREDICTED:
-            assert not agrees, "The planner is right now. Take the job out of MISPREDICTED."
-            pytest.xfail(MISPREDICTED[name])
         assert agrees, f"{reserved:.2f} GiB were reserved, and {predicted:.2f} predicted."
 
 

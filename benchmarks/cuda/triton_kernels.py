@@ -7,6 +7,7 @@ with the elements that its view covers, or with as many as the kernel's loads an
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
@@ -47,12 +48,12 @@ def generated_kernel_work(source: str, arguments: dict[str, Any]) -> Work | None
 
 
 def _bytes(uses: Iterable[tuple[Tensor, Access]], repeats: float) -> float:
-    total = 0.0
+    """A tensor that is passed several times, for several of its parts, still counts at most once each way."""
+    elements: dict[tuple[Tensor, str], float] = defaultdict(float)
     for tensor, access in uses:
-        for elements in (access.loaded, access.stored):
-            if elements:
-                total += touched_bytes(tensor, elements * repeats)
-    return total
+        elements[tensor, "loaded"] += access.loaded
+        elements[tensor, "stored"] += access.stored
+    return sum(touched_bytes(tensor, count * repeats) for (tensor, _), count in elements.items() if count)
 
 
 def _grouped_gemm_work(tensors: list[Tensor], nbytes: float | None) -> Work | None:

@@ -20,10 +20,6 @@ _ONEDNN_PRODUCTS = 1 << 24
 _ONEDNN_BLOCK = 1 << 19
 
 
-def _matrix(x: Tensor) -> Tensor:
-    return x.reshape(-1, x.shape[-1])
-
-
 @cache
 def _prefers_onednn() -> bool:
     """torch multiplies fp32 with MKL, which is tuned for Intel's processors only.
@@ -64,6 +60,7 @@ def _padded(rows: Tensor) -> Tensor:
     return F.pad(rows, (0, 0, 0, missing)) if missing else rows
 
 
+@unrecorded
 def _product(x: Tensor, right: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
     on_gpu = x.is_cuda
     if not on_gpu and x.element_size() == 2:
@@ -88,15 +85,27 @@ def _product(x: Tensor, right: Tensor, bias: Tensor | None, out: Tensor | None) 
     return out
 
 
-@unrecorded
+def _is_one_call(x: Tensor) -> bool:
+    """The usual case on a GPU, where each further call would take the host as long as the launch.
+
+    torch folds the leading dimensions into one GEMM only if their strides are regular, even those of length 1.
+    """
+    if not x.is_cuda or torch.is_grad_enabled() or torch.is_autocast_enabled("cuda"):
+        return False
+    return x.dim() > 1 and x.is_contiguous() and x.stride(-2) == x.shape[-1]
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, for any leading dimensions. `out` must be viewable as a matrix."""
+    if bias is None and out is None and _is_one_call(x):
+        return F.linear(x, weight)
     return _product(x, weight.t(), bias, out)
 
 
-@unrecorded
 def linear_input_grad(grad: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
     """`grad @ weight`, for any leading dimensions. `out` must be viewable as a matrix."""
+    if out is None and _is_one_call(grad):
+        return torch.matmul(grad, weight)
     return _product(grad, weight, None, out)
 
 
@@ -108,9 +117,10 @@ def accumulate_weight_grad(target: Tensor, grad: Tensor, x: Tensor) -> None:
     """
     if grad.numel() == 0:
         return
-    left, right = _matrix(grad).t(), _matrix(x)
-    if target.is_cuda and target.dtype != grad.dtype:
-        torch.addmm(target, left, right, out_dtype=target.dtype, out=target)
+    outputs, inputs = target.shape
+    left, right, dtype = grad.reshape(-1, outputs).t(), x.reshape(-1, inputs), target.dtype
+    if target.is_cuda and dtype != grad.dtype:
+        torch.addmm(target, left, right, out_dtype=dtype, out=target)
     elif target.is_cuda or target.element_size() > 2:
         _add_product(target, left.to(target.dtype), right.to(target.dtype))
     else:

@@ -66,10 +66,11 @@ class GradientReducer:
         arrived = partial(GradientReducer._arrived, weakref.proxy(self))
         for index, bucket in enumerate(buckets):
             for place, member in enumerate(bucket.members):
-                attach_sink(member.param, _Sink(bucket.view(bucket.grads, member), self._state))
+                target = bucket.view(bucket.grads, member)
+                attach_sink(member.param, _Sink(target, self._state))
                 # This node runs once per backward, after every use, even if each went straight to the sink.
                 self._nodes.append(get_gradient_edge(member.param).node)
-                self._nodes[-1].register_hook(partial(arrived, index, place))
+                self._nodes[-1].register_hook(partial(arrived, index, place, target))
 
     def start_step(self) -> None:
         for bucket in self._buckets:
@@ -99,18 +100,17 @@ class GradientReducer:
             work.wait()
         self._launched = []
 
-    def _arrived(self, index: int, place: int, *_: object) -> None:
-        bucket = self._buckets[index]
-        member = bucket.members[place]
+    def _arrived(self, index: int, place: int, target: Tensor, *_: object) -> None:
+        spec, param, _offset = self._buckets[index].members[place]
         if index < len(self._launched):
             raise RuntimeError(
-                f"A gradient of {member.spec.parts[0].name} arrived after its bucket was reduced, so it is "
+                f"A gradient of {spec.parts[0].name} arrived after its bucket was reduced, so it is "
                 "used in two backward passes of one micro-batch. Pass --no-overlap-grad-reduce."
             )
-        if member.param.grad is not None:
-            bucket.view(bucket.grads, member).add_(member.param.grad)
-            member.param.grad = None
-        if self._state.last and not member.spec.tied:
+        if (grad := param.grad) is not None:
+            target.add_(grad)
+            param.grad = None
+        if self._state.last and not spec.tied:
             self._state.run(partial(self._complete, index, place))
 
     def _complete(self, index: int, place: int) -> None:

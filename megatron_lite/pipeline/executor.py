@@ -111,4 +111,6 @@ class _Executor:
 
 def run_program(program: Sequence[Compute | Exchange], stages: Stages, group: Group) -> None:
     """Run this rank's actions. For a forward-only program, call it under `torch.no_grad()`."""
-    _Executor(stages, group).run(program)
+    # A rank has one device, so a thread of autograd's own would only add hand-overs and cold caches.
+    with torch.autograd.set_multithreading_enabled(False):
+        _Executor(stages, group).run(program)

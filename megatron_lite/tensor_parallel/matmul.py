@@ -47,6 +47,28 @@ def start_input_reduction(grad: Tensor, group: Group, sequence_parallel: bool) -
     return grad, group.all_reduce(grad, async_op=True)
 
 
+class _LocalMatmul(torch.autograd.Function):
+    """`_ColumnMatmul` with no collective, adapter, recompute or vendor. Those options cost the host time."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.sinks = sink_of(weight), None if bias is None else sink_of(bias)
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        return kernels.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        needs_input, needs_weight, needs_bias = ctx.needs_input_grad
+        weight_sink, bias_sink = ctx.sinks
+        grad = grad.contiguous()
+        grad_input = kernels.linear_input_grad(grad, weight) if needs_input else None
+        grad_weight = None
+        if needs_weight:
+            grad_weight = weight_gradient(weight, weight_sink, lambda to: kernels.accumulate_weight_grad(to, grad, x))
+        return grad_input, grad_weight, bias_gradient(grad, bias_sink) if needs_bias else None
+
+
 class _ColumnMatmul(torch.autograd.Function):
     """`a` and `b` are LoRA's factors, or None."""
 
@@ -157,6 +179,8 @@ def parallel_matmul(
         if a is None or b is None:
             return output
         return output + traced_matmul(traced_matmul(x, a, None) * scale, b, None)
+    if library is OWN and low_rank is None and recompute is None and group.size() == 1:
+        return _LocalMatmul.apply(x, weight, bias)
     settings = _Settings(group, sequence_parallel, recompute, overlap, library, scale)
     return _ColumnMatmul.apply(x, weight, bias, a, b, settings)
 

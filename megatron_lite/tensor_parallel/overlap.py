@@ -25,9 +25,12 @@ def count_pieces(shard_tokens: int) -> int:
 
 def in_piece_order(x: Tensor, group: Group) -> Tensor:
     """The whole sequence `[s, b, width]`, as `[pieces, ranks, tokens, width]`."""
-    ranks, width = group.size(), x.shape[-1]
-    pieces = count_pieces(x.numel() // (ranks * width))
-    return x.reshape(ranks, pieces, -1, width).transpose(0, 1)
+    return _by_rank_and_piece(x, group.size()).transpose(0, 1)
+
+
+def _by_rank_and_piece(x: Tensor, ranks: int) -> Tensor:
+    width = x.shape[-1]
+    return x.reshape(ranks, count_pieces(x.numel() // (ranks * width)), -1, width)
 
 
 class BlockProduct:
@@ -59,14 +62,16 @@ class BlockProduct:
 
 def gather_and_multiply(shard: Tensor, product: BlockProduct, group: Group) -> tuple[Tensor, Tensor]:
     """From `[s/tp, b, in]`: the gathered tensor, in piece order, and its product `[s, b, out]`."""
-    ranks, width = group.size(), shard.shape[-1]
-    runs = shard.contiguous().view(count_pieces(shard.numel() // width), -1, width)
-    gathered = shard.new_empty(len(runs), ranks, runs.shape[1], width)
+    ranks, (length, *batch, width) = group.size(), shard.shape
+    tokens = length * math.prod(batch)
+    count = count_pieces(tokens)
+    runs = shard.contiguous().view(count, -1, width)
+    gathered = shard.new_empty((count, ranks, tokens // count, width))
     pieces = gathered.unbind()
     works = [group.all_gather(piece, run, async_op=True) for piece, run in zip(pieces, runs.unbind(), strict=True)]
 
-    output = shard.new_empty(ranks * len(shard), *shard.shape[1:-1], product.width)
-    for work, piece, blocks in zip(works, pieces, in_piece_order(output, group).unbind(), strict=True):
+    output = shard.new_empty((ranks * length, *batch, product.width))
+    for work, piece, blocks in zip(works, pieces, _by_rank_and_piece(output, ranks).unbind(1), strict=True):
         work.wait()
         product(piece, blocks)
     return gathered, output
@@ -74,10 +79,11 @@ def gather_and_multiply(shard: Tensor, product: BlockProduct, group: Group) -> t
 
 def multiply_and_scatter(x: Tensor, product: BlockProduct, group: Group) -> Tensor:
     """From `[s, b, in]`: this rank's tokens of the product, summed over the group, `[s/tp, b, out]`."""
-    if len(x) % group.size():
-        raise ValueError(f"{group.size()} ranks cannot split a dimension of length {len(x)} evenly.")
-    pieces = in_piece_order(x, group).unbind()
-    shard = x.new_empty(len(x) // group.size(), *x.shape[1:-1], product.width)
+    ranks, (length, *batch, _) = group.size(), x.shape
+    if length % ranks:
+        raise ValueError(f"{ranks} ranks cannot split a dimension of length {length} evenly.")
+    pieces = _by_rank_and_piece(x, ranks).unbind(1)
+    shard = x.new_empty((length // ranks, *batch, product.width))
     runs = shard.view(len(pieces), -1, product.width).unbind()
     works = [group.reduce_scatter(run, product(piece), async_op=True) for run, piece in zip(runs, pieces, strict=True)]
     for work in works:

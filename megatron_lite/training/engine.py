@@ -144,11 +144,13 @@ class Engine:
     def _wait_layer_by_layer(self) -> list[Tensor]:
         """Have each layer wait for its own weights' gather. Returns the parameters outside all layers."""
         optimizer, inside = self.optimizer, set[int]()
+        gathers = any(bucket.sharded for bucket in optimizer.buckets)
         for chunk in self._chunks.values():
             for layer in chunk.decoder.layers:
                 params = list(layer.parameters())
                 inside.update(map(id, params))
-                layer.register_forward_pre_hook(lambda *_, params=params: optimizer.wait_for(params))
+                if gathers:  # A hook puts every call of the layer on a slower path.
+                    layer.register_forward_pre_hook(lambda *_, params=params: optimizer.wait_for(params))
         return [param for param in self._model.parameters() if id(param) not in inside]
 
     @classmethod

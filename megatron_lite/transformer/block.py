@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from itertools import islice
 from typing import cast
 
 import torch
@@ -87,8 +88,8 @@ class ParallelTransformerBlock(FramedModule):
     def _run_layers(self, run: range, frame: Frame, split: bool, hidden_states: Tensor) -> Tensor:
         if split:
             hidden_states = autograd.gather_from(hidden_states, self.scope.context.group("tp"))
-        for index in run:
-            hidden_states = self.layers[index](hidden_states, frame=frame)
+        for layer in islice(self.layers, run.start, run.stop):
+            hidden_states = layer(hidden_states, frame=frame)
         return hidden_states
 
 

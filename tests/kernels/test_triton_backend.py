@@ -18,6 +18,7 @@ import torch
 from megatron_lite import kernels
 from megatron_lite.kernels import routing, sorting, torch_backend
 from megatron_lite.kernels.activations import KINDS
+from megatron_lite.kernels.attention.heads import SplitHeadsFirst
 from megatron_lite.kernels.backend import backend_for, force_backend
 from megatron_lite.rng import Dropout, derive_key
 
@@ -101,6 +102,11 @@ def rope_case(make, heads, size, half, table_batch=1, interleaved=False):
 def split_case(make, heads, kv_heads, size, half, table_batch=1, interleaved=False):
     rotary = make_rotary(make, 3, table_batch, half, interleaved) if half else None
     return kernels.split_qkv(make.leaf(3, 2, (heads + 2 * kv_heads) * size), heads, kv_heads, rotary)
+
+
+def heads_first_case(make, heads, kv_heads, size, half, table_batch=1, interleaved=False):
+    rotary = make_rotary(make, 3, table_batch, half, interleaved) if half else None
+    return SplitHeadsFirst.apply(make.leaf(3, 2, (heads + 2 * kv_heads) * size), heads, kv_heads, rotary)
 
 
 def cross_entropy_case(make, rows, width, valid, smooth=False):
@@ -217,6 +223,9 @@ CASES = [
         )
     ),
     case(split_case, 4, 2, 3, 0),
+    case(heads_first_case, 20, 4, 128, 64),
+    case(heads_first_case, 3, 1, 10, 3, table_batch=2, interleaved=True),
+    case(heads_first_case, 4, 2, 3, 0),
     case(cross_entropy_case, 9, 13, 11),
     case(cross_entropy_case, 9, 13, 13, smooth=True),
     case(cross_entropy_case, 5, 9000, 8500, smooth=True),

@@ -23,14 +23,11 @@ class SplitHeadsFirst(torch.autograd.Function):
             raise ValueError(
                 f"rotary tables of shape {list(rotary.cos.shape)} do not fit {length} positions in a batch of {batch}"
             )
+        if rotary is not None:
+            return ctx.backend.split_heads_first(qkv, heads, kv_heads, rotary)
         by_head = qkv.view(length, batch, heads + 2 * kv_heads, -1)
-        counts = (heads, kv_heads, kv_heads)
-        if rotary is None:
-            return by_head.permute(1, 2, 0, 3).split_with_sizes(counts, 1)
-        q, k, v = ctx.backend.rotate_qkv(*by_head.split_with_sizes(counts, 2), rotary)
-        return q.permute(1, 2, 0, 3), k.permute(1, 2, 0, 3), v.permute(1, 2, 0, 3)
+        return by_head.permute(1, 2, 0, 3).split_with_sizes((heads, kv_heads, kv_heads), 1)
 
     @staticmethod
     def backward(ctx: Any, grad_q: Tensor, grad_k: Tensor, grad_v: Tensor) -> tuple[Tensor, None, None, None]:
-        grads = grad_q.permute(2, 0, 1, 3), grad_k.permute(2, 0, 1, 3), grad_v.permute(2, 0, 1, 3)
-        return ctx.backend.split_qkv_backward(*grads, ctx.rotary), None, None, None
+        return ctx.backend.join_heads_first(grad_q, grad_k, grad_v, ctx.rotary), None, None, None

@@ -15,7 +15,13 @@ from megatron_lite.kernels.torch_backend.grouped_gemm import (
 )
 from megatron_lite.kernels.torch_backend.norms import norm_backward, norm_forward
 from megatron_lite.kernels.torch_backend.permutation import combine_backward, combine_forward, permute_forward
-from megatron_lite.kernels.torch_backend.rotary import rotate, rotate_qkv, split_qkv_backward
+from megatron_lite.kernels.torch_backend.rotary import (
+    join_heads_first,
+    rotate,
+    rotate_qkv,
+    split_heads_first,
+    split_qkv_backward,
+)
 from megatron_lite.kernels.torch_backend.routing import choose_experts, weigh_backward, weigh_forward
 from megatron_lite.kernels.torch_backend.sorting import count_by_sample, regroup, sorted_places
 
@@ -34,6 +40,7 @@ __all__ = [
     "dropout_backward",
     "grouped_linear",
     "grouped_linear_input_grad",
+    "join_heads_first",
     "norm_backward",
     "norm_forward",
     "permute_forward",
@@ -41,6 +48,7 @@ __all__ = [
     "rotate",
     "rotate_qkv",
     "sorted_places",
+    "split_heads_first",
     "split_qkv_backward",
     "weigh_backward",
     "weigh_forward",

@@ -56,3 +56,16 @@ def split_qkv_backward(grad_q: Tensor, grad_k: Tensor, grad_v: Tensor, rotary: R
     _rotate_into(out_k, grad_k, rotary, inverse=True)
     out_v.copy_(grad_v)
     return grad.flatten(2)
+
+
+def split_heads_first(qkv: Tensor, heads: int, kv_heads: int, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
+    """`[s, b, Q|K|V]` to three new tensors `[b, n, s, d]`, each laid out as `[s, b, n, d]`, with Q and K rotated."""
+    parts = qkv.unflatten(-1, (heads + 2 * kv_heads, -1)).split_with_sizes((heads, kv_heads, kv_heads), 2)
+    q, k, v = (part.permute(1, 2, 0, 3) for part in rotate_qkv(*parts, rotary))
+    return q, k, v
+
+
+def join_heads_first(grad_q: Tensor, grad_k: Tensor, grad_v: Tensor, rotary: Rotary | None) -> Tensor:
+    """`split_qkv_backward`, from gradients of shape `[b, n, s, d]`."""
+    grad_q, grad_k, grad_v = (grad.permute(2, 0, 1, 3) for grad in (grad_q, grad_k, grad_v))
+    return split_qkv_backward(grad_q, grad_k, grad_v, rotary)

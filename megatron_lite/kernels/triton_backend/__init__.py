@@ -19,7 +19,13 @@ from megatron_lite.kernels.triton_backend.permutation import (
     combine_forward,
     permute_forward,
 )
-from megatron_lite.kernels.triton_backend.rotary import rotate, rotate_qkv, split_qkv_backward
+from megatron_lite.kernels.triton_backend.rotary import (
+    join_heads_first,
+    rotate,
+    rotate_qkv,
+    split_heads_first,
+    split_qkv_backward,
+)
 from megatron_lite.kernels.triton_backend.routing import choose_experts, weigh_backward, weigh_forward
 from megatron_lite.kernels.triton_backend.sorting import count_by_sample, regroup, sorted_places
 
@@ -38,6 +44,7 @@ __all__ = [
     "dropout_backward",
     "grouped_linear",
     "grouped_linear_input_grad",
+    "join_heads_first",
     "norm_backward",
     "norm_forward",
     "permute_forward",
@@ -45,6 +52,7 @@ __all__ = [
     "rotate",
     "rotate_qkv",
     "sorted_places",
+    "split_heads_first",
     "split_qkv_backward",
     "weigh_backward",
     "weigh_forward",

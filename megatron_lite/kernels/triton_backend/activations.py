@@ -1,12 +1,14 @@
 """Activation functions in Triton."""
 
 import math
+from functools import lru_cache
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_lite.kernels.triton_backend.launch import launch
+from megatron_lite.kernels.triton_backend.launch import SHAPES_KEPT, PreparedLaunch
 from megatron_lite.kernels.triton_backend.tiles import load, tile, tiling
 
 
@@ -80,20 +82,27 @@ def _activation_backward_kernel(
     tl.store(grad_x + source, upstream * slope, mask=mask)
 
 
-def activation_forward(x: Tensor, kind: str, gated: bool) -> Tensor:
-    *leading, inputs = x.shape
+@lru_cache(maxsize=SHAPES_KEPT)
+def _prepare(shape: torch.Size, kind: str, gated: bool) -> tuple[tuple[int, ...], PreparedLaunch, PreparedLaunch]:
+    """For an input of this shape: the output's, and the launches of forward and backward."""
+    *leading, inputs = shape
     rows, width = math.prod(leading), inputs // 2 if gated else inputs
-    out = x.new_empty((*leading, width))
     grid, blocks = tiling(rows, width)
-    launch(_activation_forward_kernel, grid, x.contiguous(), out, rows, width, kind, gated, **blocks, num_warps=8)
+    rest = (rows, width, kind, gated, blocks["ROWS"], blocks["COLUMNS"])
+    forward = PreparedLaunch(_activation_forward_kernel, grid, *rest, num_warps=8)
+    return (*leading, width), forward, PreparedLaunch(_activation_backward_kernel, grid, *rest, num_warps=8)
+
+
+def activation_forward(x: Tensor, kind: str, gated: bool) -> Tensor:
+    shape, forward, _ = _prepare(x.shape, kind, gated)
+    out = x.new_empty(shape)
+    forward(x.contiguous(), out)
     return out
 
 
 def activation_backward(grad: Tensor, x: Tensor, kind: str, gated: bool) -> Tensor:
-    *leading, width = grad.shape
-    rows = math.prod(leading)
-    grad_x = x.new_empty(x.shape)
-    grid, blocks = tiling(rows, width)
-    tensors = grad.contiguous(), x.contiguous(), grad_x
-    launch(_activation_backward_kernel, grid, *tensors, rows, width, kind, gated, **blocks, num_warps=8)
+    _, _, backward = _prepare(x.shape, kind, gated)
+    x = x.contiguous()
+    grad_x = torch.empty_like(x)
+    backward(grad.contiguous(), x, grad_x)
     return grad_x

@@ -1,7 +1,7 @@
 """LayerNorm and RMSNorm in Triton."""
 
 import math
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_lite.kernels.triton_backend.launch import launch
+from megatron_lite.kernels.triton_backend.launch import SHAPES_KEPT, PreparedLaunch, launch
 from megatron_lite.kernels.triton_backend.tiles import count_tiles, load
 
 _TILE_ELEMENTS = 4096
@@ -37,7 +37,6 @@ def _load_scale(weight: tl.tensor, column: tl.tensor, width: int, ZERO_CENTERED:
 @triton.jit(do_not_specialize=["rows", "adds"])
 def _norm_forward_kernel(
     stream: tl.tensor,
-    layout: tl.tuple,
     addend: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -45,6 +44,7 @@ def _norm_forward_kernel(
     normed: tl.tensor,
     means: tl.tensor,
     rstds: tl.tensor,
+    layout: tl.tuple,
     rows: tl.int64,
     width: int,
     adds: int,
@@ -108,13 +108,13 @@ def _norm_backward_kernel(
     grad: tl.tensor,
     grad_total: tl.tensor,
     total: tl.tensor,
-    layout: tl.tuple,
     weight: tl.tensor,
     means: tl.tensor,
     rstds: tl.tensor,
     projections: tl.tensor,
     grad_x: tl.tensor,
     partials: tl.tensor,
+    layout: tl.tuple,
     rows: tl.int64,
     width: int,
     HAS_BIAS: tl.constexpr,
@@ -226,31 +226,75 @@ def _is_plain(x: Tensor) -> bool:
     return x.is_contiguous() and x.data_ptr() % 16 == 0
 
 
+_Layout = tuple[int, int, int]
+
+
+@lru_cache(maxsize=SHAPES_KEPT)
+def _prepare_forward(
+    shape: torch.Size, layout: _Layout, adds: bool, eps: float, zero_centered: bool
+) -> tuple[tuple[int, ...], PreparedLaunch]:
+    """The statistics' shape, and the launch."""
+    *leading, width = shape
+    rows, tile = math.prod(leading), _tile(width)
+    rest = (layout, rows, width, int(adds), float(eps), zero_centered, tile.rows, tile.columns)
+    grid = (count_tiles(rows, tile.rows),)
+    return (*leading, 1), PreparedLaunch(_norm_forward_kernel, grid, *rest, num_warps=tile.warps)
+
+
 def norm_forward(
     x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, rms: bool, zero_centered: bool
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
     if residual is not None and not (x.dtype == weight.dtype and _is_plain(x) and _is_plain(residual)):
         # Fusing this sum would take another binary than the one that recomputes the norm from the total.
         x, residual = (x + residual).to(residual.dtype), None
-    *leading, width = shape = x.shape
-    rows = math.prod(leading)
-    total = x if residual is None else torch.empty_like(residual)
+    shape = x.shape
     normed = weight.new_empty(shape)
-    rstd = x.new_empty((*leading, 1), dtype=torch.float32)
+    if residual is None:
+        total = x
+        stream, layout = _as_rows(x, shape[-1])
+        # Without a sum the kernel touches neither of these, so any tensors of the same types will do.
+        addend, sums = normed, stream
+    else:
+        total = torch.empty_like(residual)
+        stream, layout = residual, (1, shape[-1], 0)
+        addend, sums = x, total
+    by_row, forward = _prepare_forward(shape, layout, residual is not None, eps, zero_centered)
+    rstd = x.new_empty(by_row, dtype=torch.float32)
     mean = None if rms else torch.empty_like(rstd)
-    stream, layout = _as_rows(x if residual is None else residual, width)
-    # Without a sum the kernel touches neither of these, so any tensors of the same types will do.
-    addend, sums = (normed, stream) if residual is None else (x, total)
-    tile = _tile(width)
-    launch(
-        _norm_forward_kernel,
-        (count_tiles(rows, tile.rows),),
-        *(stream, layout, addend, weight.contiguous(), None if bias is None else bias.contiguous()),
-        *(sums, normed, mean, rstd),
-        *(rows, width, int(residual is not None), float(eps), zero_centered, tile.rows, tile.columns),
-        num_warps=tile.warps,
-    )
+    forward(stream, addend, weight.contiguous(), None if bias is None else bias.contiguous(), sums, normed, mean, rstd)
     return normed, total, mean, rstd
+
+
+class _Backward(NamedTuple):
+    """`projects` says that rows are too wide for one program. `partials` is the shape of the programs' sums."""
+
+    projects: bool
+    partials: tuple[int, int, int]
+    gradients: PreparedLaunch
+    sums: PreparedLaunch
+
+
+@lru_cache(maxsize=SHAPES_KEPT)
+def _prepare_backward(
+    shape: torch.Size, layout: _Layout, device: int, has_bias: bool, zero_centered: bool, adds: bool
+) -> _Backward:
+    *leading, width = shape
+    rows, projects = math.prod(leading), _tile(width).columns > _WIDEST_BACKWARD
+    tile = _tile(_TILE_ELEMENTS if projects else width)
+    across = count_tiles(width, tile.columns)
+    # At up to 128 registers a thread, 16 warps fill a multiprocessor. More would only add partial sums.
+    resident = _multiprocessors(torch.device("cpu" if device < 0 else device)) * 16 // tile.warps
+    programs = min(count_tiles(rows, tile.rows), max(resident // across, 1))
+    rest = (layout, rows, width, has_bias, zero_centered, tile.rows, tile.columns)
+    gradients = PreparedLaunch(_norm_backward_kernel, (programs, across), *rest, num_warps=tile.warps)
+    sums = PreparedLaunch(
+        _sum_partials_kernel,
+        (count_tiles(width, _PARTIALS_TILE[1]),),
+        *(programs, width, adds, *_PARTIALS_TILE),
+        num_warps=8,
+        group=lambda tensors: (tensors[0], tensors[1:]),
+    )
+    return _Backward(projects, (programs, 2 if has_bias else 1, width), gradients, sums)
 
 
 def norm_backward(
@@ -266,36 +310,26 @@ def norm_backward(
     targets: tuple[Tensor, ...] | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     shape = total.shape
-    rows, width = rstd.numel(), shape[-1]
-    grad, saved = grad.contiguous(), (*_as_rows(total, width), weight.contiguous(), mean, rstd)
-    tile, projections = _tile(width), None
-    if tile.columns > _WIDEST_BACKWARD:
-        tile, projections = _tile(_TILE_ELEMENTS), rstd.new_empty(rows, 2)
-        inputs = (grad, *saved, projections, width, zero_centered, tile.columns)
-        launch(_norm_projections_kernel, (rows,), *inputs, num_warps=tile.warps)
+    width = shape[-1]
+    grad, weight = grad.contiguous(), weight.contiguous()
+    stream, layout = _as_rows(total, width)
+    plan = _prepare_backward(shape, layout, grad.get_device(), bias is not None, zero_centered, targets is not None)
+    projections = None
+    if plan.projects:
+        projections = rstd.new_empty(rstd.numel(), 2)
+        inputs = (grad, stream, layout, weight, mean, rstd, projections, width, zero_centered, _TILE_ELEMENTS)
+        launch(_norm_projections_kernel, (rstd.numel(),), *inputs, num_warps=8)
 
     grad_weight = grad_bias = None
-    adds = targets is not None
     if targets is None:
         grad_weight = weight.new_empty(width)
         grad_bias = None if bias is None else bias.new_empty(width)
         targets = (grad_weight,) if grad_bias is None else (grad_weight, grad_bias)
-
-    across = count_tiles(width, tile.columns)
-    # At up to 128 registers a thread, 16 warps fill a multiprocessor. More would only add partial sums.
-    resident = _multiprocessors(grad.device) * 16 // tile.warps
-    programs = min(count_tiles(rows, tile.rows), max(resident // across, 1))
+    if grad_total is not None:
+        grad_total = grad_total.contiguous()
     grad_x = total.new_empty(shape)
-    partials = rstd.new_empty((programs, len(targets), width)) if targets else None
-    launch(
-        _norm_backward_kernel,
-        (programs, across),
-        *(grad, None if grad_total is None else grad_total.contiguous(), *saved, projections),
-        *(grad_x, partials),
-        *(rows, width, bias is not None, zero_centered, tile.rows, tile.columns),
-        num_warps=tile.warps,
-    )
-    if targets:
-        grid = (count_tiles(width, _PARTIALS_TILE[1]),)
-        launch(_sum_partials_kernel, grid, partials, targets, programs, width, adds, *_PARTIALS_TILE, num_warps=8)
+    partials = rstd.new_empty(plan.partials) if targets else None
+    plan.gradients(grad, grad_total, stream, weight, mean, rstd, projections, grad_x, partials)
+    if partials is not None:
+        plan.sums(partials, *targets)
     return grad_x, grad_weight, grad_bias

@@ -20,7 +20,7 @@ class Interceptor(Protocol):
         """The values that the reader should get. `what` and `facts` are as the reader gave them."""
 
 
-# Shared by all threads: on a GPU, recompute reads from autograd's thread.
+# Shared by all threads: on a GPU, recompute may read from autograd's thread.
 _interceptor: Interceptor | None = None
 
 

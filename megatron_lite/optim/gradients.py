@@ -22,7 +22,7 @@ Task = Callable[[], object]
 
 @dataclass
 class _PassState:
-    """Shared by all parameters, and not thread-local: on a GPU, backward has a thread of its own."""
+    """Shared by all parameters, and not thread-local: on a GPU, backward may have a thread of its own."""
 
     last: bool = False
     deferred: list[Task] | None = None

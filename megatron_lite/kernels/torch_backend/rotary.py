@@ -60,8 +60,8 @@ def split_qkv_backward(grad_q: Tensor, grad_k: Tensor, grad_v: Tensor, rotary: R
 
 def split_heads_first(qkv: Tensor, heads: int, kv_heads: int, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
     """`[s, b, Q|K|V]` to three new tensors `[b, n, s, d]`, each laid out as `[s, b, n, d]`, with Q and K rotated."""
-    parts = qkv.unflatten(-1, (heads + 2 * kv_heads, -1)).split_with_sizes((heads, kv_heads, kv_heads), 2)
-    q, k, v = (part.permute(1, 2, 0, 3) for part in rotate_qkv(*parts, rotary))
+    q, k, v = qkv.unflatten(-1, (heads + 2 * kv_heads, -1)).split_with_sizes((heads, kv_heads, kv_heads), 2)
+    q, k, v = (part.permute(1, 2, 0, 3) for part in rotate_qkv(q, k, v, rotary))
     return q, k, v
 
 

@@ -152,7 +152,8 @@ def rotate_qkv(q: Tensor, k: Tensor, v: Tensor, rotary: Rotary) -> tuple[Tensor,
 
 
 def split_qkv_backward(grad_q: Tensor, grad_k: Tensor, grad_v: Tensor, rotary: Rotary | None) -> Tensor:
-    return join_heads_first(*(grad.permute(1, 2, 0, 3) for grad in (grad_q, grad_k, grad_v)), rotary)
+    grad_q, grad_k, grad_v = (grad.permute(1, 2, 0, 3) for grad in (grad_q, grad_k, grad_v))
+    return join_heads_first(grad_q, grad_k, grad_v, rotary)
 
 
 # Every layer runs the next two, so they make no view: the kernel is told where each part lies.

@@ -36,7 +36,7 @@ test-layouts: install
 
 # Real models from Hugging Face, megatron-core, and llama.cpp if it is on PATH or in LLAMA_CPP_BIN.
 test-outside: install
-	$(BIN)/pip install --quiet --no-deps megatron-core==0.16.1
+	$(BIN)/pip install --quiet --no-deps megatron-core==0.16.1 trl==1.20.0
 	$(BIN)/pytest -m download --quiet -rs
 
 lint: install

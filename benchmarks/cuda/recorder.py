@@ -39,6 +39,10 @@ def record(step: Callable[[], object]) -> list[Activity]:
     return _activities(traced, calls.finished)
 
 
+# Inside a custom operator these arrive whole, where autograd would have split them into the GEMMs that are priced.
+_COMPOSITE_GEMMS = (torch.ops.aten.matmul, torch.ops.aten.linear)
+
+
 class _Calls:
     """The work of each marked call, in the order in which the calls end."""
 
@@ -73,6 +77,9 @@ class _OperatorMarks(TorchDispatchMode):
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             # A DTensor, say. It calls back with its local tensors.
             return NotImplemented
+        if operator.overloadpacket in _COMPOSITE_GEMMS:
+            with self:
+                return operator.decompose(*args, **kwargs)
         if operator.is_view:
             return operator(*args, **kwargs)
         call = partial(self._call, operator, args, kwargs)

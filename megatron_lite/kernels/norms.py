@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from megatron_lite.kernels import traceable
 from megatron_lite.kernels.backend import backend_for
-from megatron_lite.kernels.weight_gradient import sink_of
+from megatron_lite.kernels.weight_gradient import operand_for, sink_of
 
 
 class _Norm(torch.autograd.Function):
@@ -94,4 +94,6 @@ def add_norm(
     _check_shapes(x, residual, weight, bias)
     if is_dynamo_compiling():
         return traceable.add_norm(x, residual, weight, bias, eps, rms, zero_centered)
+    if bias is None:
+        weight = operand_for(weight, x)
     return _Norm.apply(x, residual, weight, bias, eps, rms, zero_centered, True)

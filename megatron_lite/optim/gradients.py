@@ -25,6 +25,7 @@ class _PassState:
     """Shared by all parameters, and not thread-local: on a GPU, backward may have a thread of its own."""
 
     last: bool = False
+    early_forward: bool = False
     deferred: list[Task] | None = None
 
     def run(self, task: Task) -> None:
@@ -40,6 +41,11 @@ class _Sink:
 
     target: Tensor
     state: _PassState
+    untracked: Tensor | None = None
+
+    @property
+    def stand_in(self) -> Tensor | None:
+        return self.untracked if self.state.early_forward else None
 
     @property
     def deferring(self) -> bool:
@@ -67,7 +73,9 @@ class GradientReducer:
         for index, bucket in enumerate(buckets):
             for place, member in enumerate(bucket.members):
                 target = bucket.view(bucket.grads, member)
-                attach_sink(member.param, _Sink(target, self._state))
+                untracked = member.param.detach()
+                attach_sink(untracked, _Sink(target, self._state))
+                attach_sink(member.param, _Sink(target, self._state, untracked))
                 # This node runs once per backward, after every use, even if each went straight to the sink.
                 self._nodes.append(get_gradient_edge(member.param).node)
                 self._nodes[-1].register_hook(partial(arrived, index, place, target))
@@ -82,6 +90,15 @@ class GradientReducer:
                 )
         self._launched = []
         self._unready = [set(range(len(bucket.members))) for bucket in self._buckets]
+
+    @contextmanager
+    def forward_pass(self, last: bool) -> Iterator[None]:
+        """`last` says that this is a chunk's final micro-batch."""
+        self._state.early_forward = not last
+        try:
+            yield
+        finally:
+            self._state.early_forward = False
 
     @contextmanager
     def backward_pass(self, last: bool, deferred: list[Task] | None) -> Iterator[None]:

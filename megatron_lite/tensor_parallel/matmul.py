@@ -13,7 +13,7 @@ from megatron_lite import kernels
 from megatron_lite.comm import FakeProcessGroup, Group, Work
 from megatron_lite.comm.autograd import finish, gathered, scattered_sum, start_gather, start_reduce_scatter
 from megatron_lite.kernels import OWN, Library
-from megatron_lite.kernels.weight_gradient import bias_gradient, sink_of, weight_gradient
+from megatron_lite.kernels.weight_gradient import bias_gradient, operand_for, sink_of, weight_gradient
 from megatron_lite.tensor_parallel.low_rank import LowRank, add_wide_product, narrow_product
 from megatron_lite.tensor_parallel.overlap import (
     BlockProduct,
@@ -52,8 +52,9 @@ class _LocalMatmul(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.sinks = sink_of(weight), None if bias is None else sink_of(bias)
-        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        sink = sink_of(weight)
+        ctx.sinks = sink, None if bias is None else sink_of(bias)
+        ctx.save_for_backward(x if sink or weight.requires_grad else None, weight)
         return kernels.linear(x, weight, bias)
 
     @staticmethod
@@ -64,7 +65,7 @@ class _LocalMatmul(torch.autograd.Function):
         grad = grad.contiguous()
         grad_input = kernels.linear_input_grad(grad, weight) if needs_input else None
         grad_weight = None
-        if needs_weight:
+        if weight_sink or needs_weight:
             grad_weight = weight_gradient(weight, weight_sink, lambda to: kernels.accumulate_weight_grad(to, grad, x))
         return grad_input, grad_weight, bias_gradient(grad, bias_sink) if needs_bias else None
 
@@ -83,7 +84,8 @@ class _ColumnMatmul(torch.autograd.Function):
         settings: _Settings,
     ) -> Tensor:
         group, sequence_parallel, recompute, overlap, library, scale = settings
-        keeps_input = recompute is None and (weight.requires_grad or a is not None)
+        sink = sink_of(weight)
+        keeps_input = recompute is None and (sink is not None or weight.requires_grad or a is not None)
         if library.linear_keeping_input and keeps_input and a is None and not sequence_parallel:
             output, x = library.linear_keeping_input(x, weight, bias)
         elif not sequence_parallel:
@@ -101,7 +103,7 @@ class _ColumnMatmul(torch.autograd.Function):
             add_wide_product(output, narrow, b.t())
 
         ctx.settings = settings
-        ctx.sinks = sink_of(weight), sink_of(bias), sink_of(a), sink_of(b)
+        ctx.sinks = sink, sink_of(bias), sink_of(a), sink_of(b)
         ctx.save_for_backward(x if keeps_input else None, weight, a, b, narrow)
         return output
 
@@ -111,6 +113,7 @@ class _ColumnMatmul(torch.autograd.Function):
         needs_input, needs_weight, needs_bias, needs_a, needs_b, _ = ctx.needs_input_grad
         group, sequence_parallel, recompute, _, library, scale = ctx.settings
         weight_sink, bias_sink, a_sink, b_sink = ctx.sinks
+        needs_weight |= weight_sink is not None
         grad = grad.contiguous()
         grad_input = grad_weight = grad_bias = grad_a = grad_b = None
 
@@ -179,8 +182,10 @@ def parallel_matmul(
         if a is None or b is None:
             return output
         return output + traced_matmul(traced_matmul(x, a, None) * scale, b, None)
-    if library is OWN and low_rank is None and recompute is None and group.size() == 1:
-        return _LocalMatmul.apply(x, weight, bias)
+    if library is OWN:
+        weight = operand_for(weight, x)
+        if low_rank is None and recompute is None and group.size() == 1:
+            return _LocalMatmul.apply(x, weight, bias)
     settings = _Settings(group, sequence_parallel, recompute, overlap, library, scale)
     return _ColumnMatmul.apply(x, weight, bias, a, b, settings)
 
@@ -190,7 +195,7 @@ class _RowMatmul(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, settings: _Settings) -> Tensor:
         group, sequence_parallel, recompute, overlap, library, _ = settings
         ctx.settings, ctx.sink = settings, sink_of(weight)
-        keeps_input = weight.requires_grad and recompute is None
+        keeps_input = recompute is None and (ctx.sink is not None or weight.requires_grad)
         if overlap:
             ctx.save_for_backward(x if keeps_input else None, weight)
             return multiply_and_scatter(x, BlockProduct(weight, None, library, group, backward=False), group)
@@ -208,6 +213,7 @@ class _RowMatmul(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         kept_input, weight = ctx.saved_tensors
         needs_input, needs_weight, _ = ctx.needs_input_grad
+        needs_weight |= ctx.sink is not None
         group, sequence_parallel, recompute, overlap, library, _ = ctx.settings
         grad_input: Tensor | None
         if overlap:
@@ -240,4 +246,6 @@ def summed_matmul(
     With `sequence_parallel` the result is `[s/tp, b, out]`. With `overlap` too, the reduce-scatter and backward's
     gather run in pieces, behind the GEMMs. `recompute` is as in `parallel_matmul`.
     """
+    if library is OWN:
+        weight = operand_for(weight, x)
     return _RowMatmul.apply(x, weight, _Settings(group, sequence_parallel, recompute, overlap, library))

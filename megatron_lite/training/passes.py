@@ -69,7 +69,9 @@ class Passes:
     def forward(self, stage: int, microbatch: int, received: Tensor | None) -> Tensor:
         chunk, inputs = self._chunks[stage], self._batch.microbatch(microbatch)
         frame = self._frame(microbatch, inputs)
-        hidden = chunk.hidden_states(inputs["tokens"] if received is None else received, frame)
+        is_last = microbatch == self.num_microbatches - 1
+        with nullcontext() if self._reducer is None else self._reducer.forward_pass(is_last):
+            hidden = chunk.hidden_states(inputs["tokens"] if received is None else received, frame)
         if frame.routing:
             self._count_routing(frame)
         if chunk.output_layer is None:

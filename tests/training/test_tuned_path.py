@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 import torch
+from torch.autograd.graph import get_gradient_edge
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -143,3 +144,12 @@ def test_shared_experts_hide_the_token_exchange_forward_and_backward():
 def test_every_pipeline_send_but_the_last_travels_behind_compute():
     hidden = gemms_behind(record(LLAMA, layout(pp=3), "--pipeline-split 1 1 1", rank=1).events, "pp pipeline send")
     assert [count > 0 for count in hidden] == [True] * 7 + [False]
+
+
+def test_autograd_visits_a_layers_weights_only_in_the_last_micro_batch():
+    engine, visits = Engine(jobs.job(LLAMA, "--micro-batch-size 1")), Counter()
+    nodes = {name: get_gradient_edge(param).node for name, param in engine.model.named_parameters()}
+    for name, node in nodes.items():
+        node.register_hook(lambda *_, name=name: visits.update([name]))
+    engine.compute_gradients(jobs.batch())
+    assert {visits[name] for name in nodes if ".layers." in name} == {1}

@@ -12,3 +12,8 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 def widen(x: Tensor) -> Tensor:
     """`x` in its compute dtype. This is `x` itself unless it has 16 bits."""
     return x.to(compute_dtype(x.dtype))
+
+
+def is_emulated(x: Tensor) -> bool:
+    """Whether a GEMM on `x` should be widened: most CPUs have no 16-bit instructions, and emulating them is slow."""
+    return not x.is_cuda and x.element_size() == 2

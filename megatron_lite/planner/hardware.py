@@ -55,9 +55,9 @@ class Hardware:
     dropout_ns: float = 0.0
     device: str = "cuda"
     _: KW_ONLY
-    host_dense_layer_us: float = 900.0
-    host_moe_layer_us: float = 2500.0
-    host_collective_us: float = 60.0
+    host_dense_layer_us: float = 1100.0
+    host_moe_layer_us: float = 3300.0
+    host_collective_us: float = 80.0
 
     @property
     def memory_bytes(self) -> int:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from megatron_lite.kernels.precision import is_emulated, widen
+
 
 class LowRank(NamedTuple):
     """`a` is `[rank, in]` and `b` is `[out, rank]`, as this rank holds them."""
@@ -22,9 +24,15 @@ class LowRank(NamedTuple):
 def narrow_product(x: Tensor, right: Tensor, scale: float) -> Tensor:
     """`scale x x @ right`, as `[tokens, rank]`."""
     rows = x.reshape(-1, x.shape[-1])
-    return rows.new_empty(len(rows), right.shape[1]).addmm_(rows, right, beta=0, alpha=scale)
+    if is_emulated(x):
+        return narrow_product(widen(rows), widen(right), scale).to(x.dtype)
+    return rows.new_empty(rows.shape[0], right.shape[1]).addmm_(rows, right, beta=0, alpha=scale)
 
 
 def add_wide_product(total: Tensor, narrow: Tensor, right: Tensor) -> None:
     """`total += narrow @ right`, for a contiguous `total` with any leading dimensions."""
-    total.view(-1, total.shape[-1]).addmm_(narrow, right)
+    rows = total.view(-1, total.shape[-1])
+    if is_emulated(total):
+        rows.copy_(widen(rows).addmm_(widen(narrow), widen(right)))
+    else:
+        rows.addmm_(narrow, right)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from megatron_lite.comm import Group
 from megatron_lite.kernels import OWN, Library
+from megatron_lite.kernels.precision import is_emulated
 
 # All but one piece are hidden. Each further piece hides less, and costs the host a collective and a GEMM.
 PIECES = 4
@@ -43,16 +44,16 @@ class BlockProduct:
         self.width = right.shape[1]
 
     def __call__(self, blocks: Tensor, out: Tensor | None = None) -> Tensor:
-        if self._library.linear is not OWN.linear:
-            return self._by_vendor(blocks, out)
+        if self._library.linear is not OWN.linear or is_emulated(blocks):
+            return self._as_one_matrix(blocks, out)
         if out is None:
             out = blocks.new_empty(*blocks.shape[:-1], self.width)
         if self._bias is None:
             return torch.bmm(blocks, self._right, out=out)
         return torch.baddbmm(self._bias, blocks, self._right, out=out)
 
-    def _by_vendor(self, blocks: Tensor, out: Tensor | None) -> Tensor:
-        """A vendor's GEMM takes and gives whole matrices, which costs a copy."""
+    def _as_one_matrix(self, blocks: Tensor, out: Tensor | None) -> Tensor:
+        """A vendor's GEMM, or one that is widened, takes and gives whole matrices, which costs a copy."""
         if self._backward:
             product = self._library.linear_input_grad(blocks, self._weight)
         else:

@@ -90,6 +90,19 @@ def transfers_on_two_nodes():
     return [activity[1:] for activity in record(communicate) if isinstance(activity, Transfer)]
 
 
+def flops_inside_a_custom_operator():
+    @torch.library.custom_op("tests::product", mutates_args=())
+    def product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return torch.matmul(F.linear(x, weight), weight)
+
+    x, weight = (torch.empty(shape, device="cuda", dtype=torch.bfloat16) for shape in [(8, 2, 32), (64, 32)])
+    return work_of(lambda: product(x, weight))["gemm"][1]
+
+
+def test_gemms_inside_a_custom_operator_are_priced():
+    assert run_as(Role(), flops_inside_a_custom_operator) == 2 * (2 * 16 * 32 * 64)
+
+
 def test_transfers_count_the_bytes_on_the_wire_and_the_ports_that_carry_them():
     assert run_as(Role(), transfers_on_two_nodes) == [(7168, 7168, 0), (4096, 4096, 1), (7680, 7680, 8), (3584, 448, 0)]
 

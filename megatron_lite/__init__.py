@@ -6,6 +6,8 @@ Names are imported on first use, so that reading settings or printing help does 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from megatron_lite import moved
+
 if TYPE_CHECKING:
     from megatron_lite import parallel_state
     from megatron_lite.config import TransformerConfig
@@ -27,6 +29,8 @@ _HOMES = {
     "ParallelTransformerLayer": "transformer",
     "TransformerConfig": "config",
 }
+
+moved.install()
 
 
 def __getattr__(name: str) -> Any:

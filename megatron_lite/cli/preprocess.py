@@ -22,9 +22,9 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+from megatron_lite.architecture.option import options_of
 from megatron_lite.config.data import TOKENIZER_TYPES, DataConfig
 from megatron_lite.config.flags import Parser
-from megatron_lite.config.option import options_of
 from megatron_lite.errors import ConfigError
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from megatron_lite.architecture.option import check_ranges
 from megatron_lite.config import JobConfig, parse_job
 from megatron_lite.config.flags import Parser, describe
-from megatron_lite.config.option import check_ranges
 from megatron_lite.config.settings import WITHOUT_EFFECT, Setting, spellings
 from megatron_lite.errors import ConfigError
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
+from megatron_lite.architecture.option import check_ranges
 from megatron_lite.config.job import COMMUNICATOR_NAMES, TrainingConfig
-from megatron_lite.config.option import check_ranges
 from megatron_lite.config.yaml_file import MAX_BYTES
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout.communicators import CommunicatorSettings

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from megatron_lite.config.transformer import TransformerConfig
+from megatron_lite.architecture.config import TransformerConfig
 
 
 def layer_flops(model: TransformerConfig, index: int, seq_length: int) -> int:

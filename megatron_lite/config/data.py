@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass, field
 
+from megatron_lite.architecture.option import check_ranges, option
 from megatron_lite.config.blend import DEFAULT_SPLIT, parse_blend, parse_split
-from megatron_lite.config.option import check_ranges, option
 from megatron_lite.errors import ConfigError
 
 # Each tokenizer type, and the fields that it cannot be built without.

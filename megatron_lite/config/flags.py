@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
+from megatron_lite.architecture.config import TransformerConfig
 from megatron_lite.config.job import JobConfig
 from megatron_lite.config.python_values import describe_stray_attributes, settle_values
 from megatron_lite.config.settings import WITHOUT_EFFECT, Setting, all_settings, explain_unknown, spellings
-from megatron_lite.config.transformer import TransformerConfig
 from megatron_lite.config.yaml_file import Entry, read_entries
 from megatron_lite.errors import ConfigError
 

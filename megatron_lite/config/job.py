@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 
+from megatron_lite.architecture.config import TransformerConfig
+from megatron_lite.architecture.option import option
 from megatron_lite.config.data import DataConfig
 from megatron_lite.config.optimizer import OptimizerConfig
-from megatron_lite.config.option import option
-from megatron_lite.config.transformer import TransformerConfig
 from megatron_lite.layout.communicators import GROUP_NAMES, PIPELINE_MAX_CTAS
 
 COMMUNICATOR_NAMES = tuple(sorted({name for names in GROUP_NAMES.values() for name in names}))

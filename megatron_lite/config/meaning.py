@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from megatron_lite.config.transformer import TransformerConfig
+from megatron_lite.architecture.config import TransformerConfig
 
 _SCALING_READS = {
     "none": (),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from megatron_lite.config.option import option
+from megatron_lite.architecture.option import option
 
 
 @dataclass

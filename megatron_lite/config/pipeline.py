@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from megatron_lite.architecture.config import TransformerConfig
 from megatron_lite.config.cost import embedding_flops, head_flops, layer_flops
-from megatron_lite.config.transformer import TransformerConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import balance_stages, stage_ranges
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass, fields
 from functools import cache
 from typing import Any
 
+from megatron_lite.architecture.option import Option, flag_of, option, options_of
 from megatron_lite.config.job import JobConfig
-from megatron_lite.config.option import Option, flag_of, option, options_of
 
 
 @dataclass

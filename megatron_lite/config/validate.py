@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 import sys
 
+from megatron_lite.architecture.config import ACTIVATIONS, DTYPES, TransformerConfig
+from megatron_lite.architecture.option import check_ranges
 from megatron_lite.config.batches import BatchSchedule
 from megatron_lite.config.job import JobConfig
-from megatron_lite.config.option import check_ranges
 from megatron_lite.config.pipeline import plan_pipeline
 from megatron_lite.config.python_values import settle_values
-from megatron_lite.config.transformer import ACTIVATIONS, DTYPES, TransformerConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
 from megatron_lite.paths import local_path

@@ -12,12 +12,12 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from megatron_lite.architecture.option import check_ranges
 from megatron_lite.checkpoint import Checkpoint, CheckpointWriter, Shard
 from megatron_lite.checkpoint.chunks import CHUNK_BYTES, cut_box
 from megatron_lite.checkpoint.manifest import MAX_CHUNK_BYTES
 from megatron_lite.comm import ParallelContext
 from megatron_lite.config import JobConfig, plan_pipeline, validate_model
-from megatron_lite.config.option import check_ranges
 from megatron_lite.config.settings import all_settings
 from megatron_lite.convert.destination import check_destination, new_destination
 from megatron_lite.convert.progress import progress_bar

@@ -7,10 +7,10 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+from megatron_lite.architecture.config import DTYPES
 from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.config import TransformerConfig, validate_model
 from megatron_lite.config.settings import all_settings
-from megatron_lite.config.transformer import DTYPES
 from megatron_lite.data import Tokenizer, load_tokenizer
 from megatron_lite.errors import CheckpointError
 from megatron_lite.layout import Layout

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from megatron_lite.architecture.option import check_ranges
 from megatron_lite.config import JobConfig, JobLike, as_parsed, plan_pipeline
-from megatron_lite.config.option import check_ranges
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout, balance_stages
 from megatron_lite.planner.choices import CHUNKS, PP, SPLITS, Choices, Settings, changed, flags_of, with_settings

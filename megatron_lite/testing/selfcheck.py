@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from megatron_lite.architecture.option import options_of
 from megatron_lite.comm import Group, ParallelContext
 from megatron_lite.config import (
     BatchSchedule,
@@ -20,7 +21,6 @@ from megatron_lite.config import (
     validate_job,
 )
 from megatron_lite.config.communicators import communicator_settings
-from megatron_lite.config.option import options_of
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
 from megatron_lite.models import count_parameters

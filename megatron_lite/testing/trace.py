@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from megatron_lite import rng
+from megatron_lite.architecture.option import options_of
 from megatron_lite.checkpoint import Shard
 from megatron_lite.config import JobConfig
-from megatron_lite.config.option import options_of
 from megatron_lite.data import Sample, SampleFormat
 from megatron_lite.layout import Box
 from megatron_lite.models.lora import is_adapter_tensor

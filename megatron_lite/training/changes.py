@@ -6,8 +6,8 @@ import difflib
 from collections.abc import Sequence
 from typing import Any
 
+from megatron_lite.architecture.option import flag_of, options_of
 from megatron_lite.config import JobConfig
-from megatron_lite.config.option import flag_of, options_of
 from megatron_lite.data.digests import Digest, changed_files
 from megatron_lite.data.indexed import IndexedDataset
 from megatron_lite.models.stored import Metadata

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from megatron_lite import readback, rng
+from megatron_lite.architecture.option import flag_of, options_of
 from megatron_lite.comm import Group, ParallelContext
 from megatron_lite.config import JobConfig
-from megatron_lite.config.option import flag_of, options_of
 from megatron_lite.errors import ConfigError, JobError
 from megatron_lite.layout import ParamSpec
 from megatron_lite.training.watchdog import describe_rank

@@ -6,9 +6,9 @@ import copy
 from collections.abc import Container
 from typing import Any
 
+from megatron_lite.architecture.option import flag_of, options_of
 from megatron_lite.config import JobConfig, OptimizerConfig, TransformerConfig
 from megatron_lite.config.meaning import meaning_of
-from megatron_lite.config.option import flag_of, options_of
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.models.stored import Metadata
 from megatron_lite.training.changes import shortened

@@ -7,10 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megatron_lite.architecture.syntax import parse_layer_pattern
 from megatron_lite.config import BatchSchedule, TransformerConfig, flops_per_token, parse_job, validate_job
 from megatron_lite.config.flags import preset_names
 from megatron_lite.config.settings import spellings
-from megatron_lite.config.syntax import parse_layer_pattern
 from megatron_lite.errors import ConfigError
 from megatron_lite.models import count_parameters
 

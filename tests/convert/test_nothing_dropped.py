@@ -7,10 +7,10 @@ import gguf
 import pytest
 import torch
 
+from megatron_lite.architecture.option import option
 from megatron_lite.checkpoint import Checkpoint, CheckpointWriter, Shard
 from megatron_lite.cli import main
 from megatron_lite.config import JobConfig, TransformerConfig
-from megatron_lite.config.option import option
 from megatron_lite.config.settings import all_settings
 from megatron_lite.convert import describe_checkpoint, export_checkpoint, reshard_checkpoint
 from megatron_lite.convert.export import export_formats

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from megatron_lite.architecture.config import RECOMPUTE_MODULES
 from megatron_lite.config import as_parsed
-from megatron_lite.config.transformer import RECOMPUTE_MODULES
 from megatron_lite.schedule import SCHEDULES
 from null_gpu.role import Role
 from tests.cuda.commands import pretrain

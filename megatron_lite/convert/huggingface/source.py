@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_lite.architecture.config import DTYPES
 from megatron_lite.checkpoint import Shard
 from megatron_lite.checkpoint.chunks import CHUNK_BYTES, DTYPE_NAMES, cut_box
 from megatron_lite.checkpoint.tiling import is_inside
 from megatron_lite.config import validate_model
 from megatron_lite.config.data import DataConfig
-from megatron_lite.config.transformer import DTYPES
 from megatron_lite.convert.allow_list import describe_settings, warn_of_guesses
 from megatron_lite.convert.huggingface.base_model import record_base
 from megatron_lite.convert.huggingface.config_file import CONFIG_FILE, GENERATION_FILE, ConfigFile, read_json

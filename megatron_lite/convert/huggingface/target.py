@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_lite.architecture.option import flag_of, options_of
 from megatron_lite.config import TransformerConfig
-from megatron_lite.config.option import flag_of, options_of
 from megatron_lite.convert.engines.limits import COMMON_SETTINGS
 from megatron_lite.convert.engines.special_tokens import reply_terminator
 from megatron_lite.convert.engines.weights import reorder_rope, require_finite

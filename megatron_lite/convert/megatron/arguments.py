@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from megatron_lite.architecture.syntax import parse_layer_pattern
 from megatron_lite.config import TransformerConfig
-from megatron_lite.config.syntax import parse_layer_pattern
 from megatron_lite.convert.allow_list import is_off, warn_of_guesses
 from megatron_lite.convert.megatron.harmless import is_harmless
 from megatron_lite.convert.megatron.pickles import Placeholder

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from megatron_lite.config.derived import derive_fields
-from megatron_lite.config.option import option, options_of
-from megatron_lite.config.syntax import MAX_LAYERS, parse_layer_pattern, parse_window
+from megatron_lite.architecture.derived import derive_fields
+from megatron_lite.architecture.option import option, options_of
+from megatron_lite.architecture.syntax import MAX_LAYERS, parse_layer_pattern, parse_window
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
 from megatron_lite.schedule import SCHEDULES

@@ -1,0 +1,1 @@
+"""What a model is, without torch: its settings, the tree of specs that they come to, and the kinds of layer."""

@@ -1,0 +1,48 @@
+"""Keeps the import paths of released modules working after their code has moved."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_PACKAGE = "megatron_lite."
+
+# A released module, and the modules that now hold its names. One that is a package and has no names has none.
+MOVED: dict[str, tuple[str, ...]] = {
+    # Settings
+    "config.derived": ("architecture.derived",),
+    "config.option": ("architecture.option",),
+    "config.syntax": ("architecture.syntax",),
+    "config.transformer": ("architecture.config",),
+    # Layers and models
+    # Training
+    # Other formats
+    # The planner
+}
+
+
+class _OldPaths(MetaPathFinder, Loader):
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        old = name.removeprefix(_PACKAGE)
+        if old == name or old not in MOVED:
+            return None
+        return ModuleSpec(name, self, is_package=any(other.startswith(f"{old}.") for other in MOVED))
+
+    def exec_module(self, module: ModuleType) -> None:
+        homes = [import_module(_PACKAGE + home) for home in MOVED[module.__name__.removeprefix(_PACKAGE)]]
+        if len(homes) == 1 and not hasattr(module, "__path__"):
+            sys.modules[module.__name__] = homes[0]  # The same object, so that patching either patches both.
+            return
+        names: dict[str, Any] = {}
+        for home in reversed(homes):
+            names |= {name: value for name, value in vars(home).items() if not name.startswith("__")}
+        vars(module).update(names)
+
+
+def install() -> None:
+    sys.meta_path.append(_OldPaths())

@@ -22,6 +22,25 @@ MOVED: dict[str, tuple[str, ...]] = {
     # Layers and models
     # Training
     # Other formats
+    "convert.engines": (),
+    "convert.engines.gguf_architecture": ("convert.gguf.architecture",),
+    "convert.engines.gguf_tokenizer": ("convert.gguf.tokenizer",),
+    "convert.engines.gguf_vocabulary": ("convert.gguf.vocabulary",),
+    "convert.engines.limits": ("convert.limits",),
+    "convert.engines.special_tokens": ("convert.special_tokens",),
+    "convert.engines.turbomind_config": ("convert.turbomind.config_files",),
+    "convert.engines.turbomind_int4": ("convert.turbomind.int4",),
+    "convert.engines.weights": ("convert.engine_weights",),
+    "convert.formats": (),
+    "convert.formats.gguf": ("convert.gguf.exporter",),
+    "convert.formats.hf": ("convert.huggingface.exporter",),
+    "convert.formats.megatron": ("convert.megatron.exporter",),
+    "convert.formats.peft": ("convert.peft.exporter",),
+    "convert.formats.turbomind": ("convert.turbomind.exporter",),
+    "convert.huggingface.adapter": ("convert.peft.adapter",),
+    "convert.huggingface.source": ("convert.huggingface.importer",),
+    "convert.megatron.source": ("convert.megatron.importer",),
+    "convert.source": ("convert.stored_model", "convert.export_options"),
     # The planner
 }
 

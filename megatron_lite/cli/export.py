@@ -38,8 +38,8 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     args = parser.parse_args(argv)
 
     from megatron_lite.convert.export import export_checkpoint
+    from megatron_lite.convert.export_options import ExportOptions
     from megatron_lite.convert.progress import Usage, plain_warnings
-    from megatron_lite.convert.source import ExportOptions
 
     usage = Usage()
     options = ExportOptions(

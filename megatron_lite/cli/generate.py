@@ -33,9 +33,9 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     args, job = parse_arguments(parser, argv)
 
     from megatron_lite.checkpoint import Checkpoint
-    from megatron_lite.convert.engines.special_tokens import SpecialTokens
     from megatron_lite.convert.progress import plain_warnings
-    from megatron_lite.convert.source import StoredModel
+    from megatron_lite.convert.special_tokens import SpecialTokens
+    from megatron_lite.convert.stored_model import StoredModel
     from megatron_lite.inference import Sampling, generate, room_after
     from megatron_lite.inference.text import choose_tokenizer, encode_prompt, stream_text
 

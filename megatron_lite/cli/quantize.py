@@ -52,7 +52,7 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     from megatron_lite.comm import ParallelContext, shutdown_world
     from megatron_lite.convert.destination import check_destination
     from megatron_lite.convert.progress import Usage, plain_warnings
-    from megatron_lite.convert.source import StoredModel
+    from megatron_lite.convert.stored_model import StoredModel
     from megatron_lite.inference.text import choose_tokenizer, read_text
     from megatron_lite.layout import Layout
     from megatron_lite.quantization import QuantizeOptions, quantize_checkpoint

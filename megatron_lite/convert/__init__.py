@@ -3,10 +3,10 @@
 from megatron_lite.convert.chunking import chunk_bias, chunk_weight
 from megatron_lite.convert.destination import new_destination
 from megatron_lite.convert.export import export_checkpoint
+from megatron_lite.convert.export_options import ExportOptions
 from megatron_lite.convert.importing import import_checkpoint
 from megatron_lite.convert.inspection import describe_checkpoint, verify_checkpoint
 from megatron_lite.convert.reshard import reshard_checkpoint
-from megatron_lite.convert.source import ExportOptions
 
 __all__ = [
     "ExportOptions",

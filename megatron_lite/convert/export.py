@@ -1,6 +1,6 @@
 """Exports a checkpoint: what every format shares.
 
-A format is a module of `convert.formats`, which has:
+A format is a folder of `convert`, and has that folder's name. It is found by its `exporter.py`, which has:
 
     OPTIONS                         the fields of `ExportOptions` that it accepts
     DTYPES                          the values of `dtype` that it accepts
@@ -16,27 +16,34 @@ from __future__ import annotations
 
 import math
 import os
-import pkgutil
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib import import_module
 from numbers import Real
 from pathlib import Path
 
-from megatron_lite.convert import formats
 from megatron_lite.convert.compressed.reader import QuantizedModel, is_quantized_folder
 from megatron_lite.convert.destination import check_destination, new_destination
-from megatron_lite.convert.engines.limits import Limits
+from megatron_lite.convert.export_options import ExportOptions
+from megatron_lite.convert.limits import Limits
 from megatron_lite.convert.progress import progress_bar
-from megatron_lite.convert.source import ExportOptions, StoredModel
+from megatron_lite.convert.stored_model import StoredModel
 from megatron_lite.errors import ConfigError
 
+_SHORT_NAMES = {"huggingface": "hf"}
 _FLAGS = {"max_shard_bytes": "--max-shard-size"}
 _COUNTS = ("tensor_model_parallel_size", "max_shard_bytes")
 
 
 def export_formats() -> list[str]:
-    return sorted(module.name for module in pkgutil.iter_modules(formats.__path__) if module.name[0] != "_")
+    """The values of --format."""
+    return sorted(_exporters())
+
+
+def _exporters() -> dict[str, str]:
+    """The name of each format's module. None is imported, since some need an optional library."""
+    folders = [path.parent.name for path in Path(__file__).parent.glob("*/exporter.py")]
+    return {_SHORT_NAMES.get(folder, folder): f"{__package__}.{folder}.exporter" for folder in folders}
 
 
 def export_checkpoint(
@@ -58,7 +65,7 @@ def export_checkpoint(
         raise ConfigError(f"`options` is a {type(options).__name__}. Give an ExportOptions.")
     if format not in export_formats():
         raise ConfigError(f"There is no --format {format!r}. The formats are {', '.join(export_formats())}.")
-    module = import_module(f"{formats.__name__}.{format}")
+    module = import_module(_exporters()[format])
     for name, value in asdict(options).items():
         flag = _FLAGS.get(name, "--" + name.replace("_", "-"))
         unsplit = name == "tensor_model_parallel_size" and value == 1

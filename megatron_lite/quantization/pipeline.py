@@ -22,7 +22,7 @@ from megatron_lite.config import TransformerConfig, validate_model, validate_seq
 from megatron_lite.convert.compressed.schemes import SCHEMES, Scheme
 from megatron_lite.convert.compressed.writer import CompressedWriter
 from megatron_lite.convert.progress import progress_bar
-from megatron_lite.convert.source import StoredModel
+from megatron_lite.convert.stored_model import StoredModel
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.inference.model import as_list, check_count, check_tokens
 from megatron_lite.models import GPTModel

@@ -4,7 +4,7 @@ import os
 import pytest
 
 from megatron_lite.cli import main
-from megatron_lite.convert.source import StoredModel
+from megatron_lite.convert.stored_model import StoredModel
 from megatron_lite.data.tokenizer import ByteTokenizer
 from tests.convert.huggingface import hf_models as hf
 from tests.jobs import LLAMA

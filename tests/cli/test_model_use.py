@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from megatron_lite.cli import main
-from megatron_lite.convert.huggingface.source import ORIGIN_KEY
+from megatron_lite.convert.huggingface.importer import ORIGIN_KEY
 from megatron_lite.data import ByteTokenizer
 from tests.checkpoints import random_checkpoint
 from tests.jobs import GPT

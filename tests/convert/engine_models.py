@@ -7,7 +7,7 @@ import torch
 from megatron_lite.checkpoint import CheckpointWriter, Shard
 from megatron_lite.config import TransformerConfig
 from megatron_lite.convert.export import export_checkpoint
-from megatron_lite.convert.source import ExportOptions
+from megatron_lite.convert.export_options import ExportOptions
 from megatron_lite.layout import Box
 from megatron_lite.models import logical_tensors
 from megatron_lite.models.stored import TOKENIZER_FOLDER, Metadata

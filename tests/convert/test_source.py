@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from megatron_lite.convert import export_checkpoint
-from megatron_lite.convert.source import StoredModel
+from megatron_lite.convert.stored_model import StoredModel
 from megatron_lite.data.tokenizer import ByteTokenizer
 from megatron_lite.errors import UserError
 from megatron_lite.layout import Box

@@ -13,7 +13,7 @@ from megatron_lite.cli import main
 from megatron_lite.comm import FakeProcessGroup, ParallelContext
 from megatron_lite.convert.compressed.schemes import SCHEMES, Grid
 from megatron_lite.convert.export import export_checkpoint
-from megatron_lite.convert.source import ExportOptions
+from megatron_lite.convert.export_options import ExportOptions
 from megatron_lite.data import ByteTokenizer
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout

@@ -22,7 +22,7 @@ import torch
 from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.config import parse_job, validate_job
 from megatron_lite.convert.megatron.pickles import read_pickle
-from megatron_lite.convert.source import StoredModel
+from megatron_lite.convert.stored_model import StoredModel
 from megatron_lite.data import IndexedDataset, IndexedDatasetWriter
 from megatron_lite.errors import UserError
 from megatron_lite.planner import load_hardware

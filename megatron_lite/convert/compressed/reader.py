@@ -13,9 +13,9 @@ from torch import Tensor
 
 from megatron_lite.convert.compressed.schemes import Grid, Quantized, unpack_nibbles
 from megatron_lite.convert.huggingface.config_file import CONFIG_FILE, ConfigFile, read_json
-from megatron_lite.convert.huggingface.source import HuggingFaceSource
+from megatron_lite.convert.huggingface.importer import HuggingFaceSource
 from megatron_lite.convert.huggingface.weight_files import FileTensor, find_tensors
-from megatron_lite.convert.source import StoredModel
+from megatron_lite.convert.stored_model import StoredModel
 from megatron_lite.data import Tokenizer
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.layout import Box

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from megatron_lite.convert.compressed.opt import POSITION_OFFSET, POSITIONS, opt_config, opt_name
 from megatron_lite.convert.compressed.schemes import Quantized, Scheme, pack
-from megatron_lite.convert.engines.weights import reorder_rope, require_finite
+from megatron_lite.convert.engine_weights import reorder_rope, require_finite
 from megatron_lite.convert.huggingface.config_file import CONFIG_FILE, GENERATION_FILE, json_bytes
 from megatron_lite.convert.huggingface.target import HuggingFaceTarget
 from megatron_lite.convert.huggingface.tokenizer import write_tokenizer_files
 from megatron_lite.convert.huggingface.weight_files import INDEX_SUFFIX, SAFETENSORS_FILE
 from megatron_lite.convert.readers import reader_notices
-from megatron_lite.convert.source import StoredModel
+from megatron_lite.convert.stored_model import StoredModel
 
 # What is held in memory before it becomes a file.
 _FILE_BYTES = 1 << 30

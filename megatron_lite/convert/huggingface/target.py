@@ -11,17 +11,17 @@ from torch import Tensor
 
 from megatron_lite.architecture.option import flag_of, options_of
 from megatron_lite.config import TransformerConfig
-from megatron_lite.convert.engines.limits import COMMON_SETTINGS
-from megatron_lite.convert.engines.special_tokens import reply_terminator
-from megatron_lite.convert.engines.weights import reorder_rope, require_finite
+from megatron_lite.convert.engine_weights import reorder_rope, require_finite
 from megatron_lite.convert.huggingface.config_file import ConfigFile
 from megatron_lite.convert.huggingface.families import all_families
 from megatron_lite.convert.huggingface.family import Family, Location, Values, bias_group
 from megatron_lite.convert.huggingface.keys import sort_keys
 from megatron_lite.convert.huggingface.rope import SCALINGS
 from megatron_lite.convert.huggingface.tokenizer import tokenizer_class
+from megatron_lite.convert.limits import COMMON_SETTINGS
 from megatron_lite.convert.readers import Exported, reader_notices
-from megatron_lite.convert.source import ORIGIN_KEY, StoredModel
+from megatron_lite.convert.special_tokens import reply_terminator
+from megatron_lite.convert.stored_model import ORIGIN_KEY, StoredModel
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Box
 from megatron_lite.models import logical_tensors

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.convert.huggingface.config_file import json_bytes
-from megatron_lite.convert.source import StoredModel
+from megatron_lite.convert.stored_model import StoredModel
 from megatron_lite.data.tokenizer import (
     ByteTokenizer,
     GPT2BPETokenizer,

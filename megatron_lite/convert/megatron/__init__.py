@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from megatron_lite.convert.megatron.folders import is_megatron_checkpoint
 
 if TYPE_CHECKING:
-    from megatron_lite.convert.megatron.source import MegatronSource
+    from megatron_lite.convert.megatron.importer import MegatronSource
     from megatron_lite.data import Tokenizer
 
 __all__ = ["is_megatron_checkpoint", "open_source"]
@@ -28,6 +28,6 @@ def open_source(
     `settings` is a YAML file of our flags, for what `args` lack. `tokenizer` tells where the padding begins.
     `leave_out` has globs of the tensors and `args` that may be dropped.
     """
-    from megatron_lite.convert.megatron.source import MegatronSource
+    from megatron_lite.convert.megatron.importer import MegatronSource
 
     return MegatronSource(Path(path), Path(settings) if settings else None, tokenizer, leave_out=leave_out)

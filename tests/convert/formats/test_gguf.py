@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from tokenizers import Tokenizer, models
 
-from megatron_lite.convert.huggingface.source import ORIGIN_KEY
+from megatron_lite.convert.huggingface.importer import ORIGIN_KEY
 from megatron_lite.data.chat import with_chat_template
 from megatron_lite.data.tokenizer import ByteTokenizer, NullTokenizer
 from megatron_lite.errors import UserError

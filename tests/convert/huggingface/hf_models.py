@@ -7,7 +7,7 @@ import transformers
 from safetensors.torch import load_file
 
 from megatron_lite.convert.export import export_checkpoint
-from megatron_lite.convert.source import ExportOptions
+from megatron_lite.convert.export_options import ExportOptions
 from megatron_lite.testing import run_ranks
 from megatron_lite.training import Engine
 from tests import jobs

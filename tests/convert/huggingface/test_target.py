@@ -6,7 +6,7 @@ import torch
 
 from megatron_lite.convert.huggingface import huggingface_config
 from megatron_lite.convert.importing import import_checkpoint
-from megatron_lite.convert.source import StoredModel
+from megatron_lite.convert.stored_model import StoredModel
 from megatron_lite.errors import UserError
 from megatron_lite.training import Engine
 from tests import jobs

@@ -5,7 +5,7 @@ import torch
 from megatron_lite import GPTModel
 from megatron_lite.checkpoint import CheckpointWriter, Shard
 from megatron_lite.config import parse_job
-from megatron_lite.convert.source import StoredModel
+from megatron_lite.convert.stored_model import StoredModel
 from megatron_lite.layout import Box, place
 from megatron_lite.models import logical_tensors
 from megatron_lite.models.stored import Metadata

@@ -5,8 +5,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from megatron_lite.convert.export import export_checkpoint
+from megatron_lite.convert.export_options import ExportOptions
 from megatron_lite.convert.megatron import open_source
-from megatron_lite.convert.source import ExportOptions
 from megatron_lite.data import NullTokenizer
 from megatron_lite.errors import UserError
 from tests.convert.megatron.megatron_files import dist_tensors

@@ -9,7 +9,7 @@ import torch
 from megatron_lite.cli import main
 from megatron_lite.convert.importing import import_checkpoint
 from megatron_lite.convert.megatron import is_megatron_checkpoint, open_source
-from megatron_lite.convert.source import StoredModel
+from megatron_lite.convert.stored_model import StoredModel
 from megatron_lite.data import NullTokenizer
 from megatron_lite.errors import CheckpointError
 from tests.convert.megatron import megatron_files

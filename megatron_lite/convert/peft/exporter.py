@@ -6,10 +6,11 @@ import warnings
 from pathlib import Path
 
 from megatron_lite.checkpoint.container import TensorFile
-from megatron_lite.convert.huggingface.adapter import PeftAdapter
+from megatron_lite.convert.export_options import FLOAT_DTYPES, ExportOptions
 from megatron_lite.convert.huggingface.config_file import GENERATION_FILE, json_bytes
 from megatron_lite.convert.huggingface.tokenizer import write_tokenizer_files
-from megatron_lite.convert.source import FLOAT_DTYPES, ExportOptions, StoredModel
+from megatron_lite.convert.peft.adapter import PeftAdapter
+from megatron_lite.convert.stored_model import StoredModel
 
 OPTIONS = ("dtype",)
 DTYPES = FLOAT_DTYPES

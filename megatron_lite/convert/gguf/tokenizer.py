@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
-from megatron_lite.convert.engines.gguf_vocabulary import Kind, Vocabulary, refuse_tokenizer, vocabulary_of
-from megatron_lite.convert.engines.special_tokens import SpecialTokens, tokenizer_settings
-from megatron_lite.convert.source import StoredModel
+from megatron_lite.convert.gguf.vocabulary import Kind, Vocabulary, refuse_tokenizer, vocabulary_of
+from megatron_lite.convert.special_tokens import SpecialTokens, tokenizer_settings
+from megatron_lite.convert.stored_model import StoredModel
 from megatron_lite.data import Tokenizer
 from megatron_lite.data.tokenizer.huggingface import PIPELINE_FILE
 

@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_lite.convert.source import ORIGIN_KEY, StoredModel
+from megatron_lite.convert.stored_model import ORIGIN_KEY, StoredModel
 from megatron_lite.data import Tokenizer
 from megatron_lite.data.tokenizer.huggingface import GENERATION_FILE, PIPELINE_FILE, SETTINGS_FILE
 from megatron_lite.data.tokenizer.sentencepiece import MODEL_FILE

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.convert.engines.weights import require_finite
+from megatron_lite.convert.engine_weights import require_finite
+from megatron_lite.convert.export_options import FLOAT_DTYPES, ExportOptions
 from megatron_lite.convert.megatron import folders
 from megatron_lite.convert.megatron.arguments import arguments_of, inexpressible, padded_vocabulary
 from megatron_lite.convert.megatron.dist_writer import DATA_FILE, DistWriter
 from megatron_lite.convert.megatron.names import EMBEDDING, EXPERT, FUSED_NORMS, HEAD, LAYER, Weight, weights_of
 from megatron_lite.convert.readers import Exported, reader_notices
-from megatron_lite.convert.source import FLOAT_DTYPES, ExportOptions, StoredModel
+from megatron_lite.convert.stored_model import StoredModel
 from megatron_lite.data import NullTokenizer
 from megatron_lite.errors import CheckpointError
 

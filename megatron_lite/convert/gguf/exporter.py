@@ -14,17 +14,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_lite.convert.engines.gguf_architecture import (
+from megatron_lite.convert.engine_weights import read_weight, require_finite, row_blocks, write_values
+from megatron_lite.convert.export_options import ExportOptions
+from megatron_lite.convert.gguf.architecture import (
     add_settings,
     architecture_of,
     check_architecture,
     rope_divisors,
     tensor_sources,
 )
-from megatron_lite.convert.engines.gguf_tokenizer import add_tokenizer, text_steps
-from megatron_lite.convert.engines.weights import read_weight, require_finite, row_blocks, write_values
+from megatron_lite.convert.gguf.tokenizer import add_tokenizer, text_steps
 from megatron_lite.convert.readers import Exported, reader_notices
-from megatron_lite.convert.source import ExportOptions, StoredModel
+from megatron_lite.convert.stored_model import StoredModel
 from megatron_lite.extras import import_extra
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.config import TransformerConfig
-from megatron_lite.convert.source import StoredModel
+from megatron_lite.convert.stored_model import StoredModel
 from megatron_lite.errors import ConfigError
 
 EMBEDDING = "embedding.word_embeddings.weight"

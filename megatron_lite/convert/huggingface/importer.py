@@ -27,7 +27,7 @@ from megatron_lite.convert.huggingface.family import Location, bias_group
 from megatron_lite.convert.huggingface.hub import VOCABULARY_FILES, ModelFolder
 from megatron_lite.convert.huggingface.keys import sort_keys
 from megatron_lite.convert.huggingface.weight_files import FileTensor, find_tensors
-from megatron_lite.convert.source import ORIGIN_KEY
+from megatron_lite.convert.stored_model import ORIGIN_KEY
 from megatron_lite.data import Tokenizer, build_tokenizer
 from megatron_lite.errors import CheckpointError, ConfigError, DataError
 from megatron_lite.layout import Box, Layout

@@ -13,7 +13,7 @@ from megatron_lite.convert.huggingface.base_model import unchanged_base
 from megatron_lite.convert.huggingface.family import Location, Values
 from megatron_lite.convert.huggingface.target import HuggingFaceTarget
 from megatron_lite.convert.readers import reader_notices
-from megatron_lite.convert.source import ORIGIN_KEY, StoredModel
+from megatron_lite.convert.stored_model import ORIGIN_KEY, StoredModel
 from megatron_lite.errors import ConfigError
 
 _EMBEDDING, _HEAD = "embedding.word_embeddings.weight", "output_layer.weight"

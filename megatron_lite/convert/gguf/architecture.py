@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from megatron_lite.config import TransformerConfig
-from megatron_lite.convert.engines.limits import Limits
-from megatron_lite.convert.engines.weights import EMBEDDING, HEAD, require_zero
-from megatron_lite.convert.source import StoredModel
+from megatron_lite.convert.engine_weights import EMBEDDING, HEAD, require_zero
+from megatron_lite.convert.limits import Limits
+from megatron_lite.convert.stored_model import StoredModel
 from megatron_lite.transformer.rotary import RotaryTable
 
 if TYPE_CHECKING:

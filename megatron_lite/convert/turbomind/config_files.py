@@ -7,8 +7,8 @@ from typing import Any
 import yaml
 
 from megatron_lite.config import TransformerConfig
-from megatron_lite.convert.engines.special_tokens import SpecialTokens
-from megatron_lite.convert.engines.turbomind_int4 import GROUP_SIZE
+from megatron_lite.convert.special_tokens import SpecialTokens
+from megatron_lite.convert.turbomind.int4 import GROUP_SIZE
 from megatron_lite.transformer.rotary import RotaryTable
 
 # lmdeploy's name for "no chat template". Its templates go by name, and a wrong one would change every prompt.

@@ -15,11 +15,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.convert.compressed.reader import QuantizedModel
-from megatron_lite.convert.engines.limits import Limits
-from megatron_lite.convert.engines.special_tokens import SpecialTokens, reply_terminator
-from megatron_lite.convert.engines.turbomind_config import config_ini, config_yaml, has_attention_bias, padded
-from megatron_lite.convert.engines.turbomind_int4 import GROUP_SIZE, TILE, int4_files
-from megatron_lite.convert.engines.weights import (
+from megatron_lite.convert.engine_weights import (
     EMBEDDING,
     HEAD,
     read_weight,
@@ -28,9 +24,14 @@ from megatron_lite.convert.engines.weights import (
     row_blocks,
     write_values,
 )
+from megatron_lite.convert.export_options import ExportOptions
 from megatron_lite.convert.huggingface import huggingface_config, write_tokenizer_files
+from megatron_lite.convert.limits import Limits
 from megatron_lite.convert.readers import Exported, reader_notices
-from megatron_lite.convert.source import ExportOptions, StoredModel
+from megatron_lite.convert.special_tokens import SpecialTokens, reply_terminator
+from megatron_lite.convert.stored_model import StoredModel
+from megatron_lite.convert.turbomind.config_files import config_ini, config_yaml, has_attention_bias, padded
+from megatron_lite.convert.turbomind.int4 import GROUP_SIZE, TILE, int4_files
 from megatron_lite.errors import ConfigError
 
 OPTIONS = ("dtype", "tensor_model_parallel_size", "turbomind_layout")

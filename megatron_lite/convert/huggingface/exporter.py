@@ -8,11 +8,12 @@ from pathlib import Path
 import torch
 
 from megatron_lite.checkpoint.container import TensorFile
+from megatron_lite.convert.export_options import FLOAT_DTYPES, ExportOptions
 from megatron_lite.convert.huggingface.config_file import CONFIG_FILE, GENERATION_FILE, json_bytes
 from megatron_lite.convert.huggingface.target import HuggingFaceTarget
 from megatron_lite.convert.huggingface.tokenizer import write_tokenizer_files
 from megatron_lite.convert.huggingface.weight_files import INDEX_SUFFIX, SAFETENSORS_FILE
-from megatron_lite.convert.source import FLOAT_DTYPES, ExportOptions, StoredModel
+from megatron_lite.convert.stored_model import StoredModel
 
 OPTIONS = ("dtype", "max_shard_bytes")
 DTYPES = FLOAT_DTYPES

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property, reduce
 
 import torch
@@ -19,7 +18,6 @@ from megatron_lite.models.stored import Metadata, account_for_tensors, stored_sh
 
 ORIGIN_KEY = "huggingface"
 """Where `Metadata.origin` keeps what a Hugging Face model brought along."""
-FLOAT_DTYPES = ("float32", "float16", "bfloat16")
 # What merging accounts for. Any other setting of the adapters stays in `config`, where each format refuses it.
 _MERGED = ("lora_rank", "lora_alpha", "lora_target_modules", "lora_train_embeddings")
 
@@ -88,18 +86,3 @@ class StoredModel:
         self.checkpoint.read(name, box, out=wide)
         wide.addmm_(b[rows], a[:, columns], alpha=self.stored_config.lora_alpha / len(a))
         out.copy_(wide)
-
-
-@dataclass(frozen=True)
-class ExportOptions:
-    """What the user asked of an export. None leaves the choice to the format.
-
-    Attributes:
-        dtype: float32, float16 or bfloat16; for GGUF also q8_0.
-        turbomind_layout: A or B.
-    """
-
-    dtype: str | None = None
-    tensor_model_parallel_size: int | None = None
-    turbomind_layout: str | None = None
-    max_shard_bytes: int | None = None

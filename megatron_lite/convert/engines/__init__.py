@@ -1,1 +1,0 @@
-"""What the exports to TurboMind and llama.cpp are made of."""

@@ -1,0 +1,1 @@
+"""LoRA adapters in the form that the `peft` library loads."""

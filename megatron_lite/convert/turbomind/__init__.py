@@ -1,0 +1,1 @@
+"""Workspaces for LMDeploy's TurboMind engine."""

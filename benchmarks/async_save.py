@@ -19,7 +19,8 @@ import torch.distributed.checkpoint as dcp
 
 from benchmarks.workloads import WORKLOADS, job_from
 from megatron_lite.display import format_bytes, format_table
-from megatron_lite.training import Engine, hardware
+from megatron_lite.engine import hardware
+from megatron_lite.training import Engine
 
 
 def main() -> None:

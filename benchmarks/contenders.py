@@ -13,8 +13,8 @@ import torch
 
 from megatron_lite.comm import Group
 from megatron_lite.config import JobConfig
+from megatron_lite.engine.hardware import tune_process
 from megatron_lite.training import Engine
-from megatron_lite.training.hardware import tune_process
 
 Batch = dict[str, np.ndarray]
 Step = Callable[[Batch], tuple[float, float]]

@@ -25,7 +25,7 @@ import torch
 
 from benchmarks.workloads import WORKLOADS, job_from
 from megatron_lite.config import flops_per_token
-from megatron_lite.training.hardware import listed_peak_flops
+from megatron_lite.engine.hardware import listed_peak_flops
 
 _ROOT = Path(__file__).parent.parent
 _SECONDS_IN_ALL = 570

@@ -20,8 +20,8 @@ from torch import Tensor
 from megatron_lite.comm import Call, Group, TorchGroup, init_world, shutdown_world
 from megatron_lite.comm.activity import ACTIVITY
 from megatron_lite.comm.distributed import nccl_options
+from megatron_lite.engine.hardware import synchronize, tune_process
 from megatron_lite.layout.communicators import CommunicatorSettings
-from megatron_lite.training.hardware import synchronize, tune_process
 
 _LENGTH = 1 << 16
 _TIMEOUT = timedelta(minutes=1)

@@ -19,7 +19,8 @@ from benchmarks.workloads import WORKLOADS, batch_for, job_from
 from megatron_lite import parallel_state
 from megatron_lite.comm import Group, shutdown_world
 from megatron_lite.display import format_table
-from megatron_lite.training import Engine, hardware
+from megatron_lite.engine import hardware
+from megatron_lite.training import Engine
 
 _WARM_UP = 2
 # Pieces of a GEMM round differently from the whole, in bf16.

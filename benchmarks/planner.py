@@ -20,9 +20,9 @@ from benchmarks.workloads import WORKLOADS, batch_for, with_experts
 from megatron_lite import parallel_state
 from megatron_lite.comm import shutdown_world
 from megatron_lite.display import format_table
+from megatron_lite.engine import hardware
 from megatron_lite.planner import Plan, plan_job, report
-from megatron_lite.training import hardware
-from megatron_lite.training.calibration import measure_hardware
+from megatron_lite.sizing.calibration import measure_hardware
 
 # Megatron-LM's README: heads, hidden size, layers, TP, PP, GPUs, batch, and TFLOP/s per GPU.
 _H100 = {

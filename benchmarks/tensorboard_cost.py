@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.workloads import job_from
+from megatron_lite.engine.result import StepResult
 from megatron_lite.training.report import Interval, Reporter, Step
-from megatron_lite.training.result import StepResult
 
 _STEPS = 200
 _MODEL = "--num-layers 58 --hidden-size 64 --num-attention-heads 4 --vocab-size 256 --num-experts 256"

@@ -28,7 +28,7 @@ from benchmarks.workers import ContenderError, Measurement, Team
 from benchmarks.workloads import WORKLOADS, job_from, with_experts
 from megatron_lite.config import JobConfig, flops_per_token
 from megatron_lite.display import format_bytes, format_table
-from megatron_lite.training.hardware import measure_gemm_flops
+from megatron_lite.engine.hardware import measure_gemm_flops
 
 _WARM_UP = 2
 _CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

@@ -111,7 +111,7 @@ def _serve(pipe: Connection, threads: int, contender: Contender, flags: str) -> 
 
     from benchmarks.workloads import batch_for, job_from
     from megatron_lite import parallel_state
-    from megatron_lite.training import hardware
+    from megatron_lite.engine import hardware
 
     torch.set_flush_denormal(True)
     torch.set_num_threads(threads)

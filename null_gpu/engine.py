@@ -6,8 +6,8 @@ import shlex
 
 import numpy as np
 
+from megatron_lite.engine.batch import LocalBatch
 from megatron_lite.training import Engine
-from megatron_lite.training.batch import LocalBatch
 
 
 def build_engine(flags: str) -> Engine:

@@ -29,9 +29,9 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     from megatron_lite import parallel_state
     from megatron_lite.comm import shutdown_world, together
     from megatron_lite.convert.destination import check_destination, new_destination
+    from megatron_lite.engine.hardware import tune_process
     from megatron_lite.errors import ConfigError
-    from megatron_lite.training.calibration import measure_hardware
-    from megatron_lite.training.hardware import tune_process
+    from megatron_lite.sizing.calibration import measure_hardware
 
     tune_process(deterministic=False)
     world = parallel_state.get_world(job.training.distributed_backend, job.training.distributed_timeout_minutes)

@@ -51,8 +51,8 @@ def loaded_model(checkpoint: Checkpoint, job: JobConfig, dtype: str | None) -> I
     from megatron_lite import parallel_state
     from megatron_lite.comm import ParallelContext, shutdown_world
     from megatron_lite.convert.progress import plain_warnings, progress_bar
+    from megatron_lite.engine.hardware import tune_process
     from megatron_lite.inference import InferenceModel
-    from megatron_lite.training.hardware import tune_process
 
     tune_process(deterministic=False)
     world = parallel_state.get_world(job.training.distributed_backend, job.training.distributed_timeout_minutes)

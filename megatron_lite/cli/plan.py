@@ -46,7 +46,7 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     job_flags = own.parse_known_args(argv)[1]
 
     from megatron_lite.planner import load_hardware, plan_job, report
-    from megatron_lite.training.setup import settle_model
+    from megatron_lite.resolution.resolve import settle_model
 
     hardware, parsed.job.training.dry_run = load_hardware(parsed.job.training.hardware), True
     setup = settle_model(parsed)

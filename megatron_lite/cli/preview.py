@@ -57,7 +57,7 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
 
     from megatron_lite.data import build_datasets
     from megatron_lite.data.preview import preview_sample
-    from megatron_lite.training.setup import settle_model
+    from megatron_lite.resolution.resolve import settle_model
 
     setup = settle_model(parse_job(arguments.job_flags))
     tokenizer, notices = setup.tokenizer, setup.notices

@@ -53,10 +53,10 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     from megatron_lite.convert.destination import check_destination
     from megatron_lite.convert.progress import Usage, plain_warnings
     from megatron_lite.convert.stored_model import StoredModel
+    from megatron_lite.engine.hardware import use_expandable_segments
     from megatron_lite.inference.text import choose_tokenizer, read_text
     from megatron_lite.layout import Layout
     from megatron_lite.quantization import QuantizeOptions, quantize_checkpoint
-    from megatron_lite.training.hardware import use_expandable_segments
 
     usage = Usage(return_large_blocks=False)
     check_destination(args.dest)

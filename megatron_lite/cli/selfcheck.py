@@ -28,8 +28,8 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
 
     from megatron_lite import parallel_state
     from megatron_lite.comm import shutdown_world
+    from megatron_lite.engine.hardware import tune_process
     from megatron_lite.testing.selfcheck import TOLERANCE, selfcheck
-    from megatron_lite.training.hardware import tune_process
 
     training = parsed.job.training
     tune_process(deterministic=True)

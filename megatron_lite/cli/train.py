@@ -21,7 +21,7 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     if parsed.job.training.dry_run:
         return _dry_run(parsed)
 
-    from megatron_lite.training import hardware
+    from megatron_lite.engine import hardware
     from megatron_lite.training.launch import run_job
 
     hardware.tune_process(parsed.job.model.deterministic_mode)
@@ -30,7 +30,7 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
 
 
 def _dry_run(parsed: ParsedJob) -> int:
-    from megatron_lite.training.dry_run import describe_job
+    from megatron_lite.sizing.dry_run import describe_job
 
     world_size = parsed.job.training.world_size or int(os.environ.get("WORLD_SIZE", 0)) or None
     report, notices = describe_job(parsed, world_size)

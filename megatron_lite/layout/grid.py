@@ -120,3 +120,11 @@ class Layout:
             strides[axis] = stride
             stride *= self.size(axis)
         return strides
+
+
+def describe_rank(layout: Layout | None, rank: int) -> str:
+    if layout is None:
+        return f"rank {rank}"
+    here = layout.coordinates(rank)._asdict()
+    axes = ["tp", "cp", "dp", "pp"] + ["ep", "etp"] * (layout.ep > 1)
+    return f"rank {rank} ({', '.join(f'{axis} {here[axis]}' for axis in axes)})"

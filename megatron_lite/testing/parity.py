@@ -11,12 +11,12 @@ import torch
 
 from megatron_lite.comm import Group
 from megatron_lite.config import JobLike, as_parsed
+from megatron_lite.engine.batch import GlobalBatch
+from megatron_lite.engine.passes import Head, Loss
 from megatron_lite.testing.ranks import run_ranks
 from megatron_lite.testing.trace import Trace, random_batches, single_process_job, trace_steps
 from megatron_lite.training import Engine
-from megatron_lite.training.batch import GlobalBatch
-from megatron_lite.training.passes import Head, Loss
-from megatron_lite.training.setup import set_up
+from megatron_lite.training.placement import set_up
 
 
 def assert_matches_single_process(

@@ -24,9 +24,10 @@ from megatron_lite.config.communicators import communicator_settings
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
 from megatron_lite.models import count_parameters
+from megatron_lite.resolution.resolve import Setup
 from megatron_lite.testing.trace import Difference, Trace, random_batches, single_process_job, trace_steps
 from megatron_lite.training import Engine
-from megatron_lite.training.setup import Setup, set_up
+from megatron_lite.training.placement import set_up
 
 TOLERANCE = 1e-4
 

@@ -16,10 +16,10 @@ from megatron_lite.architecture.option import options_of
 from megatron_lite.checkpoint import Shard
 from megatron_lite.config import JobConfig
 from megatron_lite.data import Sample, SampleFormat
+from megatron_lite.engine.batch import GlobalBatch
 from megatron_lite.layout import Box
 from megatron_lite.models.lora import is_adapter_tensor
 from megatron_lite.training import Engine
-from megatron_lite.training.batch import GlobalBatch
 
 # A tensor is compared on its own scale, but on no less than this share of the largest tensor's. Some
 # gradients, such as the key bias's, are zero in theory and rounding noise in practice.

@@ -11,14 +11,14 @@ from megatron_lite.comm import together
 from megatron_lite.config import JobLike, ParsedJob, as_parsed, validate_run
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.rng import derive_key
-from megatron_lite.training.consistency import check_ranks_agree, settings_of
-from megatron_lite.training.engine import Engine
+from megatron_lite.training.from_flags import Engine
 from megatron_lite.training.loop import Loop
+from megatron_lite.training.placement import set_up
 from megatron_lite.training.report import Reporter
 from megatron_lite.training.save_folder import check_save_folder, check_shared, check_space, holds, set_aside_later
-from megatron_lite.training.setup import set_up
-from megatron_lite.training.stopping import StopRequest
-from megatron_lite.training.watchdog import watched
+from megatron_lite.training.supervision.consistency import check_ranks_agree, settings_of
+from megatron_lite.training.supervision.stopping import StopRequest
+from megatron_lite.training.supervision.watchdog import watched
 
 
 def train(config: JobLike) -> Engine:

@@ -14,17 +14,17 @@ from megatron_lite import readback
 from megatron_lite.comm.activity import ACTIVITY
 from megatron_lite.config import BatchSchedule
 from megatron_lite.data import Dataset, Splits
+from megatron_lite.engine import hardware
+from megatron_lite.engine.batch import LocalBatch, Samples
+from megatron_lite.engine.result import StepResult
 from megatron_lite.errors import JobError
 from megatron_lite.models import count_parameters
-from megatron_lite.training import hardware
-from megatron_lite.training.batch import LocalBatch, Samples
-from megatron_lite.training.consistency import find_slow_ranks
-from megatron_lite.training.engine import Engine
+from megatron_lite.training.checkpointing import Saves
+from megatron_lite.training.from_flags import Engine
 from megatron_lite.training.profiling import traced
 from megatron_lite.training.report import Interval, Reporter, Step
-from megatron_lite.training.result import StepResult
-from megatron_lite.training.saving import Saves
-from megatron_lite.training.stopping import StopRequest
+from megatron_lite.training.supervision.consistency import find_slow_ranks
+from megatron_lite.training.supervision.stopping import StopRequest
 
 
 class Loop:

@@ -11,8 +11,14 @@ from megatron_lite.comm import ParallelContext
 from megatron_lite.config import JobLike, ParsedJob, as_parsed, validate_job
 from megatron_lite.config.communicators import communicator_settings
 from megatron_lite.layout.communicators import CommunicatorSettings
+from megatron_lite.resolution.resolve import Setup, resolve_job
+from megatron_lite.sizing.auto_parallel import choose_layout
 from megatron_lite.tensor_parallel.module import check_sizes_agree
-from megatron_lite.training.setup import Setup, set_up
+
+
+def set_up(parsed: ParsedJob, world_size: int | None) -> Setup:
+    """`resolve_job`, with the planner to serve --auto-parallel."""
+    return resolve_job(parsed, world_size, choose_layout=choose_layout)
 
 
 def place_job(config: JobLike | Setup, context: ParallelContext | None) -> tuple[Setup, ParallelContext]:

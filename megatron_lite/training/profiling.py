@@ -12,7 +12,7 @@ import torch
 
 from megatron_lite.config import LoggingConfig
 from megatron_lite.paths import is_url
-from megatron_lite.training.engine import Engine
+from megatron_lite.training.from_flags import Engine
 
 Batch = TypeVar("Batch")
 

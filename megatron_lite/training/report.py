@@ -13,10 +13,10 @@ from statistics import fmean
 from typing import TYPE_CHECKING, NamedTuple, TextIO
 
 from megatron_lite.config import JobConfig, flops_per_token
+from megatron_lite.engine.result import StepResult
 from megatron_lite.errors import ConfigError
 from megatron_lite.training.logs.expert_loads import summarize_loads
 from megatron_lite.training.logs.metrics_file import MetricsFile
-from megatron_lite.training.result import StepResult
 
 if TYPE_CHECKING:
     from megatron_lite.training.logs.board import Board, Points

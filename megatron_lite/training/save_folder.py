@@ -16,7 +16,7 @@ from megatron_lite.config import JobConfig
 from megatron_lite.display import format_bytes
 from megatron_lite.errors import CheckpointError
 from megatron_lite.models import count_parameters
-from megatron_lite.training.source import Source
+from megatron_lite.resolution.weight_source import Source
 
 # For a network file system to show a new name on other nodes.
 _VISIBLE_SECONDS = 5.0

@@ -4,7 +4,7 @@ from megatron_lite.config import parse_job
 from megatron_lite.config.communicators import communicator_settings
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout.communicators import CommunicatorOptions, CommunicatorSettings
-from megatron_lite.training.changes import run_settings
+from megatron_lite.resolution.changes import run_settings
 
 ALL_FLAGS = "--no-high-priority-streams --high-priority-stream-groups tp --pipeline-max-ctas 2 --pipeline-late-receives"
 

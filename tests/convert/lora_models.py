@@ -4,9 +4,9 @@ import peft
 import torch
 from safetensors.torch import load_file
 
+from megatron_lite.resolution.resume import with_architecture
+from megatron_lite.resolution.weight_source import Source
 from megatron_lite.training import Engine
-from megatron_lite.training.resume import with_architecture
-from megatron_lite.training.source import Source
 from tests import jobs
 from tests.convert.huggingface import hf_models as hf
 

@@ -8,12 +8,12 @@ import torch
 
 from megatron_lite import parallel_state
 from megatron_lite.config import parse_job
+from megatron_lite.engine.hardware import tune_process
 from megatron_lite.planner import load_hardware, plan_job, predict
 from megatron_lite.planner.shapes import Shapes
 from megatron_lite.planner.timing import Timing
+from megatron_lite.sizing.calibration import measure_hardware
 from megatron_lite.training import Engine
-from megatron_lite.training.calibration import measure_hardware
-from megatron_lite.training.hardware import tune_process
 from null_gpu.engine import batch_for
 from null_gpu.events import NcclCall, of_type
 from null_gpu.processes import run_as

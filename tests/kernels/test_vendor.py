@@ -106,7 +106,7 @@ def test_a_library_gives_our_gradients_and_weights(model, flag, tolerance):
 @pytest.mark.parametrize("model", [LLAMA, f"{MOE} --moe-router-topk 4"], ids=["dense", "moe"])
 def test_keeping_fp8_weights_for_a_step_changes_no_value(model, monkeypatch):
     kept = on_gpu(FP8, model, "--micro-batch-size 1")
-    monkeypatch.setattr("megatron_lite.training.engine.steady_weights", lambda _: nullcontext())
+    monkeypatch.setattr("megatron_lite.engine.rank.steady_weights", lambda _: nullcontext())
     for ours, afresh in zip(kept, on_gpu(FP8, model, "--micro-batch-size 1"), strict=True):
         assert distance(ours, afresh) < 1e-3
 

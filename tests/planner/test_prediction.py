@@ -6,8 +6,8 @@ import pytest
 from benchmarks.planner import published_runs
 from megatron_lite.comm import ParallelContext
 from megatron_lite.planner import load_hardware, predict
+from megatron_lite.sizing.memory import LiveBytes
 from megatron_lite.training import Engine
-from megatron_lite.training.memory import LiveBytes
 from tests import jobs
 from tests.jobs import GPT, LLAMA, MOE, NO_DROPOUT, ZERO, layout
 

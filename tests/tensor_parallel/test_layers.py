@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from megatron_lite import TransformerConfig, parallel_state
 from megatron_lite.comm import FakeProcessGroup
 from megatron_lite.errors import ConfigError
+from megatron_lite.sizing.memory import LiveBytes
 from megatron_lite.tensor_parallel import (
     ColumnParallelLinear,
     RowParallelLinear,
@@ -17,7 +18,6 @@ from megatron_lite.tensor_parallel import (
     vocab_parallel_cross_entropy,
 )
 from megatron_lite.testing import run_ranks
-from megatron_lite.training.memory import LiveBytes
 
 
 def close(actual, expected):

@@ -1,6 +1,6 @@
 """What the watchdog concludes from the ranks' posts."""
 
-from megatron_lite.training.watchdog import diagnose
+from megatron_lite.training.supervision.watchdog import diagnose
 
 CALL = "all_reduce of [8] in the group 'tp compute'"
 LONGER_TIMEOUT = "--distributed-timeout-minutes"

@@ -12,10 +12,10 @@ from megatron_lite.config import flops_per_token, parse_job
 from megatron_lite.data import IndexedDatasetWriter
 from megatron_lite.errors import ConfigError
 from megatron_lite.models.stored import Metadata
+from megatron_lite.resolution.changes import changed_settings, run_settings
 from megatron_lite.testing import run_ranks
 from megatron_lite.training import Engine, train
-from megatron_lite.training.changes import changed_settings, run_settings
-from megatron_lite.training.stopping import StopRequest
+from megatron_lite.training.supervision.stopping import StopRequest
 from tests import jobs
 from tests.jobs import GPT, LLAMA, MOE, NO_DROPOUT
 

@@ -15,8 +15,8 @@ from megatron_lite.errors import CheckpointError, ConfigError, JobError
 from megatron_lite.layout import Layout
 from megatron_lite.testing import run_ranks
 from megatron_lite.training import Engine, save_folder, train
-from megatron_lite.training.consistency import find_slow_ranks
-from megatron_lite.training.stopping import StopRequest
+from megatron_lite.training.supervision.consistency import find_slow_ranks
+from megatron_lite.training.supervision.stopping import StopRequest
 from tests import jobs
 from tests.jobs import GPT, MOE, ZERO, layout
 

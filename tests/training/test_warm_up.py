@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from megatron_lite.engine.warm_up import warm_up
 from megatron_lite.testing import run_ranks
 from megatron_lite.training import Engine
-from megatron_lite.training.warm_up import warm_up
 from tests import jobs
 
 EXPERTS = "--num-experts 4 --moe-ffn-hidden-size 8"

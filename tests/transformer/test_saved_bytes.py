@@ -6,8 +6,8 @@ import torch
 from megatron_lite import ParallelTransformerBlock, TransformerConfig
 from megatron_lite.comm import ParallelContext
 from megatron_lite.layout import Layout
+from megatron_lite.sizing.memory import LiveBytes
 from megatron_lite.tensor_parallel import Scope
-from megatron_lite.training.memory import LiveBytes
 
 S, B, H, HEADS, FFN, LAYERS = 64, 2, 256, 4, 512, 4
 UNIT = S * B * H * 4

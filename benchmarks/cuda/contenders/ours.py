@@ -9,8 +9,8 @@ import numpy as np
 
 from benchmarks.cuda.contenders import Step
 from megatron_lite.config import JobConfig
+from megatron_lite.engine.hardware import tune_process
 from megatron_lite.training import Engine
-from megatron_lite.training.hardware import tune_process
 
 
 def build(job: JobConfig) -> Step:

@@ -11,7 +11,7 @@ from megatron_lite.data.chat import with_chat_template
 from megatron_lite.data.chat.sources import given_template, own_templates
 from megatron_lite.data.tokenizer import HuggingFaceTokenizer
 from megatron_lite.errors import ConfigError, DataError, UserError
-from megatron_lite.training.source import Source
+from megatron_lite.resolution.weight_source import Source
 
 _PROBE = "The quick brown fox, 1234 times."
 # For a dry run of a script whose tokenizer is on the cluster only.

@@ -9,7 +9,7 @@ from megatron_lite import parallel_state
 from megatron_lite.config import JobConfig, ParsedJob
 from megatron_lite.errors import ConfigError
 from megatron_lite.planner import load_hardware, plan_job, report
-from megatron_lite.training.calibration import hardware_for
+from megatron_lite.sizing.calibration import hardware_for
 
 
 def choose_layout(job: JobConfig, given: frozenset[str], world_size: int | None) -> tuple[JobConfig, str]:

@@ -13,13 +13,14 @@ from megatron_lite.comm import ParallelContext
 from megatron_lite.config import BatchSchedule, JobConfig, ParsedJob, PipelinePlan, plan_pipeline, validate_run
 from megatron_lite.config.cost import embedding_flops, head_flops, layer_flops
 from megatron_lite.display import format_bytes, format_table
+from megatron_lite.engine.rank import RankEngine
 from megatron_lite.errors import ConfigError, UserError
 from megatron_lite.layout import Layout
 from megatron_lite.models import count_parameters
+from megatron_lite.resolution.resolve import Setup, resolve_job
 from megatron_lite.schedule import Costs, generate, render, simulate
-from megatron_lite.training.engine import Engine
-from megatron_lite.training.memory import LiveBytes
-from megatron_lite.training.setup import Setup, set_up
+from megatron_lite.sizing.auto_parallel import choose_layout
+from megatron_lite.sizing.memory import LiveBytes
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ def measure_rank(job: JobConfig, layout: Layout, pp_rank: int) -> RankMemory:
     if job.model.fused_attention:
         job.model.attention_dropout = 0.0  # On a GPU it stays inside the fused kernel, and saves nothing.
     context = ParallelContext.fake(layout, layout.rank_at(pp=pp_rank), torch.device("meta"))
-    engine = Engine(Setup(job), context=context)
+    engine = RankEngine(Setup(job), context=context)
     ids = np.zeros(job.training.seq_length or 0, dtype=np.int64)
     passes = engine.passes(engine.load_batch([{"tokens": ids, "labels": ids}]))
     activations = {}
@@ -53,7 +54,7 @@ def measure_rank(job: JobConfig, layout: Layout, pp_rank: int) -> RankMemory:
 
 def describe_job(parsed: ParsedJob, world_size: int | None) -> tuple[str, list[str]]:
     """The report, and notices. Missing data is only a notice, since it may be on the cluster."""
-    setup = set_up(parsed, world_size)
+    setup = resolve_job(parsed, world_size, choose_layout=choose_layout)
     job, layout = setup.job, setup.layout
     training = job.training
     if training.seq_length is None:

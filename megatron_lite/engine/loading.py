@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from megatron_lite.config import JobConfig, OptimizerConfig
+from megatron_lite.engine.state import TrainingState
 from megatron_lite.errors import CheckpointError
 from megatron_lite.layout import ParamSpec
 from megatron_lite.models.inventory import logical_tensors
 from megatron_lite.models.lora import is_adapter_tensor
 from megatron_lite.models.omissions import Omissions, describe_names
 from megatron_lite.models.stored import unexpected_tensors
-from megatron_lite.training.resume import check_architecture, check_optimizer
-from megatron_lite.training.source import Source
-from megatron_lite.training.state import TrainingState
+from megatron_lite.resolution.resume import check_architecture, check_optimizer
+from megatron_lite.resolution.weight_source import Source
 
 
 def load_state(

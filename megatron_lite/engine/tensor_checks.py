@@ -15,12 +15,12 @@ from torch import Tensor, nn
 
 from megatron_lite import readback
 from megatron_lite.comm import FakeProcessGroup, Group, ParallelContext, together
+from megatron_lite.engine.replicas import find_differing_replica
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import ParamSpec
 from megatron_lite.models import GPTModel
 from megatron_lite.models.omissions import describe_names
 from megatron_lite.tensor_parallel import ShardedModule, sharded_tensors
-from megatron_lite.training.consistency import find_differing_replica
 
 Tensors = Sequence[tuple[ParamSpec, Tensor]]
 

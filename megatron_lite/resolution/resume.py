@@ -11,8 +11,8 @@ from megatron_lite.config import JobConfig, OptimizerConfig, TransformerConfig
 from megatron_lite.config.meaning import meaning_of
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.models.stored import Metadata
-from megatron_lite.training.changes import shortened
-from megatron_lite.training.source import Source
+from megatron_lite.resolution.changes import shortened
+from megatron_lite.resolution.weight_source import Source
 
 
 def with_architecture(job: JobConfig, metadata: Metadata, keep: Container[str] = ()) -> JobConfig:

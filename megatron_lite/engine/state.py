@@ -13,7 +13,7 @@ from megatron_lite.comm import ParallelContext
 from megatron_lite.errors import CheckpointError
 from megatron_lite.layout import ParamSpec, place
 from megatron_lite.optim import Optimizer
-from megatron_lite.training.source import Source
+from megatron_lite.resolution.weight_source import Source
 
 _VOCABULARY = ("embedding.word_embeddings.weight", "output_layer.weight")
 

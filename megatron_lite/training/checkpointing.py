@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from megatron_lite.training.engine import Engine
-from megatron_lite.training.result import StepResult
+from megatron_lite.engine.result import StepResult
+from megatron_lite.training.from_flags import Engine
 
 
 class Saves:

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from megatron_lite.comm import ParallelContext
 from megatron_lite.config import TransformerConfig
+from megatron_lite.engine.batch import LocalBatch
+from megatron_lite.engine.result import StepResult
 from megatron_lite.errors import ConfigError
 from megatron_lite.models import GPTModel
 from megatron_lite.models.vocabulary import residual_dtype
 from megatron_lite.optim import GradientReducer
-from megatron_lite.training.batch import LocalBatch
-from megatron_lite.training.result import StepResult
 from megatron_lite.transformer import Frame
 
 Loss = Callable[[Tensor, Mapping[str, Tensor]], Tensor]

@@ -30,6 +30,7 @@ from megatron_lite.comm.activity import ACTIVITY, BrokenCallError
 from megatron_lite.errors import JobError, UserError
 from megatron_lite.failure import print_once
 from megatron_lite.layout import Layout
+from megatron_lite.layout.grid import describe_rank
 
 # Of the timeout. The back end's own would end the rank without a word on who is at fault.
 _PATIENCE = 0.7
@@ -51,14 +52,6 @@ class Watch:
 
     layout: Layout | None
     expects_calls: bool = False
-
-
-def describe_rank(layout: Layout | None, rank: int) -> str:
-    if layout is None:
-        return f"rank {rank}"
-    here = layout.coordinates(rank)._asdict()
-    axes = ["tp", "cp", "dp", "pp"] + ["ep", "etp"] * (layout.ep > 1)
-    return f"rank {rank} ({', '.join(f'{axis} {here[axis]}' for axis in axes)})"
 
 
 def diagnose(posts: list[Post | None], layout: Layout | None) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,14 +16,17 @@ from megatron_lite.data import Splits, Tokenizer, build_datasets
 from megatron_lite.data.digests import Digest, digests_of, indexed_sources
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
-from megatron_lite.training.changes import changed_datasets, changed_settings
-from megatron_lite.training.resume import (
+from megatron_lite.resolution.changes import changed_datasets, changed_settings
+from megatron_lite.resolution.resume import (
     check_architecture,
     check_optimizer,
     with_architecture,
 )
-from megatron_lite.training.source import Source
-from megatron_lite.training.vocabulary import settle_vocabulary
+from megatron_lite.resolution.tokenizer import settle_vocabulary
+from megatron_lite.resolution.weight_source import Source
+
+# Serves --auto-parallel: from a job, the names that were given and the world size, to the job and a notice.
+LayoutChooser = Callable[[JobConfig, frozenset[str], int | None], tuple[JobConfig, str]]
 
 
 @dataclass
@@ -85,7 +88,7 @@ class Setup:
 
 
 def settle_model(parsed: ParsedJob) -> Setup:
-    """The first half of `set_up`: the source, the architecture and the vocabulary, but no layout."""
+    """The first half of `resolve_job`: the source, the architecture and the vocabulary, but no layout."""
     job, notices = copy.deepcopy(parsed.job), list(parsed.notices)
     validate_paths(job)
     source, resume = _find_source(job.checkpoint, job.training.dry_run, notices)
@@ -99,7 +102,7 @@ def settle_model(parsed: ParsedJob) -> Setup:
     return setup
 
 
-def set_up(parsed: ParsedJob, world_size: int | None) -> Setup:
+def resolve_job(parsed: ParsedJob, world_size: int | None, *, choose_layout: LayoutChooser) -> Setup:
     """Writes nothing. Without `world_size`, take as few ranks as will do. Only --auto-parallel needs other ranks."""
     communicator_settings(parsed.job.training)  # A mistake in its file should come before any long work.
     setup = settle_model(parsed)
@@ -108,8 +111,6 @@ def set_up(parsed: ParsedJob, world_size: int | None) -> Setup:
         _keep_global_batch(setup.job, source, world_size)
         setup.job.training.resumed_samples = source.metadata.consumed_samples
     if setup.job.training.auto_parallel:
-        from megatron_lite.training.auto_parallel import choose_layout  # It builds an engine, which needs this module.
-
         setup.job, notice = choose_layout(setup.job, parsed.given, world_size)
         setup.notices.append(notice)
     job = setup.job

@@ -16,38 +16,33 @@ from torch.profiler import record_function
 from megatron_lite import readback, rng
 from megatron_lite.checkpoint import DamagedCheckpointError, Saver, Shard
 from megatron_lite.comm import ParallelContext, shutdown_world
-from megatron_lite.config import BatchSchedule, JobConfig, JobLike, as_parsed, plan_pipeline, validate_batch
+from megatron_lite.config import BatchSchedule, plan_pipeline, validate_batch
 from megatron_lite.data import Tokenizer
-from megatron_lite.errors import ConfigError
+from megatron_lite.engine.batch import GlobalBatch, LocalBatch, load_batch
+from megatron_lite.engine.loading import load_state
+from megatron_lite.engine.passes import Head, Loss, Passes
+from megatron_lite.engine.replicas import check_replicas
+from megatron_lite.engine.result import StepResult
+from megatron_lite.engine.state import TrainingState
+from megatron_lite.engine.tensor_checks import check_no_new_parameters, check_tensors
+from megatron_lite.engine.warm_up import warm_up
 from megatron_lite.kernels.vendor.fp8_weights import steady_weights
 from megatron_lite.models import GPTModel
 from megatron_lite.models.stored import TOKENIZER_FOLDER, Metadata
 from megatron_lite.optim import GradientReducer, LearningRate, LossScale, Optimizer, build_buckets
 from megatron_lite.pipeline import run_program
+from megatron_lite.resolution.changes import DATASETS, changed_settings, run_settings
+from megatron_lite.resolution.resolve import Setup
+from megatron_lite.resolution.weight_source import Source
 from megatron_lite.schedule import build_program
 from megatron_lite.tensor_parallel import Scope, sharded_tensors
-from megatron_lite.training.batch import GlobalBatch, LocalBatch, load_batch
-from megatron_lite.training.changes import DATASETS, changed_settings, run_settings
-from megatron_lite.training.consistency import check_replicas
-from megatron_lite.training.loading import load_state
-from megatron_lite.training.passes import Head, Loss, Passes
-from megatron_lite.training.placement import place_job
-from megatron_lite.training.result import StepResult
-from megatron_lite.training.setup import Setup
-from megatron_lite.training.source import Source
-from megatron_lite.training.state import TrainingState
-from megatron_lite.training.tensor_checks import check_no_new_parameters, check_tensors
-from megatron_lite.training.warm_up import warm_up
 from megatron_lite.transformer import Router
 
 
-class Engine:
-    """Every rank builds one from the same config, and calls its methods together with the same batches.
+class RankEngine:
+    """One rank's share of a resolved job. `training.Engine` is this, built from flags.
 
-    `config` is a `JobConfig`, flags, or a `TransformerConfig` alone. The engine keeps a copy, and starts from its
-    --load or --pretrained-checkpoint if it has one. Without `context`, it uses `parallel_state`'s if that is
-    initialised, and otherwise joins torchrun's job and makes the groups that the config asks for. `loss` replaces
-    the cross-entropy, and `head` the output layer.
+    Every rank builds one from the same `setup`, and calls its methods together with the same batches.
 
     Attributes:
         source: What the weights were last loaded from.
@@ -57,20 +52,13 @@ class Engine:
 
     def __init__(
         self,
-        config: JobLike | Setup,
+        setup: Setup,
         *,
-        context: ParallelContext | None = None,
+        context: ParallelContext,
         loss: Loss | None = None,
         head: Head | None = None,
         tokenizer: Tokenizer | None = None,
     ) -> None:
-        if head is not None and loss is None:
-            raise ConfigError("A custom head needs a loss that takes its output. Pass `loss` too.")
-        if isinstance(head, nn.Module):
-            raise ConfigError("`head` is a module, but must be a function that builds one: `lambda config: module`.")
-        if isinstance(tokenizer, str | os.PathLike):
-            raise ConfigError(f"`tokenizer` must be a Tokenizer. To name one, give --tokenizer-model {tokenizer}.")
-        setup, context = place_job(config, context)
         self.job = job = setup.job
         self.context, self.tokenizer, self._loss = context, tokenizer or setup.tokenizer, loss
         job.model.perform_initialization &= setup.source is None
@@ -111,8 +99,6 @@ class Engine:
         self.source: Source | None = None
         if setup.source:
             self._load_newest_whole(setup.source, setup.resume)
-            if setup.resume and not isinstance(config, Setup):  # `train` announces its own.
-                self._announce_changes()
         if job.checkpoint.async_save and device.type != "meta":
             self.saver.reserve(self._shards(job.checkpoint.save_optim))
 
@@ -152,28 +138,6 @@ class Engine:
                 if gathers:  # A hook puts every call of the layer on a slower path.
                     layer.register_forward_pre_hook(lambda *_, params=params: optimizer.wait_for(params))
         return [param for param in self._model.parameters() if id(param) not in inside]
-
-    @classmethod
-    def from_checkpoint(
-        cls,
-        path: str | os.PathLike[str],
-        config: JobLike | None = None,
-        *,
-        resume: bool = False,
-        context: ParallelContext | None = None,
-        loss: Loss | None = None,
-        head: Head | None = None,
-    ) -> Engine:
-        """Architecture, weights and tokenizer come from a checkpoint, or a Hugging Face name or folder.
-
-        The rest comes from `config`, which may add LoRA. With `resume`, the optimizer's state and the
-        progress are loaded too.
-        """
-        parsed = as_parsed(JobConfig() if config is None else config)
-        start = parsed.job.checkpoint
-        start.load, start.pretrained_checkpoint = (os.fspath(path), None) if resume else (None, os.fspath(path))
-        start.use_checkpoint_args = True
-        return cls(parsed, context=context, loss=loss, head=head)
 
     @property
     def model(self) -> nn.ModuleList:

@@ -15,13 +15,14 @@ from torch import Tensor
 
 from megatron_lite import kernels, rng
 from megatron_lite.comm import Group, ParallelContext
-from megatron_lite.config import JobConfig, parse_job
+from megatron_lite.config import JobConfig, as_parsed, parse_job
+from megatron_lite.engine import hardware as device_facts
+from megatron_lite.engine.rank import RankEngine
 from megatron_lite.errors import ConfigError
 from megatron_lite.kernels.attention import Pattern, attention
 from megatron_lite.planner import Hardware, load_hardware, predict
 from megatron_lite.planner.hardware import HOST_TIMES
-from megatron_lite.training import hardware as device_facts
-from megatron_lite.training.engine import Engine
+from megatron_lite.resolution.resolve import settle_model
 
 # Tokens, hidden size and sequence length of a layer that keeps the device busy.
 _SIZES = {"cpu": (512, 512, 256), "cuda": (8192, 4096, 4096)}
@@ -114,7 +115,7 @@ def measure_hardware(world: Group, repeats: int = 9) -> Hardware:
 def _time_tiny_step(layers: int, device: torch.device, clock: _Clock) -> tuple[JobConfig, float]:
     job = parse_job([*_TINY.split(), "--num-layers", str(layers)]).job
     job.model.max_position_embeddings = job.training.seq_length
-    engine = Engine(job, context=ParallelContext(device=device))
+    engine = RankEngine(settle_model(as_parsed(job)), context=ParallelContext(device=device))
     batch = engine.load_batch(dict.fromkeys(("tokens", "labels"), torch.zeros(_TINY_BATCH, 8, dtype=torch.int64)))
     return job, clock(lambda: engine.train_step(batch))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.peers.inputs import initial_value
 from megatron_lite.config import JobConfig
 from megatron_lite.convert.huggingface.families import all_families
-from megatron_lite.layout import Box
 from megatron_lite.models import logical_tensors
 
 
@@ -25,9 +25,9 @@ def build_model(job: JobConfig, device: torch.device, experts: str | None = None
     with device:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**keys), **options)
     parameters = dict(model.named_parameters())
+    shapes = {part.name: tuple(part.shape) for part in logical_tensors(ours)}
     for part in logical_tensors(ours):
-        places = family.locations(part.name, part.shape, ours.num_moe_experts)
+        places = family.locations(part.name, shapes, ours)
         place = next(place for place in places if place.name in parameters)
-        region = parameters[place.name].data[place.their_box(Box.whole(part.shape)).slices]
-        place.as_ours(region).copy_(initial_value(job, part, device))
+        place.fill(parameters[place.name].data, partial(torch.Tensor.copy_, other=initial_value(job, part, device)))
     return model.train()

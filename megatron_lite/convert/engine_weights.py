@@ -39,11 +39,11 @@ def reorder_rope(config: TransformerConfig, name: str, tensor: Tensor, interleav
     """
     if not config.rotary_channels or config.rotary_interleaved == interleaved or not any(p in name for p in _ROTATED):
         return tensor
-    pairs = config.kv_channels // 2
-    head = (2, pairs) if interleaved else (pairs, 2)
-    return (
-        tensor.unflatten(0, (-1, *head)).transpose(1, 2).clone(memory_format=torch.contiguous_format).view(tensor.shape)
-    )
+    rotated = config.rotary_channels
+    order = torch.arange(config.kv_channels, device=tensor.device)
+    pairing = (2, rotated // 2) if interleaved else (rotated // 2, 2)
+    order[:rotated] = order[:rotated].view(pairing).t().flatten().clone()
+    return tensor.unflatten(0, (-1, config.kv_channels)).index_select(1, order).flatten(0, 1)
 
 
 def require_finite(name: str, values: Tensor) -> None:

@@ -13,13 +13,14 @@ from torch import Tensor
 
 from megatron_lite.convert.compressed.opt import POSITION_OFFSET, POSITIONS, opt_config, opt_name
 from megatron_lite.convert.compressed.schemes import Quantized, Scheme, pack
-from megatron_lite.convert.engine_weights import reorder_rope, require_finite
+from megatron_lite.convert.engine_weights import require_finite
 from megatron_lite.convert.huggingface.config_file import CONFIG_FILE, GENERATION_FILE, json_bytes
 from megatron_lite.convert.huggingface.target import HuggingFaceTarget
 from megatron_lite.convert.huggingface.tokenizer import write_tokenizer_files
 from megatron_lite.convert.huggingface.weight_files import INDEX_SUFFIX, SAFETENSORS_FILE
 from megatron_lite.convert.readers import reader_notices
 from megatron_lite.convert.stored_model import StoredModel
+from megatron_lite.errors import ConfigError
 
 # What is held in memory before it becomes a file.
 _FILE_BYTES = 1 << 30
@@ -41,10 +42,21 @@ class CompressedWriter:
         self.names = {ours: theirs for theirs, parts in self._target.tensors.items() for ours in parts}
         if self.as_opt:
             self._config, self.names = opt_config(self._config, model.config), {n: opt_name(n) for n in self.names}
+        else:
+            self._refuse_joined_tensors()
         self._missing = dict.fromkeys(self.names)
         self._pending: dict[str, Tensor] = {}
         self._files: list[list[str]] = []
         self._bytes = 0
+
+    def _refuse_joined_tensors(self) -> None:
+        """Each of our tensors is quantised and stored by itself."""
+        for theirs, parts in self._target.tensors.items():
+            if any(location.shape != location.our_shape or location.transposed for location in parts.values()):
+                raise ConfigError(
+                    f"A quantised folder cannot hold this {self._target.family.model_type} model, whose {theirs} "
+                    "joins or rearranges weights. Export it with --format hf, and quantise that with another tool."
+                )
 
     def notices(self) -> list[str]:
         """What a user of the folder must be told."""
@@ -61,15 +73,14 @@ class CompressedWriter:
     def add(self, folder: Path, name: str, tensor: Tensor | Quantized) -> None:
         if name not in self.names:  # A bias of zeros, which an import made up.
             return
-        config, theirs = self._model.config, self.names[name]
+        theirs = self.names[name]
         if isinstance(tensor, Tensor):
-            tensor = (
-                tensor + 1 if config.layernorm_zero_centered_gamma and name.endswith("layernorm.weight") else tensor
-            )
-            self._store(folder, name, {theirs: reorder_rope(config, name, tensor.to(self.dtype), interleaved=False)})
+            if shift := self._target.norm_shift(name):
+                tensor = tensor + shift
+            self._store(folder, name, {theirs: self._target.in_their_order(name, tensor.to(self.dtype))})
             return
         scheme = self._scheme.for_experts() if ".experts." in name else self._scheme
-        codes, scales = (reorder_rope(config, name, part, interleaved=False) for part in tensor[:2])
+        codes, scales = (self._target.in_their_order(name, part) for part in tensor[:2])
         parts, bits = {f"{theirs}_scale": scales.to(self.dtype)}, scheme.weights.bits
         if scheme.format == "pack-quantized":
             parts[f"{theirs}_packed"] = pack(codes + 2 ** (bits - 1), bits)

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
-from torch import Tensor
-
 from megatron_lite.config import TransformerConfig
 from megatron_lite.convert.huggingface.config_file import ConfigFile
-from megatron_lite.layout import Box
+from megatron_lite.convert.huggingface.location import Location
 
 Values = dict[str, Any]
 
@@ -27,10 +25,14 @@ def bias_group(name: str) -> str | None:
 
 
 class Setting(Protocol):
-    """Some keys of config.json. `write` need not be able to say everything: export reads its result back."""
+    """Some keys of config.json. `write` need not be able to say everything: export reads its result back.
+
+    Export tries every family, so `write` also gets models that have other kinds of layers.
+    A row that reads keys which it does not write names them in an attribute, `also_reads`.
+    """
 
     def read(self, file: ConfigFile, ours: Values) -> Values:
-        """Fields of `TransformerConfig`, given those that earlier rows set."""
+        """Settings as `TransformerConfig.architecture` names them, given those that earlier rows set."""
 
     def write(self, config: TransformerConfig) -> Values:
         """Keys of config.json."""
@@ -47,6 +49,10 @@ class Same:
     alias: str | None = None
     nullable: bool = False
 
+    @property
+    def also_reads(self) -> tuple[str, ...]:
+        return (self.alias,) if self.alias else ()
+
     def read(self, file: ConfigFile, ours: Values) -> Values:
         key = self.alias if self.alias and self.alias in file.values else self.theirs
         value = file.get(key, self.kind, self.default, nullable=self.nullable)
@@ -55,7 +61,7 @@ class Same:
         return {self.ours: value}
 
     def write(self, config: TransformerConfig) -> Values:
-        value = getattr(config, self.ours)
+        value = config.architecture().get(self.ours)
         return {self.theirs: self.default if value is None else value}
 
 
@@ -100,9 +106,12 @@ class Weight:
     """One tensor under two names, in which `{}` stands for the layer, and a second `{}` for the expert.
 
     Attributes:
-        part: Ours is part i of the n that theirs joins along its outputs.
+        part: Ours is part i of the n that theirs joins along its outputs. The parts may differ in size.
         transposed: Theirs is `[in, out]`.
         stacked: Theirs holds every expert, along a first dimension.
+        groups: Theirs is this many groups, such as heads, and each group joins its share of every part.
+        alternating: The parts take turns, one output each.
+        unit_dim: Theirs has a second dimension of size 1, as a depthwise convolution has.
     """
 
     ours: str
@@ -110,6 +119,10 @@ class Weight:
     part: tuple[int, int] = (0, 1)
     transposed: bool = False
     stacked: bool = False
+    _: KW_ONLY
+    groups: Callable[[TransformerConfig], int] | None = None
+    alternating: bool = False
+    unit_dim: bool = False
 
 
 def with_bias(ours: str, theirs: str, part: tuple[int, int] = (0, 1), transposed: bool = False) -> list[Weight]:
@@ -121,24 +134,20 @@ def with_bias(ours: str, theirs: str, part: tuple[int, int] = (0, 1), transposed
 
 
 @dataclass(frozen=True)
-class Location:
-    """Where one of our tensors lies inside their tensor `name`, whose shape is `shape`."""
+class Wrapper:
+    """A multimodal `model_type` that, given only text, computes what the model in its `text_config` does.
 
-    name: str
-    shape: tuple[int, ...]
-    first_row: int
-    transposed: bool
-    expert: int | None
+    Attributes:
+        tied: The default of its own `tie_word_embeddings`.
+        other_parts: Its modules that text never passes. Import leaves them out, and lists them.
+        text_settings: Further checks of the `text_config`.
+    """
 
-    def their_box(self, box: Box) -> Box:
-        box = box.along(0, box.start[0] + self.first_row, box.stop[0] + self.first_row)
-        box = Box(box.start[::-1], box.stop[::-1]) if self.transposed else box
-        return box if self.expert is None else box.under(self.expert, self.expert + 1)
-
-    def as_ours(self, region: Tensor) -> Tensor:
-        """A view of what `their_box` holds, in the shape of our box."""
-        region = region if self.expert is None else region[0]
-        return region.t() if self.transposed else region
+    model_type: str
+    _: KW_ONLY
+    tied: bool = False
+    other_parts: tuple[str, ...] = ("vision_tower", "multi_modal_projector", "image_newline", "visual")
+    text_settings: tuple[Only, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -146,7 +155,9 @@ class Family:
     """One `model_type`.
 
     Attributes:
-        fixed: Our settings that all its models share, where they are not the defaults.
+        fixed: Our settings that all its models share, where they are not the defaults. If its norms scale by
+            1 + w, say `layernorm_zero_centered_gamma` here. Export then shifts each `*layernorm.weight` of a model
+            whose norms do not.
         weights: Of several rows for one tensor, import takes whichever is there, and export the first.
             The last is the name in a loaded model, which is what an adapter refers to.
         biases: For each of `BIAS_GROUPS` that it can have: the key that switches it on, or None if it is always on.
@@ -154,6 +165,8 @@ class Family:
         buffers: Matches stored tensors that are no weights, since they follow from the settings.
         forced_tokenizer: The class that `AutoTokenizer` uses for this family, whatever the files ask for.
         preference: Of the families that fit a model equally well, export takes the one with the highest.
+        common: Nearly every reader has it, so export takes it before any family that is not.
+        wrappers: The multimodal models whose text model is of this family, unless their `text_config` names another.
     """
 
     model_type: str
@@ -166,6 +179,9 @@ class Family:
     buffers: str = r"\.rotary_emb\.inv_freq$"
     forced_tokenizer: str | None = None
     preference: int = 0
+    _: KW_ONLY
+    common: bool = False
+    wrappers: tuple[Wrapper, ...] = ()
 
     def read(self, file: ConfigFile) -> TransformerConfig:
         ours = dict(self.fixed)
@@ -173,7 +189,9 @@ class Family:
             ours |= setting.read(file, ours)
         # One switch of ours covers every group. Import fills those that the source lacks with zeros.
         groups = self.bias_groups(file)
-        return TransformerConfig(**ours, add_bias_linear=bool(groups - {"qkv"}), add_qkv_bias=groups == {"qkv"})
+        config = TransformerConfig(add_bias_linear=bool(groups - {"qkv"}), add_qkv_bias=groups == {"qkv"})
+        config.adopt_architecture(ours)
+        return config
 
     def write(self, config: TransformerConfig, biases: set[str]) -> Values:
         theirs: Values = {"architectures": [self.architecture], "model_type": self.model_type}
@@ -186,25 +204,44 @@ class Family:
 
     def keys(self, config: TransformerConfig) -> set[str]:
         """Those of config.json that its rows read."""
-        keys = set(self.write(config, set()))
-        for setting in (*_EVERY_FAMILY, *self.settings):
-            if isinstance(setting, Only):
-                keys.add(setting.theirs)
-            elif isinstance(setting, Same) and setting.alias:
-                keys.add(setting.alias)
-        return keys
+        checked = {setting.theirs for setting in (*_EVERY_FAMILY, *self.settings) if isinstance(setting, Only)}
+        return {*self.write(config, set()), *checked, *self.other_spellings()}
+
+    def other_spellings(self) -> set[str]:
+        """Keys that its rows read but do not write. An export drops them, lest they override what it writes."""
+        return {key for setting in self.settings for key in getattr(setting, "also_reads", ())}
 
     def bias_groups(self, file: ConfigFile) -> set[str]:
         return {group for group, key in self.biases.items() if key is None or file.get(key, bool, False)}
 
-    def locations(self, name: str, shape: tuple[int, ...], experts: int | None) -> Iterator[Location]:
-        """Each place where their files may hold our tensor."""
+    def locations(
+        self, name: str, shapes: Mapping[str, tuple[int, ...]], config: TransformerConfig
+    ) -> Iterator[Location]:
+        """Each place where their files may hold our tensor. `shapes` has every tensor of the model."""
         numbers = _NUMBER.findall(name)
+        shape = shapes[name]
         for row in self._rows.get(_NUMBER.sub("{}", name), ()):
-            index, parts = row.part
-            joined = (shape[0] * parts, *shape[1:])[:: -1 if row.transposed else 1]
-            whole, expert = ((experts or 0, *joined), int(numbers[1])) if row.stacked else (joined, None)
-            yield Location(row.theirs.format(*numbers), whole, index * shape[0], row.transposed, expert)
+            rows_of_part = {row.part[0]: shape[0]}
+            for other in self.weights if row.part[1] > 1 else ():
+                if other.theirs == row.theirs and (other_name := other.ours.format(*numbers)) in shapes:
+                    rows_of_part[other.part[0]] = shapes[other_name][0]
+            groups = row.groups(config) if row.groups else 1
+            if row.alternating:
+                groups = shape[0]
+            yield Location(
+                name=row.theirs.format(*numbers),
+                our_shape=shape,
+                first_row=sum(rows for part, rows in rows_of_part.items() if part < row.part[0]) // groups,
+                own_rows=shape[0] // groups,
+                group_rows=sum(rows_of_part.values()) // groups,
+                transposed=row.transposed,
+                expert=int(numbers[1]) if row.stacked else None,
+                experts=config.num_moe_experts or 0,
+                unit_dim=row.unit_dim,
+            )
+
+    def has_place_for(self, name: str) -> bool:
+        return _NUMBER.sub("{}", name) in self._rows
 
     @cached_property
     def _rows(self) -> dict[str, list[Weight]]:

@@ -23,10 +23,12 @@ from megatron_lite.convert.allow_list import describe_settings, warn_of_guesses
 from megatron_lite.convert.huggingface.base_model import record_base
 from megatron_lite.convert.huggingface.config_file import CONFIG_FILE, GENERATION_FILE, ConfigFile, read_json
 from megatron_lite.convert.huggingface.families import all_families
-from megatron_lite.convert.huggingface.family import Location, bias_group
+from megatron_lite.convert.huggingface.family import bias_group
 from megatron_lite.convert.huggingface.hub import VOCABULARY_FILES, ModelFolder
 from megatron_lite.convert.huggingface.keys import sort_keys
+from megatron_lite.convert.huggingface.location import Location
 from megatron_lite.convert.huggingface.weight_files import FileTensor, find_tensors
+from megatron_lite.convert.huggingface.wrapper import find_wrapped_text
 from megatron_lite.convert.stored_model import ORIGIN_KEY
 from megatron_lite.data import Tokenizer, build_tokenizer
 from megatron_lite.errors import CheckpointError, ConfigError, DataError
@@ -52,10 +54,12 @@ class HuggingFaceSource:
         self._omissions = Omissions(leave_out)
         folder = ModelFolder(source)
         self.name, self.path = folder.name, folder.path
-        file = self.settings(ConfigFile(read_json(self.path / CONFIG_FILE), f"The {CONFIG_FILE} of {self.name}"))
+        file = ConfigFile(read_json(self.path / CONFIG_FILE), f"The {CONFIG_FILE} of {self.name}")
         families = all_families()
+        wrapped = find_wrapped_text(file, families)
+        file = self.settings(wrapped.file if wrapped else file)
         if (model_type := file.get("model_type", str)) not in families:
-            file.refuse("model_type", f"The families are {', '.join(families)}.")
+            file.refuse("model_type", f"The families are {', '.join(families)}. A --plugin can add another.")
         self._family = families[model_type]
         self.config = self._family.read(file)
         try:
@@ -66,16 +70,21 @@ class HuggingFaceSource:
         generation = read_json(self.path / GENERATION_FILE) if (self.path / GENERATION_FILE).exists() else None
 
         folder.fetch_weights()
+        found = self.files()
+        if wrapped:
+            found = wrapped.text_tensors(found, self._family.prefix)
+            self._untie_a_distinct_head(found)
         self.shapes = {part.name: tuple(part.shape) for part in logical_tensors(self.config)}
         absent = set(map(bias_group, self.shapes)) - self._family.bias_groups(file) - {None}
-        self._places = self._match(self.files(), [n for n in self.shapes if bias_group(n) not in absent])
+        self._places = self._match(found, [n for n in self.shapes if bias_group(n) not in absent])
         self._omissions.report()
         sizes: Counter[torch.dtype] = Counter()
         for name, (tensor, _) in self._places.items():
             sizes[tensor.layout.dtype] += Box.whole(self.shapes[name]).numel
         self._dtype = sizes.most_common(1)[0][0]
         self.dtype = self.config.params_dtype = DTYPE_NAMES[self._dtype]
-        base = self.identify(folder.address)
+        # An adapter of the text model does not fit the names inside a wrapper.
+        base = {} if wrapped else self.identify(folder.address)
         brought = {"config": kept, "generation_config": generation, "absent_biases": sorted(map(str, absent))}
         self.origin: dict[str, Any] = {ORIGIN_KEY: {**brought, "base": base}}
 
@@ -112,7 +121,7 @@ class HuggingFaceSource:
             raise CheckpointError(f"{self.name} has no tensor {name} that holds {box}. Check that it is this model.")
         if name in self._places:
             tensor, location = self._places[name]
-            region = location.as_ours(tensor.read(location.their_box(box)))
+            region = location.read(tensor.read, box)
         else:
             region = torch.zeros(box.shape, dtype=self._dtype, device="cpu")
         if out is None:
@@ -152,12 +161,14 @@ class HuggingFaceSource:
     def _match(self, found: dict[str, FileTensor], wanted: list[str]) -> dict[str, tuple[FileTensor, Location]]:
         family, places = self._family, {}
         found = {name: tensor for name, tensor in found.items() if not re.search(family.buffers, name)}
-        head = next(family.locations(_HEAD, self.shapes[_EMBEDDING], None))
+        head = self._table_location(_HEAD)
         if not any(name.startswith(family.prefix) for name in found):
             found = {name if name == head.name else family.prefix + name: tensor for name, tensor in found.items()}
         tied = self.config.share_embeddings_and_output_weights
         for name in wanted:
-            options = list(family.locations(name, self.shapes[name], self.config.num_moe_experts))
+            options = list(family.locations(name, self.shapes, self.config))
+            if not options:
+                raise ConfigError(f"The table of the family {family.model_type} has no row for {name}. Add a Weight.")
             # Of two names for one tensor, a file may hold either or both.
             options += [head] if tied and name == _EMBEDDING else []
             location = next((option for option in options if option.name in found), None)
@@ -170,7 +181,11 @@ class HuggingFaceSource:
         if tied and head.name in unused:
             unused.remove(head.name)
             self._check(found[head.name], head)
-            self._check_tied(places[_EMBEDDING][0], found[head.name], head)
+            if not _same_values(places[_EMBEDDING][0], found[head.name]):
+                raise CheckpointError(
+                    f"{self.name} has tie_word_embeddings, but its {head.name} differs from its embedding. "
+                    f"To keep both, set that key to false in its {CONFIG_FILE}."
+                )
         self._omissions.allow(
             unused, lambda names: f"{self.name} has the unknown tensor {describe_names(names)}. {_MISMATCH}"
         )
@@ -187,13 +202,23 @@ class HuggingFaceSource:
                 f"{self.name} holds {location.name} as {tensor.layout.dtype}. Import a model that is not quantized."
             )
 
-    def _check_tied(self, embedding: FileTensor, head: FileTensor, location: Location) -> None:
-        for box in cut_box(Box.whole(location.shape), CHUNK_BYTES // 4):
-            if not torch.equal(embedding.read(box), head.read(box)):
-                raise CheckpointError(
-                    f"{self.name} has tie_word_embeddings, but its {location.name} differs from its embedding. "
-                    f"To keep both, set that key to false in its {CONFIG_FILE}."
-                )
+    def _table_location(self, name: str) -> Location:
+        """Of the embedding or the head, even if they are tied."""
+        shapes = {name: (self.config.vocab_size, self.config.hidden_size)}
+        return next(self._family.locations(name, shapes, self.config))
+
+    def _untie_a_distinct_head(self, found: dict[str, FileTensor]) -> None:
+        """As `transformers` does. Some published wrappers have their own head, yet leave tying at its default."""
+        embedding, head = (found.get(self._table_location(name).name) for name in (_EMBEDDING, _HEAD))
+        if embedding and head and not _same_values(embedding, head):
+            self.config.share_embeddings_and_output_weights = False
+
+
+def _same_values(first: FileTensor, second: FileTensor) -> bool:
+    if first.layout.shape != second.layout.shape:
+        return False
+    boxes = cut_box(Box.whole(first.layout.shape), CHUNK_BYTES // 4)
+    return all(torch.equal(first.read(box), second.read(box)) for box in boxes)
 
 
 def open_source(name_or_folder: str | os.PathLike[str], *, leave_out: Sequence[str] = ()) -> HuggingFaceSource:

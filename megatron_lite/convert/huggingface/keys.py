@@ -70,7 +70,8 @@ class Keys:
     """Those that need a word.
 
     Attributes:
-        of_other_families: Set, and ignored by this family's class in `transformers`, as a Llama's window is.
+        of_other_families: A common family's, which this family's class in `transformers` ignores, as it does a
+            Llama's window.
         guessed: Unknown, and false, zero or empty.
         unknown: The rest, which might shape the model.
     """
@@ -83,7 +84,7 @@ class Keys:
 def sort_keys(values: Mapping[str, Any], family: Family, config: TransformerConfig) -> Keys:
     """`config` is what `family` read from `values`."""
     own = family.keys(config)
-    of_any_family = {key for other in all_families().values() for key in other.keys(config)}
+    of_any_family = {key for other in all_families().values() if other.common for key in other.keys(config)}
     of_any_family |= _FOR_OTHER_ENGINES
     # Some files repeat, under another name, what their family has anyway.
     neutral = _NEUTRAL | dict.fromkeys(("use_qk_norm", "qk_norm"), config.qk_layernorm)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from megatron_lite.config import TransformerConfig
 from megatron_lite.convert.engine_weights import reorder_rope, require_finite
 from megatron_lite.convert.huggingface.config_file import ConfigFile
 from megatron_lite.convert.huggingface.families import all_families
-from megatron_lite.convert.huggingface.family import Family, Location, Values, bias_group
+from megatron_lite.convert.huggingface.family import Family, Values, bias_group
 from megatron_lite.convert.huggingface.keys import sort_keys
+from megatron_lite.convert.huggingface.location import Location
 from megatron_lite.convert.huggingface.rope import SCALINGS
 from megatron_lite.convert.huggingface.tokenizer import tokenizer_class
 from megatron_lite.convert.limits import COMMON_SETTINGS
@@ -23,7 +25,6 @@ from megatron_lite.convert.readers import Exported, reader_notices
 from megatron_lite.convert.special_tokens import reply_terminator
 from megatron_lite.convert.stored_model import ORIGIN_KEY, StoredModel
 from megatron_lite.errors import ConfigError
-from megatron_lite.layout import Box
 from megatron_lite.models import logical_tensors
 from megatron_lite.models.omissions import describe_names
 
@@ -67,15 +68,14 @@ class HuggingFaceTarget:
         self.family = fit.family
         self.shapes = {part.name: tuple(part.shape) for part in logical_tensors(fit.config)}
         self.tensors: dict[str, dict[str, Location]] = {}
-        for name, shape in self.shapes.items():
+        for name in self.shapes:
             if bias_group(name) in (None, *fit.biases):
-                location = next(fit.family.locations(name, shape, fit.config.num_moe_experts))
+                location = next(fit.family.locations(name, self.shapes, fit.config))
                 self.tensors.setdefault(location.name, {})[name] = location
 
     def config(self) -> Values:
         """config.json, in the spellings of both transformers 4 and 5."""
-        aliases = {getattr(setting, "alias", None) for setting in self.family.settings}
-        dropped = {*_STALE, *aliases, *self._foreign_keys()}
+        dropped = {*_STALE, *self.family.other_spellings(), *self._foreign_keys()}
         kept = {key: value for key, value in self._original().items() if key not in dropped}
         ids = self._with_stop_tokens(self._token_ids())
         return {**kept, **self._fit.keys, **ids, "dtype": self._dtype, "torch_dtype": self._dtype}
@@ -110,23 +110,33 @@ class HuggingFaceTarget:
     def fill(self, theirs: str, out: Tensor) -> Tensor:
         """Read one of their tensors into `out`, which has its layout."""
         for name, location in self.tensors[theirs].items():
-            self.read(name, location.as_ours(out[location.their_box(Box.whole(self.shapes[name])).slices]))
+            location.fill(out, partial(self.read, name))
         return out
 
     def read(self, name: str, out: Tensor) -> None:
         """Read one of our tensors, or an adapter's factor, in their conventions."""
-        model, config = self._model, self._model.config
+        model = self._model
         if name not in model.stored_shapes:  # A bias that the family must have.
             out.zero_()
             return
-        if config.layernorm_zero_centered_gamma and name.endswith("layernorm.weight"):
-            out.copy_(model.read(name, torch.float64) + 1)
+        if shift := self.norm_shift(name):
+            out.copy_(model.read(name, torch.float64) + shift)
         else:
             model.read_into(name, out)
-        if (reordered := reorder_rope(config, name, out, interleaved=False)) is not out:
+        if (reordered := self.in_their_order(name, out)) is not out:
             out.copy_(reordered)
         if out.dtype == torch.float16 and model.dtype_of(name) != torch.float16:
             require_finite(name, out)
+
+    def norm_shift(self, name: str) -> int:
+        """What to add to a tensor, where only one side's norms scale by 1 + w."""
+        if not name.endswith("layernorm.weight"):
+            return 0
+        return self._model.config.layernorm_zero_centered_gamma - self._fit.config.layernorm_zero_centered_gamma
+
+    def in_their_order(self, name: str, tensor: Tensor) -> Tensor:
+        """A tensor's rows, for the channels that the family's RoPE pairs."""
+        return reorder_rope(self._model.config, name, tensor, interleaved=self._fit.config.rotary_interleaved)
 
     def _original(self) -> Values:
         """The imported config.json, if the export is of the same family."""
@@ -176,6 +186,7 @@ class HuggingFaceTarget:
                 _has_experts(fit.config) != _has_experts(config),
                 len(fit.homeless),
                 fit.family.model_type != original,
+                not fit.family.common,
                 len(reader_notices("hf", self._exported(fit))) if not fit.homeless else 0,
                 len(fit.biases),
                 -fit.family.preference,
@@ -212,8 +223,8 @@ def _fits(config: TransformerConfig, biases: set[str]) -> Iterator[_Fit]:
     """Write each family's keys and read them back. Whatever changed on the way has no place in that family."""
     wanted, options = _meaningful(config), options_of(config)
     for family in all_families().values():
-        file = ConfigFile(family.write(config, biases), family.model_type)
         try:
+            file = ConfigFile(family.write(config, biases), family.model_type)
             read_back = family.read(file)
         except ConfigError:  # The family's own rules exclude these sizes.
             continue

@@ -5,12 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from megatron_lite.convert.huggingface.base_model import unchanged_base
-from megatron_lite.convert.huggingface.family import Location, Values
+from megatron_lite.convert.huggingface.family import Values
+from megatron_lite.convert.huggingface.location import Location
 from megatron_lite.convert.huggingface.target import HuggingFaceTarget
 from megatron_lite.convert.readers import reader_notices
 from megatron_lite.convert.stored_model import ORIGIN_KEY, StoredModel
@@ -52,6 +54,8 @@ class PeftAdapter:
             if not (self._has_tables and name == _HEAD):  # A head that is saved whole has its adapter merged in.
                 location = self._locate(name)
                 self._weights.setdefault(location.name, {})[name] = location
+        for theirs, parts in self._weights.items():
+            self._check_fused(theirs, parts)
         if not self._weights:
             raise ConfigError(
                 "PEFT cannot hold an adapter on output_layer alone beside a grown vocabulary. "
@@ -120,14 +124,37 @@ class PeftAdapter:
     def _factors(self, parts: dict[str, Location]) -> tuple[Tensor, Tensor]:
         """A as `[experts x rank, in]` and B as `[out, rank x experts]`. A dense weight counts as one expert.
 
-        What they fuse, we fuse too, so the parts share one A.
+        The parts that they fuse share one A.
         """
-        experts: dict[int | None, list[tuple[str, str]]] = {}
-        for name in sorted(parts, key=lambda name: (parts[name].expert, parts[name].first_row)):
-            experts.setdefault(parts[name].expert, []).append(self._model.adapters[name])
-        a = [self._read(pairs[0][0], self._dtype) for pairs in experts.values()]
-        b = [torch.cat([self._read(name, self._dtype) for _, name in pairs]) for pairs in experts.values()]
+        experts: dict[int | None, list[str]] = {}
+        for name in sorted(parts, key=lambda name: parts[name].expert or 0):
+            experts.setdefault(parts[name].expert, []).append(name)
+        a = [self._read(self._model.adapters[names[0]][0], self._dtype) for names in experts.values()]
+        b = [self._joined_b({name: parts[name] for name in names}) for names in experts.values()]
         return torch.cat(a), torch.stack(b, dim=-1).flatten(1)
+
+    def _joined_b(self, parts: dict[str, Location]) -> Tensor:
+        """The rows of each part's B lie where the part's own rows do."""
+        joined = None
+        for name, location in parts.items():
+            factor = self._model.adapters[name][1]
+            place = replace(location, our_shape=self._model.stored_shapes[factor], transposed=False, expert=None)
+            if joined is None:
+                joined = torch.empty(place.shape, dtype=self._dtype)
+            place.fill(joined, partial(self.merged.read, factor))
+        assert joined is not None
+        return joined
+
+    def _check_fused(self, theirs: str, parts: dict[str, Location]) -> None:
+        """One adapter of theirs has one A, and covers the whole weight."""
+        first = next(iter(parts.values()))
+        names = [name for name, location in parts.items() if location.expert == first.expert]
+        shares_a = len({self._model.adapters[name][0] for name in names}) == 1
+        if not shares_a or sum(parts[name].own_rows for name in names) != first.group_rows:
+            raise ConfigError(
+                f"PEFT cannot hold the adapter of {names[0]}: {theirs} joins it with weights that do not share that "
+                "adapter. Export the merged model with --format hf."
+            )
 
     def _wrapper(self, theirs: str) -> str:
         """PEFT wraps a module once for each of its adapted parameters, the first innermost."""
@@ -144,8 +171,8 @@ class PeftAdapter:
         return {self._locate(_EMBEDDING).name: _EMBEDDING, self._locate(_HEAD).name: head} if self._has_tables else {}
 
     def _locate(self, name: str) -> Location:
-        shape = self._model.shapes[_EMBEDDING if name == _HEAD else name]
-        *_, in_memory = self.merged.family.locations(name, shape, self._model.config.num_moe_experts)
+        shapes = {_HEAD: self._model.shapes[_EMBEDDING], **self._model.shapes}
+        *_, in_memory = self.merged.family.locations(name, shapes, self._model.config)
         return in_memory
 
     def _read(self, name: str, dtype: torch.dtype) -> Tensor:

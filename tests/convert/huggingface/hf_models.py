@@ -63,11 +63,15 @@ MODELS = {
 }
 
 
-def random_model(name, **changes):
-    """Norms and biases are random too, since ones and zeros hide a wrong mapping."""
+def config_of(name, **changes):
     family, settings = MODELS[name]
     settings = json.loads(json.dumps({**(_GPT2 if family == "gpt2" else _DECODER), **settings, **changes}))
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
+    return transformers.AutoConfig.for_model(family, **settings)
+
+
+def random_model(name, **changes):
+    """Norms and biases are random too, since ones and zeros hide a wrong mapping."""
+    model = transformers.AutoModelForCausalLM.from_config(config_of(name, **changes))
     randomize(model)
     return model.eval()
 

@@ -39,4 +39,5 @@ FAMILY = Family(
     biases=dict.fromkeys(BIAS_GROUPS),
     prefix="transformer.",
     buffers=r"\.attn\.(bias|masked_bias)$",
+    common=True,
 )

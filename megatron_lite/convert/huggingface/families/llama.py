@@ -3,7 +3,7 @@
 from megatron_lite.config import TransformerConfig
 from megatron_lite.convert.huggingface import decoder
 from megatron_lite.convert.huggingface.config_file import ConfigFile
-from megatron_lite.convert.huggingface.family import Family, Values
+from megatron_lite.convert.huggingface.family import Family, Values, Wrapper
 
 
 class HeadsDivideWidth:
@@ -26,4 +26,6 @@ FAMILY = Family(
     weights=decoder.WEIGHTS,
     biases={"qkv": "attention_bias", "projection": "attention_bias", "mlp": "mlp_bias"},
     preference=1,
+    common=True,
+    wrappers=(Wrapper("llava"), Wrapper("llava_next")),
 )

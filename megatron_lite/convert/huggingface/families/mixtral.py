@@ -22,4 +22,5 @@ FAMILY = Family(
         decoder.Routing(2),
     ),
     weights=(*decoder.WEIGHTS, *decoder.expert_weights("block_sparse_moe", gate="w1", up="w3", down="w2")),
+    common=True,
 )

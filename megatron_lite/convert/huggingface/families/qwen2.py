@@ -1,7 +1,7 @@
 """Qwen2 and Qwen2.5: a Llama with biases on queries, keys and values."""
 
 from megatron_lite.convert.huggingface import decoder
-from megatron_lite.convert.huggingface.family import Family
+from megatron_lite.convert.huggingface.family import Family, Wrapper
 
 FAMILY = Family(
     "qwen2",
@@ -14,4 +14,6 @@ FAMILY = Family(
     weights=decoder.WEIGHTS,
     biases={"qkv": None},
     forced_tokenizer="Qwen2Tokenizer",
+    common=True,
+    wrappers=(Wrapper("llava_onevision"),),
 )

@@ -36,4 +36,5 @@ FAMILY = Family(
     weights=(*decoder.WEIGHTS, *decoder.expert_weights("mlp", gate="gate_proj", up="up_proj", down="down_proj")),
     biases={"qkv": "attention_bias", "projection": "attention_bias"},
     preference=-1,
+    common=True,
 )

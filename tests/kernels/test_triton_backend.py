@@ -20,6 +20,10 @@ from megatron_lite.kernels import routing, sorting, torch_backend
 from megatron_lite.kernels.activations import KINDS
 from megatron_lite.kernels.attention.heads import SplitHeadsFirst
 from megatron_lite.kernels.backend import backend_for, force_backend
+from megatron_lite.kernels.delta_rule.convolution import causal_convolution
+from megatron_lite.kernels.delta_rule.documents import Documents
+from megatron_lite.kernels.delta_rule.gated_norm import gated_norm
+from megatron_lite.kernels.delta_rule.rule import gated_delta_rule
 from megatron_lite.rng import Dropout, derive_key
 
 triton = pytest.importorskip("triton")
@@ -166,6 +170,24 @@ def grouped_case(make, sizes, outputs, inputs):
     return [*products, weight_grad, bias_grad]
 
 
+def convolution_case(make, length, channels, taps, packed=False):
+    documents = Documents(((0, 1, 3, length), (0, length - 2, length)), torch.device(make.device)) if packed else None
+    x = make.leaf(length, 2, channels + 8)[..., 8:]
+    return [causal_convolution(x, make.leaf(channels, taps), documents=documents)]
+
+
+def gated_norm_case(make, length, heads, width):
+    gate = make.leaf(length, 2, heads + 1, width)[:, :, 1:]
+    return [gated_norm(make.leaf(length, 2, heads, width), gate, make.leaf(width), eps=1e-3)]
+
+
+def delta_rule_case(make, length, key_width, value_width):
+    q, k = make.leaf(2, length, 1, 1, key_width)
+    log_decay, beta = make.leaf(2, length, 1, 2, dtype=torch.float32).sigmoid()
+    state = make.leaf(1, 2, key_width, value_width, dtype=torch.float32)
+    return gated_delta_rule(q, k, make.leaf(length, 1, 2, value_width), -log_decay / 20, beta, state=state)
+
+
 def case(function, *args, **kwargs):
     words = [*(getattr(arg, "__name__", arg) for arg in args), *(f"{k}={v}" for k, v in kwargs.items())]
     name = "-".join(map(str, [function.__name__.removesuffix("_case"), *words])).replace(" ", "")
@@ -258,6 +280,10 @@ CASES = [
     case(regroup_case, 3, 1, 9),
     case(regroup_case, 2, 2, 1),
     case(grouped_case, [0, 130, 3], 37, 140),
+    case(convolution_case, 37, 70, 4, packed=True),
+    case(convolution_case, 2, 5, 3),
+    case(gated_norm_case, 30, 3, 130),
+    case(delta_rule_case, 40, 11, 35),
 ]
 
 
@@ -417,6 +443,9 @@ def training_step():
     yield partial(sorting_case, shape=(4, 2, 8), bins=128)
     yield partial(regroup_case, sources=8, experts=16, most=9)
     yield partial(grouped_case, sizes=[3, 1], outputs=16, inputs=2048)
+    yield partial(convolution_case, length=8, channels=8192, taps=4, packed=True)
+    yield partial(gated_norm_case, length=2, heads=32, width=128)
+    yield partial(delta_rule_case, length=8, key_width=128, value_width=128)
 
 
 @pytest.fixture

@@ -6,6 +6,14 @@ Arguments that change from step to step are listed in `do_not_specialize`, so th
 
 from megatron_lite.kernels.triton_backend.activations import activation_backward, activation_forward
 from megatron_lite.kernels.triton_backend.cross_entropy import cross_entropy_grad_, cross_entropy_stats
+from megatron_lite.kernels.triton_backend.delta_rule import (
+    convolution_backward,
+    convolution_forward,
+    gated_norm_backward,
+    gated_norm_forward,
+    invert_unit_lower,
+    scan_chunks,
+)
 from megatron_lite.kernels.triton_backend.dropout import bias_dropout_add_forward, dropout_backward
 from megatron_lite.kernels.triton_backend.grouped_gemm import (
     accumulate_grouped_bias_grad,
@@ -38,12 +46,17 @@ __all__ = [
     "choose_experts",
     "combine_backward",
     "combine_forward",
+    "convolution_backward",
+    "convolution_forward",
     "count_by_sample",
     "cross_entropy_grad_",
     "cross_entropy_stats",
     "dropout_backward",
+    "gated_norm_backward",
+    "gated_norm_forward",
     "grouped_linear",
     "grouped_linear_input_grad",
+    "invert_unit_lower",
     "join_heads_first",
     "norm_backward",
     "norm_forward",
@@ -51,6 +64,7 @@ __all__ = [
     "regroup",
     "rotate",
     "rotate_qkv",
+    "scan_chunks",
     "sorted_places",
     "split_heads_first",
     "split_qkv_backward",

@@ -2,7 +2,7 @@
 
 `logits` is contiguous `[n, v_local]`, and `labels` holds `n` global ids in int64. Column 0 is the id
 `vocab_start`. Only the first `valid` columns are real; the rest are padding, whose values are ignored.
-Neither function is recorded by autograd.
+With a `softcap`, both work on cap * tanh(logits / cap), which they never store. Neither is recorded by autograd.
 """
 
 from torch import Tensor
@@ -23,7 +23,13 @@ def _check_shapes(logits: Tensor, valid: int, *per_row: Tensor) -> None:
 
 @unrecorded
 def cross_entropy_stats(
-    logits: Tensor, labels: Tensor, vocab_start: int, valid: int, *, with_sum: bool = False
+    logits: Tensor,
+    labels: Tensor,
+    vocab_start: int,
+    valid: int,
+    *,
+    with_sum: bool = False,
+    softcap: float | None = None,
 ) -> Tensor:
     """Three statistics of each row's real columns, as `[3, n]` in at least fp32.
 
@@ -31,7 +37,7 @@ def cross_entropy_stats(
     has it), and the sum of the logits, which label smoothing needs (0 unless `with_sum`).
     """
     _check_shapes(logits, valid, labels)
-    return backend_for(logits).cross_entropy_stats(logits, labels, vocab_start, valid, with_sum)
+    return backend_for(logits).cross_entropy_stats(logits, labels, vocab_start, valid, with_sum, softcap)
 
 
 @unrecorded
@@ -45,12 +51,14 @@ def cross_entropy_grad_(
     *,
     hit: float = 1.0,
     spread: float = 0.0,
+    softcap: float | None = None,
 ) -> Tensor:
     """Overwrite `logits` with `scale * (softmax - hit * onehot - spread)`, and its padding with 0.
 
-    `logsumexp` is over the whole vocabulary. It and `scale` have one value for each row.
+    `logsumexp` is over the whole vocabulary. It and `scale` have one value for each row. With a `softcap`, the
+    result is multiplied by the cap's slope, so it is the gradient of the logits as they were given.
     """
     _check_shapes(logits, valid, labels, logsumexp, scale)
     backend = backend_for(logits)
-    backend.cross_entropy_grad_(logits, labels, vocab_start, valid, logsumexp, scale, hit, spread)
+    backend.cross_entropy_grad_(logits, labels, vocab_start, valid, logsumexp, scale, hit, spread, softcap)
     return logits

@@ -25,13 +25,19 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "relu": F.relu,
     "squared_relu": lambda x: F.relu(x).square(),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
 
 
-def activation(x: Tensor, kind: str, gated: bool) -> Tensor:
+def activation(x: Tensor, kind: str, gated: bool, clamp: float | None = None, offset: float = 0.0) -> Tensor:
     if not gated:
         return _FUNCTIONS[kind](widen(x)).to(x.dtype)
     gate, up = widen(x).chunk(2, dim=-1)
+    if clamp is not None:
+        gate = gate.clamp(max=clamp)
+        up = up.clamp(-clamp, clamp)
+    if offset:
+        up = up + offset
     return (_FUNCTIONS[kind](gate) * up).to(x.dtype)
 
 
@@ -71,7 +77,13 @@ def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, dropo
     """Over whole sequences. `dropout` is the hashed one, which needs the scores."""
     q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))
     if dropout is None:
+        width = v.shape[3]
+        if width < k.shape[3]:
+            # Only some fused kernels take narrower values, and the others would give way to one that keeps the scores.
+            v = F.pad(v, (0, k.shape[3] - width))
         out = F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=q.shape != k.shape)
+        if width < k.shape[3]:
+            out = out[..., :width]
     else:
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         scores = widen((q * scale) @ k.mT)

@@ -14,6 +14,7 @@ from torch import Tensor
 from megatron_lite import kernels
 from megatron_lite.comm import Group
 from megatron_lite.comm.autograd import finish, gathered
+from megatron_lite.kernels.softcap import check_softcap
 from megatron_lite.kernels.weight_gradient import sink_of
 from megatron_lite.tensor_parallel.embedding import check_ids
 from megatron_lite.tensor_parallel.matmul import start_input_reduction
@@ -34,6 +35,7 @@ class _Vocabulary:
     size: int
     width: int
     smoothing: float
+    softcap: float | None = None
 
     @property
     def bounds(self) -> tuple[int, int]:
@@ -42,7 +44,9 @@ class _Vocabulary:
 
     def loss(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's loss and logsumexp, for one all-gather of three numbers a token."""
-        local = kernels.cross_entropy_stats(logits, labels, *self.bounds, with_sum=self.smoothing > 0)
+        local = kernels.cross_entropy_stats(
+            logits, labels, *self.bounds, with_sum=self.smoothing > 0, softcap=self.softcap
+        )
         if self.group.size() == 1:
             logsumexp, picked, total = local
         else:
@@ -54,7 +58,9 @@ class _Vocabulary:
 
     def gradient_(self, logits: Tensor, labels: Tensor, logsumexp: Tensor, scale: Tensor) -> Tensor:
         hit, spread = 1 - self.smoothing, self.smoothing / self.size
-        return kernels.cross_entropy_grad_(logits, labels, *self.bounds, logsumexp, scale, hit=hit, spread=spread)
+        return kernels.cross_entropy_grad_(
+            logits, labels, *self.bounds, logsumexp, scale, hit=hit, spread=spread, softcap=self.softcap
+        )
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -164,16 +170,19 @@ def linear_cross_entropy(
     vocab_size: int,
     sequence_parallel: bool = False,
     label_smoothing: float = 0.0,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The output projection and its cross-entropy, without ever holding all the logits.
 
     `hidden` is `[s, b, h]`, or `[s/tp, b, h]` under SP; `weight` is `[V/tp, h]`; `labels` and
     `token_weights` are `[s, b]`. Returns the weighted sum, which is differentiable, and each token's loss.
+    With a `softcap`, the logits are softcap * tanh(logits / softcap).
 
     Under the engine the weight's gradient goes into its buffer during this call. So there the sum must
     enter the objective as it is: put every factor into `token_weights`.
     """
-    vocabulary = _Vocabulary(group, vocab_size, len(weight), label_smoothing)
+    check_softcap(softcap)
+    vocabulary = _Vocabulary(group, vocab_size, len(weight), label_smoothing, softcap)
     if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
         return _LinearCrossEntropy.apply(hidden, weight, labels, token_weights, vocabulary, sequence_parallel)
     _, losses = _LinearCrossEntropy.apply(hidden, weight, labels, None, vocabulary, sequence_parallel)

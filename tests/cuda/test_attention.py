@@ -47,14 +47,18 @@ def warnings_of_the_product():
 # One call of `attention`
 
 
-def trace_call(pattern=PLAIN, probability=0.0, dtype=torch.bfloat16, **options):
+def trace_call(pattern=PLAIN, probability=0.0, dtype=torch.bfloat16, sizes=(128, 128), sinks=False, **options):
     length = pattern.seq_length
-    q, k, v = (torch.empty(length, 1, n, 128, dtype=dtype, device="cuda", requires_grad=True) for n in (8, 2, 2))
+    heads = (8, sizes[0]), (2, sizes[0]), (2, sizes[1])
+    q, k, v = leaves = [torch.empty(length, 1, *head, dtype=dtype, device="cuda", requires_grad=True) for head in heads]
+    if sinks:
+        options["sinks"] = torch.empty(8, dtype=dtype, device="cuda", requires_grad=True)
+        leaves.append(options["sinks"])
     dropout = Dropout(probability, 1, torch.zeros(1, 8, length, dtype=torch.int64, device="cuda"))
 
     def work():
         out = attention(q, k, v, pattern, scale=0.1, dropout=dropout, **options)
-        torch.autograd.grad(out, (q, k, v), out)
+        torch.autograd.grad(out, leaves, out)
 
     work()
     return trace(work)
@@ -97,6 +101,34 @@ def test_each_call_gets_the_fastest_kernel_that_computes_it_exactly():
             ({"deterministic": True}, set(), "use_deterministic_algorithms(True)"),
         ]
     )
+
+
+def test_sinks_and_narrow_values_stay_on_the_fused_kernels():
+    window, packed = Pattern(LENGTH, window=127), Pattern(LENGTH, documents=DOCUMENTS)
+    table = []
+    for case in ({"sinks": True, "sizes": (64, 64)}, {"sizes": (192, 128)}):
+        table += [
+            (case, {"cudnn"}, None),
+            ({**case, "backend": "flash"}, {"flash"}, None),
+            ({**case, "probability": 0.1}, {"flash"}, None),
+            ({**case, "pattern": window}, {"flash"}, None),
+            ({**case, "pattern": packed}, {"flash"}, None),
+        ]
+    table.append(({"sizes": (192, 128), "dtype": torch.float32}, {"efficient"}, None))
+    table.append(({"softcap": 50.0}, set(), "caps attention's scores"))
+    assert_kernels(table)
+
+
+def launches_of_calls(cases):
+    return [names(trace_call(**options)) for options in cases]
+
+
+def test_cudnn_needs_no_padding_for_narrow_values_and_four_launches_for_sinks():
+    narrow, sinks = run_as(Role(), launches_of_calls, [{"sizes": (192, 128)}, {"sinks": True}])
+    cudnn = KERNELS["cudnn"]
+    assert narrow == [cudnn, cudnn]
+    assert sinks[:3] == [cudnn, "_add_sinks_kernel", "_sinks_gradient_kernel"], sinks
+    assert len(sinks) == 6, sinks  # Then a sum over tokens, its cast, and cuDNN.
 
 
 def test_deterministic_calls_are_fused_where_torch_makes_them_repeat():

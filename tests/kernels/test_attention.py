@@ -38,12 +38,17 @@ def visible(pattern, batch):
     return seen
 
 
-def oracle(q, k, v, pattern, *, scale, mask=None, dropout=None):
+def oracle(q, k, v, pattern, *, scale, mask=None, dropout=None, softcap=None, sinks=None):
     k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
     scores = torch.einsum("qbhd,kbhd->bhqk", q, k) * scale
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
     if mask is not None:
         scores = scores.masked_fill(mask, -10000)
-    weights = scores.masked_fill(~visible(pattern, q.shape[1]).to(q.device), -math.inf).softmax(-1)
+    scores = scores.masked_fill(~visible(pattern, q.shape[1]).to(q.device), -math.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(-1, 1, 1).expand(*scores.shape[:3], 1)], dim=3)
+    weights = scores.softmax(-1)[..., : len(k)]
     if dropout is not None:
         weights = weights * dropout.keep(pattern.seq_length) / (1 - dropout.probability)
     return torch.einsum("bhqk,kbhd->qbhd", weights, v).flatten(2)
@@ -95,8 +100,8 @@ def assert_near_oracle(function, inputs, pattern, **options):
 def through(kernel, **settings):
     """`attention`, forced onto one kernel."""
 
-    def function(q, k, v, pattern, *, scale, expand=None, **options):
-        return KernelAttention.apply(q, k, v, kernel(pattern, scale, **settings, **options), expand).flatten(2)
+    def function(q, k, v, pattern, *, scale, expand=None, sinks=None, **options):
+        return KernelAttention.apply(q, k, v, kernel(pattern, scale, **settings, **options), expand, sinks).flatten(2)
 
     return function
 

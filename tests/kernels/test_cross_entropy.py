@@ -3,6 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from megatron_lite.kernels import cross_entropy_grad_, cross_entropy_stats
+from megatron_lite.tensor_parallel import linear_cross_entropy
+from megatron_lite.testing import run_ranks
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
@@ -31,15 +33,40 @@ def test_shards_combine_into_torchs_cross_entropy(shards, width, smoothing):
     torch.testing.assert_close(torch.cat(grads, 1), F.pad(logits.grad, padding), rtol=1e-12, atol=1e-12)
 
 
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize(("ranks", "width"), [(1, 13), (4, 5)])
+def test_the_fused_head_caps_its_logits(ranks, width, smoothing, monkeypatch):
+    monkeypatch.setattr("megatron_lite.kernels.torch_backend.cross_entropy._CACHED_LOGITS", 26)
+    torch.manual_seed(0)
+    vocab, cap = 11, 2.5
+    hidden = torch.randn(7, 2, 6, dtype=torch.float64, requires_grad=True)
+    weight = torch.randn(ranks * width, 6, dtype=torch.float64, requires_grad=True)
+    labels, token_weights = torch.randint(vocab, (7, 2)), torch.rand(7, 2, dtype=torch.float64)
+    logits = cap * torch.tanh(hidden @ weight[:vocab].T / cap)
+    losses = F.cross_entropy(logits.movedim(2, 1), labels, reduction="none", label_smoothing=smoothing)
+    grad_hidden, grad_weight = torch.autograd.grad(losses, (hidden, weight), token_weights)
+
+    def rank(group):
+        leaves = [x.detach().requires_grad_() for x in (hidden, weight.chunk(ranks)[group.rank()])]
+        total, each = linear_cross_entropy(
+            *leaves, labels, token_weights, group=group, vocab_size=vocab, label_smoothing=smoothing, softcap=cap
+        )
+        return each, *torch.autograd.grad(total, leaves)
+
+    for actual, shard in zip(run_ranks(rank, ranks), grad_weight.chunk(ranks), strict=True):
+        torch.testing.assert_close(actual, (losses, grad_hidden, shard), rtol=1e-12, atol=1e-12)
+
+
+@pytest.mark.parametrize("softcap", [None, 0.7])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_16_bit_logits_are_computed_in_fp32_and_rounded_once(dtype):
+def test_16_bit_logits_are_computed_in_fp32_and_rounded_once(dtype, softcap):
     logits, labels = torch.randn(4, 50).to(dtype), torch.tensor([0, 7, 47, 60])
     wide = logits.float()
-    stats = cross_entropy_stats(logits, labels, 0, 48, with_sum=True)
+    stats = cross_entropy_stats(logits, labels, 0, 48, with_sum=True, softcap=softcap)
     assert torch.equal(logits.float(), wide)
-    torch.testing.assert_close(stats, cross_entropy_stats(wide, labels, 0, 48, with_sum=True))
+    torch.testing.assert_close(stats, cross_entropy_stats(wide, labels, 0, 48, with_sum=True, softcap=softcap))
     for tensor in (logits, wide):
-        cross_entropy_grad_(tensor, labels, 0, 48, stats[0], torch.ones(4))
+        cross_entropy_grad_(tensor, labels, 0, 48, stats[0], torch.ones(4), softcap=softcap)
     assert torch.equal(logits, wide.to(dtype))
 
 

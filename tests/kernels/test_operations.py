@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from megatron_lite import kernels
-from megatron_lite.kernels import Rotary, activation, add_norm, bias_dropout_add, norm, rope, split_qkv
+from megatron_lite.kernels import Rotary, activation, add_norm, bias_dropout_add, norm, rope, split_qkv, traceable
 from megatron_lite.kernels.activations import KINDS
 from megatron_lite.rng import Dropout
 
@@ -19,6 +19,7 @@ FORMULAS = {
     "silu": F.silu,
     "relu": F.relu,
     "squared_relu": lambda x: F.relu(x) ** 2,
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
 
 
@@ -45,6 +46,22 @@ def assert_same_function(actual, expected, *inputs):
     results = [(*outs, *torch.autograd.grad(outs, leaves, grads)) for outs in (got, wanted)]
     torch.testing.assert_close(*results, rtol=1e-12, atol=1e-12)
     assert all(map(torch.equal, before, (*leaves, *grads)))
+
+
+@pytest.mark.parametrize("function", [activation, traceable.activation])
+@pytest.mark.parametrize(("clamp", "offset"), [(0.5, 1.0), (0.5, 0.0), (None, -0.25)])
+@pytest.mark.parametrize("kind", ["quick_gelu", "silu"])
+def test_a_clamp_limits_the_gate_from_above_and_the_other_half_on_both_sides(kind, clamp, offset, function):
+    def formula(x):
+        gate, up = x.chunk(2, dim=-1)
+        if clamp is not None:
+            gate, up = gate.clamp(max=clamp), up.clamp(-clamp, clamp)
+        return FORMULAS[kind](gate) * (up + offset)
+
+    x = leaf(5, 3, 14)
+    # In 16 bits many values lie exactly on the limit, where torch lets the gradient through.
+    x.data[0, 0], x.data[0, 1] = 0.5, -0.5
+    assert_same_function(partial(function, kind=kind, gated=True, clamp=clamp, offset=offset), formula, x)
 
 
 def storage(tensor):

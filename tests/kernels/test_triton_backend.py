@@ -19,6 +19,7 @@ from megatron_lite import kernels
 from megatron_lite.kernels import routing, sorting, torch_backend
 from megatron_lite.kernels.activations import KINDS
 from megatron_lite.kernels.attention.heads import SplitHeadsFirst
+from megatron_lite.kernels.attention.sinks import add_sinks_, sinks_gradient
 from megatron_lite.kernels.backend import backend_for, force_backend
 from megatron_lite.kernels.delta_rule.convolution import causal_convolution
 from megatron_lite.kernels.delta_rule.documents import Documents
@@ -82,8 +83,8 @@ def add_norm_case(make, shape, rms, residual=True, stream=None):
     return kernels.add_norm(x, before, make.leaf(shape[-1]), None if rms else make.leaf(shape[-1]), eps=1e-5, rms=rms)
 
 
-def activation_case(make, shape, kind, gated):
-    return [kernels.activation(4 * make.leaf(*shape), kind, gated)]
+def activation_case(make, shape, kind, gated, **options):
+    return [kernels.activation(4 * make.leaf(*shape), kind, gated, **options)]
 
 
 def dropout_case(make, shape, bias=True, residual=True, probability=0.3, stream=None, key=2**62 + 12345):
@@ -113,13 +114,29 @@ def heads_first_case(make, heads, kv_heads, size, half, table_batch=1, interleav
     return SplitHeadsFirst.apply(make.leaf(3, 2, (heads + 2 * kv_heads) * size), heads, kv_heads, rotary)
 
 
-def cross_entropy_case(make, rows, width, valid, smooth=False):
+def cross_entropy_case(make, rows, width, valid, smooth=False, softcap=None):
     logits, labels = 3 * make.constant(rows, width), make.integers(95, 105 + width, rows)
     logits[:, valid:] = torch.nan
-    stats = kernels.cross_entropy_stats(logits, labels, 100, valid, with_sum=smooth)
+    stats = kernels.cross_entropy_stats(logits, labels, 100, valid, with_sum=smooth, softcap=softcap)
     scale = make.constant(rows, dtype=torch.float32)
     weights = {"hit": 0.9, "spread": 0.1 / width} if smooth else {}
-    return [*stats, kernels.cross_entropy_grad_(logits, labels, 100, valid, stats[0] + 0.5, scale, **weights)]
+    return [
+        *stats,
+        kernels.cross_entropy_grad_(logits, labels, 100, valid, stats[0] + 0.5, scale, softcap=softcap, **weights),
+    ]
+
+
+def sinks_case(make, length, batch, heads, size):
+    out, grad, sinks = (
+        make.constant(length, batch, heads, size),
+        make.constant(length, batch, heads, size),
+        make.constant(heads),
+    )
+    # Far enough apart that an exponential of one would overflow, and in the layouts of two kernels.
+    early = 60 * make.constant(batch, heads, 2, dtype=torch.float32).permute(2, 0, 1)
+    late = make.constant(heads, batch, length - 2, dtype=torch.float32).permute(2, 1, 0)
+    add_sinks_(out, [early, late], sinks)
+    return [out, early, late, sinks_gradient(grad, out, [early, late], sinks)]
 
 
 def permute_case(make, tokens, copies, width):
@@ -226,6 +243,8 @@ CASES = [
         )
     ),
     *(case(activation_case, (3, 3, 2 * 1100), kind, gated) for kind in KINDS for gated in (True, False)),
+    case(activation_case, (5, 22), "quick_gelu", True, clamp=3.0, offset=1.0),
+    case(activation_case, (5, 22), "silu", True, offset=-0.5),
     case(activation_case, (0, 14), "silu", True),
     case(activation_case, (5, 2), "silu", True),
     case(dropout_case, (3, 3, 1100)),
@@ -251,7 +270,9 @@ CASES = [
     case(cross_entropy_case, 9, 13, 11),
     case(cross_entropy_case, 9, 13, 13, smooth=True),
     case(cross_entropy_case, 5, 9000, 8500, smooth=True),
+    case(cross_entropy_case, 9, 13, 11, smooth=True, softcap=2.5),
     case(cross_entropy_case, 3, 8, 1),
+    case(sinks_case, 70, 2, 3, 72),
     case(cross_entropy_case, 3, 8, 0, smooth=True),
     case(cross_entropy_case, 0, 8, 8),
     *(
@@ -434,6 +455,9 @@ def training_step():
     yield partial(split_case, heads=32, kv_heads=8, size=128, half=64)
     yield partial(split_case, heads=12, kv_heads=1, size=64, half=0)
     yield partial(cross_entropy_case, rows=4, width=50304, valid=50257, smooth=True)
+    yield partial(cross_entropy_case, rows=4, width=50304, valid=50257, softcap=30.0)
+    yield partial(activation_case, shape=(4, 2 * 2880), kind="quick_gelu", gated=True, clamp=7.0, offset=1.0)
+    yield partial(sinks_case, length=4, batch=1, heads=8, size=64)
     yield partial(permute_case, tokens=4, copies=8, width=7168)
     yield partial(combine_case, tokens=4, copies=2, width=4096)
     yield partial(combine_case, tokens=4, copies=6, width=2048, weights=torch.float64, learned=False)
@@ -515,7 +539,7 @@ def test_no_kernel_escapes_the_compiler(launches):
     }
     launched = {kernel for kernel, _, _ in launches}
     helpers = {one for one in defined for other in defined - {one} if f"{one.__name__}(" in other.src}
-    assert defined - helpers == launched
+    assert defined - helpers == {kernel for kernel in launched if kernel.__module__.startswith(triton_backend.__name__)}
 
 
 def test_new_keys_and_token_counts_compile_nothing(launches):

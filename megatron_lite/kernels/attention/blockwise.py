@@ -17,6 +17,7 @@ from megatron_lite.kernels.attention.pattern import Pattern
 from megatron_lite.kernels.attention.plan import Block, Shape, Strip, plan_strips
 from megatron_lite.kernels.attention.products import heads_first, pair, sum_over_keys, sum_over_queries
 from megatron_lite.kernels.precision import compute_dtype, widen
+from megatron_lite.kernels.softcap import soft_cap, soft_cap_slope
 from megatron_lite.rng import Dropout, random_bits
 
 aten = torch.ops.aten
@@ -42,7 +43,7 @@ class Blockwise(ABC):
         """This block's share of the gradients of q, k and v."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-        result = q.new_empty(q.shape)
+        result = q.new_empty(*q.shape[:3], v.shape[3])
         out, q, k, v = map(heads_first, (result, q, k, v))
         lse = q.new_empty(q.shape[:3], dtype=compute_dtype(q.dtype))
         for strip in self._strips():
@@ -59,6 +60,9 @@ class Blockwise(ABC):
                 merged_lse = torch.logaddexp(merged_lse, part_lse)
             out[rows], lse[rows] = merged, merged_lse
         return result, (result, lse)
+
+    def logsumexps(self, saved: tuple[Tensor, ...]) -> list[Tensor]:
+        return [saved[1].permute(2, 0, 1)]
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: tuple[Tensor, ...]
@@ -115,14 +119,15 @@ class CpuFlashBlocks(Blockwise):
 
 @dataclass(frozen=True)
 class MatmulBlocks(Blockwise):
-    """Blocks of bounded size in plain torch, for the devices and dtypes that have no flash kernel."""
+    """Blocks of bounded size in plain torch, for a soft cap, and for devices and dtypes with no flash kernel."""
 
     limit: int | None = 1024
     dropout: Dropout | None = None
+    softcap: float | None = None
 
     def block_forward(self, strip: Strip, block: Block, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         q, k, v = map(widen, (q, k, v))
-        scores = self._scores(strip, block, q, k)
+        scores = self._hide_(strip, block, q, self._scores(q, k))
         lse = scores.logsumexp(-1)
         probabilities = scores.sub_(lse.unsqueeze(-1)).exp_()
         return sum_over_keys(self._drop(strip, block, probabilities), v), lse
@@ -131,19 +136,24 @@ class MatmulBlocks(Blockwise):
         self, strip: Strip, block: Block, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         grad, q, k, v, out = map(widen, (grad, q, k, v, out))
-        probabilities = self._scores(strip, block, q, k).sub_(lse.unsqueeze(-1)).exp_()
+        scores = self._scores(q, k)
+        slope = self.scale if self.softcap is None else soft_cap_slope(scores, self.softcap).mul_(self.scale)
+        probabilities = self._hide_(strip, block, q, scores).sub_(lse.unsqueeze(-1)).exp_()
         weights = self._drop(strip, block, probabilities)
         # Over a whole row, the sum of W * dW equals that of out * grad.
         grad_scores = pair(grad, v).mul_(weights)
-        grad_scores.addcmul_(probabilities, (out * grad).sum(-1, keepdim=True), value=-1).mul_(self.scale)
+        grad_scores.addcmul_(probabilities, (out * grad).sum(-1, keepdim=True), value=-1).mul_(slope)
         return (
             sum_over_keys(grad_scores, k),
             sum_over_queries(grad_scores, q, k.shape[1]),
             sum_over_queries(weights, grad, v.shape[1]),
         )
 
-    def _scores(self, strip: Strip, block: Block, q: Tensor, k: Tensor) -> Tensor:
+    def _scores(self, q: Tensor, k: Tensor) -> Tensor:
         scores = pair(q * self.scale, k)
+        return scores if self.softcap is None else soft_cap(scores, self.softcap)
+
+    def _hide_(self, strip: Strip, block: Block, q: Tensor, scores: Tensor) -> Tensor:
         bias = self.band_bias(strip, block, q)
         if block.shape is Shape.CAUSAL:
             bias = scores.new_full(scores.shape[2:], -math.inf).triu_(1)

@@ -102,6 +102,38 @@ class CpuDense:
         return grad_q.transpose(1, 2), grad_k.transpose(1, 2), grad_v.transpose(1, 2)
 
 
+@dataclass(frozen=True)
+class OneBlock:
+    """A `Kernel` for whole sequences. Unlike torch's differentiable operators, it shows its logsumexp."""
+
+    dense: DenseKernel
+    causal: bool
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        out, lse, state = self.dense.forward(*map(fold_samples, (q, k, v)), causal=self.causal)
+        out = out.contiguous().view(*q.shape[:3], v.shape[3])
+        return out, (out, lse, *state)
+
+    def logsumexps(self, saved: tuple[Tensor, ...]) -> list[Tensor]:
+        return [unfold_logsumexp(saved[1], batch=saved[0].shape[1])]
+
+    def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: tuple[Tensor, ...]) -> Gradients:
+        out, lse, state = saved[0], saved[1], saved[2:]
+        folded = map(fold_samples, (grad, q, k, v, out))
+        grad_q, grad_k, grad_v = self.dense.backward(*folded, lse=lse, state=state, causal=self.causal)
+        return grad_q.reshape(q.shape), grad_k.reshape(k.shape), grad_v.reshape(v.shape)
+
+
+def fold_samples(x: Tensor) -> Tensor:
+    """`[s, b, heads, d]` as `[1, s, b * heads, d]`, which keeps each query head with its key head."""
+    return x.contiguous().view(1, x.shape[0], -1, x.shape[3])
+
+
+def unfold_logsumexp(lse: Tensor, *, batch: int) -> Tensor:
+    """View the `[1, b * heads, s]` of folded samples as `[s, b, heads]`."""
+    return lse[0].unflatten(0, (batch, -1)).permute(2, 0, 1)
+
+
 def _swap(*tensors: Tensor) -> list[Tensor]:
     """To `[batch, heads, s, d]`."""
     return [tensor.transpose(1, 2) for tensor in tensors]

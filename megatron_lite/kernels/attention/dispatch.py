@@ -9,22 +9,25 @@ from megatron_lite.kernels.attention.blockwise import CpuFlashBlocks, MatmulBloc
 from megatron_lite.kernels.attention.cuda import (
     HEAD_SIZE_MULTIPLE,
     cudnn_can_run,
+    cudnn_hides_padding,
     cudnn_takes_blocks,
     fused_kernels_repeat,
     has_cuda_flash,
     torch_prefers_cudnn,
     warn_once,
 )
-from megatron_lite.kernels.attention.dense import CpuDense, CudnnDense, DenseKernel, FlashDense
+from megatron_lite.kernels.attention.dense import CpuDense, CudnnDense, DenseKernel, FlashDense, OneBlock
 from megatron_lite.kernels.attention.flash import flash_for
 from megatron_lite.kernels.attention.function import AsyncExpansion, Kernel, KernelAttention, KeyValueExpansion
 from megatron_lite.kernels.attention.packed_zigzag import PackedZigzag, plan_runs
+from megatron_lite.kernels.attention.padded_values import PaddedValues
 from megatron_lite.kernels.attention.pattern import Pattern
-from megatron_lite.kernels.attention.products import heads_first
+from megatron_lite.kernels.attention.products import heads_first, pad_channels
 from megatron_lite.kernels.attention.unfused import Unfused
 from megatron_lite.kernels.attention.varlen import VarlenFlash
 from megatron_lite.kernels.attention.whole import NOT_CUDNN, whole_attention
 from megatron_lite.kernels.attention.zigzag import Zigzag
+from megatron_lite.kernels.softcap import check_softcap
 from megatron_lite.layout import context_spans
 from megatron_lite.rng import Dropout, seeded_generator
 
@@ -53,16 +56,18 @@ def attention(
     expand: KeyValueExpansion | None = None,
     backend: str = "auto",
     deterministic: bool = False,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """softmax(scale * q k^T) v over the keys that `pattern` shows, as `[s_q, b, heads * d]`.
+    """softmax(scale * q k^T) v over the keys that `pattern` shows, as `[s_q, b, heads * d_v]`.
 
     The scores are held in memory if `fused` is false, if there is a `mask`, or if there is `dropout`
     anywhere but on CUDA. Otherwise memory is linear in the sequence length.
 
     Args:
         q: `[s_q, b, heads, d]`, the queries of `pattern.spans`.
-        k, v: `[s_k, b, kv_heads, d]`; with `expand`, this rank's shards. Views need no copy if their
-            last dimension is contiguous.
+        k, v: `[s_k, b, kv_heads, d]` and `[s_k, b, kv_heads, d_v]`; with `expand`, this rank's shards. Views need
+            no copy if their last dimension is contiguous.
         mask: Bool, broadcastable to `[b, heads, s_q, s_k]`. Scores where it is True become -10000.
         dropout: Its `rows` are `[b, heads, s_q]`.
         expand: Its `gather` runs once in forward and once in backward, and then its `reduce` once.
@@ -70,7 +75,14 @@ def attention(
             another does, with a warning.
         deterministic: Whether CUDA must give the same gradients in every run. Its fused kernels do only under
             `torch.use_deterministic_algorithms(True)`. Otherwise slower blocks of matrix products run.
+        softcap: Scaled scores become softcap * tanh(scores / softcap), before any mask. Blocks of matrix products
+            run, since none of torch's fused kernels has a cap.
+        sinks: `[heads]`. Each is one more logit in its head's softmax, which is not scaled, capped or dropped, and has
+            no value. Their gradient is that of these queries: under context parallelism, one term of a sum.
     """
+    check_softcap(softcap)
+    if sinks is not None and sinks.shape != q.shape[2:3]:
+        raise ValueError(f"attention needs one sink for each head of q {list(q.shape)}, not {list(sinks.shape)}")
     _check_shapes(q, k, v, pattern, sharded=expand is not None)
     if backend not in _BACKENDS:
         raise ValueError(f"the attention backend is {backend!r}; use one of {list(_BACKENDS)}")
@@ -79,18 +91,29 @@ def attention(
     if dropout is not None and dropout.probability == 0:
         dropout = None
 
+    if v.shape[3] > q.shape[3]:
+        # No fused kernel takes wider values. Zeros change no score.
+        q, k = pad_channels(q, v.shape[3]), pad_channels(k, v.shape[3])
+
+    kernel: Kernel
     if not fused or mask is not None or (dropout is not None and dropout_is_hashed(q.device)):
-        return KernelAttention.apply(q, k, v, Unfused(pattern, scale, mask, dropout), expand).flatten(2)
-    if deterministic and q.is_cuda and not fused_kernels_repeat():
+        kernel = Unfused(pattern, scale, mask, dropout, softcap=softcap, for_sinks=sinks is not None)
+    elif softcap is not None:
+        if q.is_cuda:
+            warn_once("None of torch's fused kernels caps attention's scores, so slower matrix products run.")
+        kernel = MatmulBlocks(pattern, scale, dropout=dropout, softcap=softcap)
+    elif deterministic and q.is_cuda and not fused_kernels_repeat():
         warn_once(
             "deterministic_mode runs attention as matrix products, which is slow. "
             "Call torch.use_deterministic_algorithms(True), and the fused kernels repeat too."
         )
-        return KernelAttention.apply(q, k, v, MatmulBlocks(pattern, scale, dropout=dropout), expand).flatten(2)
-    if dropout is None:
-        return _fused(q, k, v, pattern, scale, None, expand, backend)
-    with seeded_generator(dropout.key, q.device):
-        return _fused(q, k, v, pattern, scale, dropout, expand, backend)
+        kernel = MatmulBlocks(pattern, scale, dropout=dropout)
+    elif dropout is None:
+        return _fused(q, k, v, pattern, scale=scale, dropout=None, expand=expand, backend=backend, sinks=sinks)
+    else:
+        with seeded_generator(dropout.key, q.device):
+            return _fused(q, k, v, pattern, scale=scale, dropout=dropout, expand=expand, backend=backend, sinks=sinks)
+    return KernelAttention.apply(q, k, v, kernel, expand, sinks).flatten(2)
 
 
 def _fused(
@@ -98,10 +121,12 @@ def _fused(
     k: Tensor,
     v: Tensor,
     pattern: Pattern,
+    *,
     scale: float,
     dropout: Dropout | None,
     expand: KeyValueExpansion | None,
     backend: str,
+    sinks: Tensor | None,
 ) -> Tensor:
     if backend != "auto" and q.is_cuda and not has_cuda_flash(q):
         warn_once(
@@ -109,18 +134,29 @@ def _fused(
             "so another runs. Use --bf16 or --fp16, or --attention-backend auto."
         )
         backend = "auto"
-    if expand is None and pattern.is_plain:
+    is_whole = expand is None and pattern.is_plain
+    if is_whole and sinks is None:
         probability = 0.0 if dropout is None else dropout.probability
         out = whole_attention(q, k, v, scale, probability, backend, causal=pattern.causal)
         if out is not None:
             return out
+
+    kernel = None
     if dropout is None and isinstance(expand, AsyncExpansion):
-        kernel = _overlapping_kernel(q, k, pattern, scale, expand, backend)
-        if kernel is not None:
-            return KernelAttention.apply(q, k, v, kernel, None).flatten(2)
+        kernel = _overlapping_kernel(q, k, v, pattern, scale, expand, backend)
+    elif dropout is None and is_whole and (sinks is not None or k.shape != v.shape):
+        kernel = _one_block_kernel(q, k, v, scale, backend, causal=pattern.causal)
+    if kernel is not None:
+        return KernelAttention.apply(q, k, v, kernel, None, sinks).flatten(2)
+
     if backend == "fused" and q.is_cuda:
         warn_once(NOT_CUDNN)
-    return KernelAttention.apply(q, k, v, _kernel_for(q, k, pattern, scale, dropout), expand).flatten(2)
+    if sinks is not None and q.is_cuda and torch.version.hip is not None:
+        # On ROCm, a packed batch's logsumexp has another layout.
+        kernel = MatmulBlocks(pattern, scale, dropout=dropout)
+    else:
+        kernel = _fit_values(_kernel_for(q, k, pattern, scale, dropout), k, v)
+    return KernelAttention.apply(q, k, v, kernel, expand, sinks).flatten(2)
 
 
 def _kernel_for(q: Tensor, k: Tensor, pattern: Pattern, scale: float, dropout: Dropout | None) -> Kernel:
@@ -133,8 +169,21 @@ def _kernel_for(q: Tensor, k: Tensor, pattern: Pattern, scale: float, dropout: D
     return VarlenFlash(pattern, scale, 0.0 if dropout is None else dropout.probability, flash)
 
 
+def _fit_values(kernel: Kernel, k: Tensor, v: Tensor) -> Kernel:
+    """`kernel`, with padding around it if the values are narrower than it can take."""
+    on_cudnn = isinstance(kernel, OneBlock | Zigzag) and isinstance(kernel.dense, CudnnDense)
+    if k.shape == v.shape or on_cudnn or isinstance(kernel, MatmulBlocks):
+        return kernel
+    return PaddedValues(kernel)
+
+
+def _one_block_kernel(q: Tensor, k: Tensor, v: Tensor, scale: float, backend: str, *, causal: bool) -> Kernel | None:
+    dense = _dense_kernel(q, k, v, scale, backend, cudnn_is_safe=cudnn_hides_padding(len(k), causal=causal))
+    return None if dense is None else _fit_values(OneBlock(dense, causal), k, v)
+
+
 def _overlapping_kernel(
-    q: Tensor, k: Tensor, pattern: Pattern, scale: float, expand: AsyncExpansion, backend: str
+    q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, scale: float, expand: AsyncExpansion, backend: str
 ) -> Kernel | None:
     """A kernel that hides context parallelism's traffic, if one fits. Every rank comes to the same answer."""
     if not pattern.causal or pattern.is_windowed or expand.ranks == 1 or k.shape[0] != q.shape[0]:
@@ -144,24 +193,27 @@ def _overlapping_kernel(
     # Each packed sample would need calls of its own. On ROCm, a packed batch's logsumexp has another layout.
     if pattern.is_packed and (q.shape[1] > 1 or torch.version.hip is not None):
         return None
-    dense = _dense_kernel(q, k, scale, backend, shapes_repeat=not pattern.is_packed)
+    cudnn_is_safe = q.is_cuda and not pattern.is_packed and cudnn_takes_blocks(q.shape[0] // 2, q.shape[3])
+    dense = _dense_kernel(q, k, v, scale, backend, cudnn_is_safe=cudnn_is_safe)
     if dense is None:
         return None
     if not pattern.is_packed:
-        return Zigzag(dense, expand)
+        return _fit_values(Zigzag(dense, expand), k, v)
     runs = pattern.cached("runs", lambda: plan_runs(pattern))
-    return PackedZigzag(runs, tuple(_kernel_for(q, k, run.own, scale, None) for run in runs), dense, expand)
+    kernels = tuple(_kernel_for(q, k, run.own, scale, None) for run in runs)
+    return _fit_values(PackedZigzag(runs, kernels, dense, expand), k, v)
 
 
-def _dense_kernel(q: Tensor, k: Tensor, scale: float, backend: str, *, shapes_repeat: bool) -> DenseKernel | None:
+def _dense_kernel(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, backend: str, *, cudnn_is_safe: bool
+) -> DenseKernel | None:
     if q.is_cpu or q.is_meta:
         return CpuDense(scale)
     if not has_cuda_flash(q) or q.shape[3] % HEAD_SIZE_MULTIPLE:
         return None
-    if shapes_repeat and backend != "flash" and cudnn_takes_blocks(q.shape[0] // 2, q.shape[3]):
-        keys = heads_first(k)
+    if cudnn_is_safe and backend != "flash":
         wants_cudnn = cudnn_can_run if backend == "fused" else torch_prefers_cudnn
-        if wants_cudnn(heads_first(q), keys, keys, 0.0, causal=True):
+        if wants_cudnn(heads_first(q), heads_first(k), heads_first(v), 0.0, causal=True):
             return CudnnDense(scale)
     if backend == "fused":
         warn_once(NOT_CUDNN)
@@ -173,13 +225,13 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, *, sharded:
     queries, keys = q.shape, k.shape
     if (
         not len(queries) == len(keys) == 4
-        or keys != v.shape
+        or keys[:3] != v.shape[:-1]
         or (queries[1], queries[3]) != (keys[1], keys[3])
         or queries[2] % keys[2]
     ):
         raise ValueError(
-            "attention needs q [s_q, b, heads, d] and k, v [s_k, b, kv_heads, d], where kv_heads divides "
-            f"heads; got {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
+            "attention needs q [s_q, b, heads, d], k [s_k, b, kv_heads, d] and v [s_k, b, kv_heads, d_v], where "
+            f"kv_heads divides heads; got {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
         )
     if queries[0] != pattern.query_length or (not sharded and keys[0] != pattern.seq_length):
         raise ValueError(

@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from megatron_lite.kernels.attention.products import pad_channels
+from megatron_lite.kernels.attention.sinks import add_sinks_, sinks_gradient
+
 
 class KeyValueExpansion(Protocol):
     """How context parallelism turns a rank's keys and values into the whole sequence's."""
@@ -52,10 +55,14 @@ class AsyncExpansion(ABC):
         """As `reduce`, of gradients that are stacked as `[seq_length, K|V, b, kv_heads, d]`."""
 
     def gather(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        return self.start_gather(k, v)()
+        # Keys and values travel stacked, so narrower values are padded on the way.
+        all_k, all_v = self.start_gather(k, pad_channels(v, k.shape[3]))()
+        return all_k, all_v[..., : v.shape[3]]
 
     def reduce(self, grad_k: Tensor, grad_v: Tensor) -> tuple[Tensor, Tensor]:
-        return self.start_reduce(torch.stack([grad_k, grad_v], dim=1))()
+        stacked = torch.stack([grad_k, pad_channels(grad_v, grad_k.shape[3])], dim=1)
+        local_k, local_v = self.start_reduce(stacked)()
+        return local_k, local_v[..., : grad_v.shape[3]]
 
 
 class Kernel(Protocol):
@@ -63,6 +70,13 @@ class Kernel(Protocol):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
         """The contiguous output, and what `backward` needs besides the inputs."""
+
+    def logsumexps(self, saved: tuple[Tensor, ...]) -> list[Tensor]:
+        """Views of the saved logsumexps as `[rows, b, heads]`, which together hold the queries in order.
+
+        Only sinks need them. A kernel that offers them saves its output first, and its backward follows changes to
+        the two.
+        """
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: tuple[Tensor, ...]
@@ -74,23 +88,38 @@ class KernelAttention(torch.autograd.Function):
     """Saves only the local keys and values, so that activation memory falls as 1/CP.
 
     Forward: gather. Backward: gather again, then reduce. A kernel that does these itself comes with no `expand`.
+    Sinks join after the kernel has merged all its keys, so each query meets its sink once.
     """
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel, expand: KeyValueExpansion | None) -> Tensor:
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        kernel: Kernel,
+        expand: KeyValueExpansion | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         all_k, all_v = (k, v) if expand is None else expand.gather(k, v)
         out, saved = kernel.forward(q, all_k, all_v)
-        ctx.save_for_backward(q, k, v, *saved)
+        if sinks is not None:
+            add_sinks_(out, kernel.logsumexps(saved), sinks)
+        ctx.save_for_backward(q, k, v, sinks, *saved)
         ctx.kernel, ctx.expand = kernel, expand
         return out
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
-        q, k, v, *saved = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None, Tensor | None]:
+        q, k, v, sinks, *saved = ctx.saved_tensors
+        grad = grad.contiguous()
+        grad_sinks = None
+        if sinks is not None and ctx.needs_input_grad[5]:
+            grad_sinks = sinks_gradient(grad, saved[0], ctx.kernel.logsumexps(tuple(saved)), sinks)
         if ctx.expand is not None:
             k, v = ctx.expand.gather(k, v)
-        grad_q, grad_k, grad_v = ctx.kernel.backward(grad.contiguous(), q, k, v, tuple(saved))
+        grad_q, grad_k, grad_v = ctx.kernel.backward(grad, q, k, v, tuple(saved))
         if ctx.expand is not None:
             grad_k, grad_v = ctx.expand.reduce(grad_k.contiguous(), grad_v.contiguous())
-        return grad_q, grad_k, grad_v, None, None
+        return grad_q, grad_k, grad_v, None, None, grad_sinks

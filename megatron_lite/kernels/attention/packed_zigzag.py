@@ -71,6 +71,10 @@ class PackedZigzag:
             merge_(out[rows, 0], lse[0], part[0], part_lse[0])
         return out, (out, *lses, *state)
 
+    def logsumexps(self, saved: tuple[Tensor, ...]) -> list[Tensor]:
+        by_run = zip(self.runs, saved[1:3], strict=True)
+        return [lse.view(1, -1, run.own.seq_length).permute(2, 0, 1) for run, lse in by_run]
+
     def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: tuple[Tensor, ...]) -> Gradients:
         out, lses, state = saved[0], list(saved[1:3]), saved[3:]
 

@@ -3,6 +3,7 @@
 The query heads that share a key head are stacked along the rows, so keys and values are never repeated.
 """
 
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -14,6 +15,12 @@ def heads_first(x: Tensor) -> Tensor:
 def sequence_first(x: Tensor) -> Tensor:
     """View `[b, heads, s, d]` as `[s, b, heads, d]`."""
     return x.permute(2, 0, 1, 3)
+
+
+def pad_channels(x: Tensor, width: int) -> Tensor:
+    """`x` with zeros up to `width` in its last dimension: `x` itself if it is that wide."""
+    missing = width - x.shape[-1]
+    return F.pad(x, (0, missing)) if missing else x
 
 
 def pair(q: Tensor, k: Tensor) -> Tensor:

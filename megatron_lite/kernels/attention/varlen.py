@@ -73,6 +73,10 @@ class VarlenFlash:
         out = _unpack(packed, q).contiguous()
         return out, (out, lse, seed, offset)
 
+    def logsumexps(self, saved: tuple[Tensor, ...]) -> list[Tensor]:
+        length, batch, heads, _ = saved[0].shape
+        return [saved[1].view(heads, batch, length).permute(2, 1, 0)]
+
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: tuple[Tensor, ...]
     ) -> tuple[Tensor, Tensor, Tensor]:

@@ -41,6 +41,9 @@ def whole_attention(
     q: Tensor, k: Tensor, v: Tensor, scale: float, probability: float, backend: str, *, causal: bool
 ) -> Tensor | None:
     """`[s, b, heads, d]` -> `[s, b, heads * d]`, or None if torch has no operator for it that spares the scores."""
+    if k.shape != v.shape and (not q.is_cuda or has_cuda_flash(q) or v.shape[-1] % HEAD_SIZE_MULTIPLE):
+        # Of the kernels below, only CUDA's memory-efficient one always takes narrower values.
+        return None
     if has_cuda_flash(q):
         return _in_16_bits(q, k, v, scale, probability, backend, causal=causal)
     if q.is_cpu:

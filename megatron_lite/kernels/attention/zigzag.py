@@ -21,7 +21,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from megatron_lite.kernels.attention.dense import DenseKernel, Gradients
+from megatron_lite.kernels.attention.dense import DenseKernel, Gradients, fold_samples, unfold_logsumexp
 from megatron_lite.kernels.attention.function import AsyncExpansion
 from megatron_lite.kernels.attention.merge import merge_
 
@@ -34,20 +34,23 @@ class Zigzag:
     expand: AsyncExpansion
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-        shape = q.shape
-        q, k, v = map(_fold, (q, k, v))
+        shape = *q.shape[:3], v.shape[3]
+        q, k, v = map(fold_samples, (q, k, v))
         finish_gather = self.expand.start_all_gather(_interleave(k, v))
         out, lse, state = self.dense.forward(q, k, v, causal=True)
         for first, keys_and_values in self._remote_blocks(finish_gather()):
-            part, part_lse, _ = self.dense.forward(q[:, first:], *keys_and_values.unbind(2), causal=False)
+            part, part_lse, _ = self.dense.forward(q[:, first:], *_split(keys_and_values, k, v), causal=False)
             merge_(out[0, first:], lse[0, :, first:], part[0], part_lse[0])
         out = out.contiguous().view(shape)
         return out, (out, lse, *state)
 
+    def logsumexps(self, saved: tuple[Tensor, ...]) -> list[Tensor]:
+        return [unfold_logsumexp(saved[1], batch=saved[0].shape[1])]
+
     def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: tuple[Tensor, ...]) -> Gradients:
-        query_shape, key_shape = q.shape, k.shape
+        query_shape, key_shape, value_shape = q.shape, k.shape, v.shape
         out, lse, state = saved[0], saved[1], saved[2:]
-        grad, q, k, v, out = map(_fold, (grad, q, k, v, out))
+        grad, q, k, v, out = map(fold_samples, (grad, q, k, v, out))
         run = query_shape[0] // 2
         finish_gather = self.expand.start_all_gather(_interleave(k, v))
 
@@ -60,7 +63,7 @@ class Zigzag:
         gathered = finish_gather()
         shares = []
         for first, keys_and_values in self._remote_blocks(gathered):
-            inputs = grad[:, first:], q[:, first:], *keys_and_values.unbind(2), out[:, first:]
+            inputs = grad[:, first:], q[:, first:], *_split(keys_and_values, k, v), out[:, first:]
             rows_lse = lse if first == 0 else late_lse
             share_q, *share = self.dense.backward(*inputs, lse=rows_lse, state=state, causal=False)
             grad_q[first // run :].add_(share_q[0].unflatten(0, (-1, run)))
@@ -71,13 +74,13 @@ class Zigzag:
         below = self.dense.backward(*late_on_early, lse=late_lse, state=state, causal=False)
         torch._foreach_add_([grad_q[1:], grad_k[:1], grad_v[:1]], below)
 
-        from_others_k, from_others_v = finish_reduce().permute(2, 1, 0, 3, 4)
+        from_others_k, from_others_v = _split(finish_reduce().transpose(0, 1), k, v)
         grad_k.add_(from_others_k)
         grad_v.add_(from_others_v)
-        return grad_q.reshape(query_shape), grad_k.reshape(key_shape), grad_v.reshape(key_shape)
+        return grad_q.reshape(query_shape), grad_k.reshape(key_shape), grad_v.reshape(value_shape)
 
     def _remote_blocks(self, gathered: Tensor) -> Iterator[tuple[int, Tensor]]:
-        """Each block's first query, and a view of its keys and values as `[1, s, K|V, heads, d]`."""
+        """Each block's first query, and a view of its keys and values as `[1, s, K|V]`."""
         rank, ranks = self.expand.rank, self.expand.ranks
         run = len(gathered) // ranks
         if rank > 0:
@@ -90,19 +93,21 @@ class Zigzag:
         run = len(gathered) // self.expand.ranks
         gathered[: (self.expand.rank + 1) * run].zero_()
         for (_, place), share in zip(self._remote_blocks(gathered), shares, strict=True):
-            torch.stack(share, dim=2, out=place)
+            torch.cat([grad.flatten(2) for grad in share], dim=2, out=place)
         return gathered
 
 
-def _fold(x: Tensor) -> Tensor:
-    """`[s, b, heads, d]` as `[1, s, b * heads, d]`, which keeps each query head with its key head."""
-    return x.contiguous().view(1, x.shape[0], -1, x.shape[3])
-
-
 def _interleave(k: Tensor, v: Tensor) -> Tensor:
-    """A rank's shard, as `[run, early|late, K|V, heads, d]`.
+    """A rank's shard, as `[run, early|late, K|V]`, where K and V are all of a token's heads.
 
     A full block may take its keys in any order. In this one, both blocks are views of the gathered shards.
     """
-    (early_k, late_k), (early_v, late_v) = k[0].chunk(2), v[0].chunk(2)
-    return torch.stack([early_k, early_v, late_k, late_v], dim=1).unflatten(1, (2, 2))
+    (early_k, late_k), (early_v, late_v) = k[0].flatten(1).chunk(2), v[0].flatten(1).chunk(2)
+    return torch.cat([early_k, early_v, late_k, late_v], dim=1).unflatten(1, (2, -1))
+
+
+def _split(keys_and_values: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """`[..., K|V]` as two views, with the heads of `k` and of `v`."""
+    heads = k.shape[2]
+    keys, values = keys_and_values.split([heads * k.shape[3], heads * v.shape[3]], dim=-1)
+    return keys.unflatten(-1, (heads, -1)), values.unflatten(-1, (heads, -1))

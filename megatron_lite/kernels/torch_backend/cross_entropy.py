@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.kernels.precision import compute_dtype, widen
+from megatron_lite.kernels.softcap import soft_cap, soft_cap_slope
 
 # Several passes go over this many logits at a time, while they are in the processor's cache.
 _CACHED_LOGITS = 1 << 18
@@ -13,6 +14,11 @@ def _rows_at_once(logits: Tensor) -> int:
     return max(_CACHED_LOGITS // logits.shape[1] if logits.is_cpu else len(logits), 1)
 
 
+def _row_slices(logits: Tensor) -> list[slice]:
+    step = _rows_at_once(logits)
+    return [slice(start, start + step) for start in range(0, len(logits), step)]
+
+
 def _label_columns(labels: Tensor, vocab_start: int, valid: int) -> tuple[Tensor, Tensor]:
     """For each row, as `[n, 1]`: a column that is safe to index, and whether the label lies elsewhere."""
     wanted = (labels - vocab_start).unsqueeze(1)
@@ -20,10 +26,17 @@ def _label_columns(labels: Tensor, vocab_start: int, valid: int) -> tuple[Tensor
     return columns, columns != wanted
 
 
-def cross_entropy_stats(logits: Tensor, labels: Tensor, vocab_start: int, valid: int, with_sum: bool) -> Tensor:
+def cross_entropy_stats(
+    logits: Tensor, labels: Tensor, vocab_start: int, valid: int, with_sum: bool, softcap: float | None = None
+) -> Tensor:
     stats = logits.new_zeros(3, len(logits), dtype=compute_dtype(logits.dtype))
     if valid == 0:
         stats[0].fill_(-torch.inf)
+        return stats
+    if softcap is not None:
+        for part in _row_slices(logits):
+            capped = soft_cap(widen(logits[part, :valid]), softcap)
+            stats[:, part] = cross_entropy_stats(capped, labels[part], vocab_start, valid, with_sum)
         return stats
     real = widen(logits[:, :valid])
     columns, elsewhere = _label_columns(labels, vocab_start, valid)
@@ -49,9 +62,17 @@ def cross_entropy_grad_(
     scale: Tensor,
     hit: float,
     spread: float,
+    softcap: float | None = None,
 ) -> None:
     logits[:, valid:].zero_()
     if valid == 0:
+        return
+    if softcap is not None:
+        for part in _row_slices(logits):
+            capped = soft_cap(widen(logits[part, :valid]), softcap)
+            slope = soft_cap_slope(capped, softcap)
+            cross_entropy_grad_(capped, labels[part], vocab_start, valid, logsumexp[part], scale[part], hit, spread)
+            logits[part, :valid] = capped.mul_(slope)
         return
     grad, logsumexp, scale = widen(logits[:, :valid]), logsumexp.unsqueeze(1), scale.unsqueeze(1)
     step = _rows_at_once(grad)

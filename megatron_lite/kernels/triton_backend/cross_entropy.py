@@ -16,6 +16,16 @@ _STATS_COLUMNS = 4096
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 
+@triton.jit
+def _soft_cap(x: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
+    if SOFTCAP is not None:
+        # Triton has no tanh of its own. This form cannot overflow, and it keeps a NaN.
+        decay = tl.exp(tl.abs(x) * (-2.0 / SOFTCAP))
+        size = (1 - decay) / (1 + decay) * SOFTCAP
+        x = tl.where(x < 0, -size, size)
+    return x
+
+
 @triton.jit(do_not_specialize=["rows", "vocab_start", "valid"], do_not_specialize_on_alignment=["labels"])
 def _cross_entropy_stats_kernel(
     logits: tl.tensor,
@@ -26,6 +36,7 @@ def _cross_entropy_stats_kernel(
     vocab_start: tl.int64,
     valid: int,
     WITH_SUM: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -36,7 +47,7 @@ def _cross_entropy_stats_kernel(
     total = tl.zeros([COLUMNS], tl.float32)
     for block in range(tl.cdiv(valid, COLUMNS)):
         column = block * COLUMNS + tl.arange(0, COLUMNS)
-        x = load(logits + column, column < width)
+        x = _soft_cap(load(logits + column, column < width), SOFTCAP)
         if WITH_SUM:
             total += tl.where(column < valid, x, 0.0)
         x = tl.where(column < valid, x, float("-inf"))
@@ -47,7 +58,7 @@ def _cross_entropy_stats_kernel(
     top = tl.max(peak, axis=0)
     label = tl.load(labels + row) - vocab_start
     tl.store(stats + row, top + tl.log(tl.sum(mass * tl.exp(peak - top), axis=0)))
-    tl.store(stats + row + rows, load(logits + label, (label >= 0) & (label < valid)))
+    tl.store(stats + row + rows, _soft_cap(load(logits + label, (label >= 0) & (label < valid)), SOFTCAP))
     tl.store(stats + row + 2 * rows, tl.sum(total, axis=0))
 
 
@@ -65,18 +76,24 @@ def _cross_entropy_grad_kernel(
     valid: int,
     hit: float,
     spread: float,
+    SOFTCAP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     row, column, mask = tile(rows, width, ROWS, COLUMNS)
     at = logits + row[:, None] * width + column
     label = tl.load(labels + row, mask=row < rows, other=0)[:, None] - vocab_start
-    softmax = tl.exp(load(at, mask) - load(logsumexp + row, row < rows)[:, None])
+    x = _soft_cap(load(at, mask), SOFTCAP)
+    softmax = tl.exp(x - load(logsumexp + row, row < rows)[:, None])
     grad = (softmax - tl.where(column == label, hit, 0.0) - spread) * load(scale + row, row < rows)[:, None]
+    if SOFTCAP is not None:
+        grad *= 1 - (x / SOFTCAP) * (x / SOFTCAP)
     tl.store(at, tl.where(column < valid, grad, 0.0), mask=mask)
 
 
-def cross_entropy_stats(logits: Tensor, labels: Tensor, vocab_start: int, valid: int, with_sum: bool) -> Tensor:
+def cross_entropy_stats(
+    logits: Tensor, labels: Tensor, vocab_start: int, valid: int, with_sum: bool, softcap: float | None = None
+) -> Tensor:
     rows, width = logits.shape
     stats = logits.new_empty(3, rows, dtype=torch.float32)
     launch(
@@ -85,6 +102,7 @@ def cross_entropy_stats(logits: Tensor, labels: Tensor, vocab_start: int, valid:
         *(logits, labels.contiguous(), stats),
         *(rows, width, vocab_start, valid),
         WITH_SUM=with_sum,
+        SOFTCAP=softcap,
         COLUMNS=min(triton.next_power_of_2(max(width, 1)), _STATS_COLUMNS),
         num_warps=8,
     )
@@ -100,6 +118,7 @@ def cross_entropy_grad_(
     scale: Tensor,
     hit: float,
     spread: float,
+    softcap: float | None = None,
 ) -> None:
     rows, width = logits.shape
     grid, blocks = tiling(rows, width)
@@ -108,6 +127,7 @@ def cross_entropy_grad_(
         grid,
         *(logits, labels.contiguous(), logsumexp.contiguous(), scale.contiguous()),
         *(rows, width, vocab_start, valid, float(hit), float(spread)),
+        SOFTCAP=softcap,
         **blocks,
         num_warps=8,
     )

@@ -63,6 +63,9 @@ class ConfigFile:
     def inside(self, key: str) -> ConfigFile:
         return ConfigFile(self.get(key, dict, {}), self.name, f"{self._prefix}{key}.")
 
+    def without(self, key: str) -> ConfigFile:
+        return ConfigFile({name: value for name, value in self.values.items() if name != key}, self.name, self._prefix)
+
     def refuse(self, key: str, reason: str) -> NoReturn:
         raise ConfigError(f"{self._quote(key)}, which megatron-lite cannot honour. {reason}")
 

@@ -27,6 +27,7 @@ from megatron_lite.convert.huggingface.family import bias_group
 from megatron_lite.convert.huggingface.hub import VOCABULARY_FILES, ModelFolder
 from megatron_lite.convert.huggingface.keys import sort_keys
 from megatron_lite.convert.huggingface.location import Location
+from megatron_lite.convert.huggingface.quantized import split_quantization
 from megatron_lite.convert.huggingface.weight_files import FileTensor, find_tensors
 from megatron_lite.convert.huggingface.wrapper import find_wrapped_text
 from megatron_lite.convert.stored_model import ORIGIN_KEY
@@ -57,7 +58,7 @@ class HuggingFaceSource:
         file = ConfigFile(read_json(self.path / CONFIG_FILE), f"The {CONFIG_FILE} of {self.name}")
         families = all_families()
         wrapped = find_wrapped_text(file, families)
-        file = self.settings(wrapped.file if wrapped else file)
+        file, dequantize = split_quantization(self.settings(wrapped.file if wrapped else file))
         if (model_type := file.get("model_type", str)) not in families:
             file.refuse("model_type", f"The families are {', '.join(families)}. A --plugin can add another.")
         self._family = families[model_type]
@@ -70,7 +71,7 @@ class HuggingFaceSource:
         generation = read_json(self.path / GENERATION_FILE) if (self.path / GENERATION_FILE).exists() else None
 
         folder.fetch_weights()
-        found = self.files()
+        found = dequantize(self.files())
         if wrapped:
             found = wrapped.text_tensors(found, self._family.prefix)
             self._untie_a_distinct_head(found)

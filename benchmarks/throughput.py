@@ -76,15 +76,24 @@ def disagreement(ours: list[Measurement], theirs: list[Measurement], bf16: bool)
     return None
 
 
+def _tokens_per_second(job: JobConfig, steps: list[Measurement]) -> float:
+    tokens = (job.training.global_batch_size or 0) * (job.training.seq_length or 0)
+    return tokens / median(step.seconds for step in steps[_WARM_UP:])
+
+
 def figures(job: JobConfig, steps: list[Measurement], ours: list[list[Measurement]], peak: float) -> list[str]:
-    """A row's cells, with a ratio for each of `ours`."""
-    length = job.training.seq_length or 0
-    speed = (job.training.global_batch_size or 0) * length / median(step.seconds for step in steps[_WARM_UP:])
+    """The cells of `comparison`, with the share of the `peak` FLOP/s after the speed."""
+    speed, *rest = comparison(job, steps, ours)
+    flops = _tokens_per_second(job, steps) * flops_per_token(job.model, job.training.seq_length or 0)
+    return [speed, f"{flops / peak:.0%}", *rest]
+
+
+def comparison(job: JobConfig, steps: list[Measurement], ours: list[list[Measurement]]) -> list[str]:
+    """A row's speed, memory, their ratios to each of `ours`, and its last loss."""
     memory = steps[-1].peak_memory_bytes
     ratios = [[b.seconds / a.seconds for a, b in zip(own, steps, strict=True)][_WARM_UP:] for own in ours]
     return [
-        f"{speed:,.0f}",
-        f"{speed * flops_per_token(job.model, length) / peak:.0%}",
+        f"{_tokens_per_second(job, steps):,.0f}",
         format_bytes(memory),
         " / ".join("{1:.2f}x ({0:.2f}-{2:.2f})".format(*quantiles(ratio)) for ratio in ratios),
         " / ".join(f"{own[-1].peak_memory_bytes / memory:.2f}x" for own in ours),

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
+from transformers import AutoModelForCausalLM
+from transformers.utils import logging
 
 from benchmarks.contenders import Batch, Step
 from benchmarks.peers.inputs import micro_batches
@@ -25,6 +27,15 @@ from megatron_lite.config import JobConfig, plan_pipeline
 def one_process(job: JobConfig, world: Group, compiled: bool = False, experts: str | None = None) -> Step:
     """The loss is compiled with the model, so that it is fused too."""
     model = build_model(job, world.device, experts)
+    loss_of = partial(_loss, model)
+    return _accumulate(job, world, model, torch.compile(loss_of) if compiled else loss_of)
+
+
+def from_folder(job: JobConfig, world: Group, folder: str, compiled: bool = False, experts: str | None = None) -> Step:
+    """`one_process` for a saved model, with the fastest attention that its family has."""
+    logging.disable_progress_bar()
+    options = {"experts_implementation": experts} if experts else {}
+    model = AutoModelForCausalLM.from_pretrained(folder, **options).to(world.device).train()
     loss_of = partial(_loss, model)
     return _accumulate(job, world, model, torch.compile(loss_of) if compiled else loss_of)
 

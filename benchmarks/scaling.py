@@ -21,7 +21,7 @@ from megatron_lite.config import parse_job
 from megatron_lite.display import format_table
 from megatron_lite.engine import hardware
 from megatron_lite.training import Engine
-from megatron_lite.training.placement import set_up
+from megatron_lite.training.setup import set_up
 
 _WARM_UP = 2
 _LAYERS, _MICRO_BATCHES, _MICRO_BATCH_SIZE = 2, 2, 2

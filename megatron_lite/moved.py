@@ -35,7 +35,6 @@ MOVED: dict[str, tuple[str, ...]] = {
     "training.result": ("engine.result",),
     "training.resume": ("resolution.resume",),
     "training.saving": ("training.checkpointing",),
-    "training.setup": ("training.placement", "resolution.resolve"),
     "training.source": ("resolution.weight_source",),
     "training.state": ("engine.state",),
     "training.stopping": ("training.supervision.stopping",),

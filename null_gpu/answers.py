@@ -27,6 +27,7 @@ _INTACT = (
 _CONSTANTS = {
     "chosen token": ord("A"),
     "optimizer steps": 1,
+    "stop requests": 0,
     "summed loss": 1.0,
     "weight norm": 1.0,
 }

@@ -2,9 +2,11 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -39,6 +41,13 @@ def test_the_custom_loop_learns_and_saves_across_a_pipeline(tmp_path):
     losses = [float(loss) for loss in re.findall(r"loss (\S+),", printed)]
     assert losses[-1] < losses[0] / 4
     assert Checkpoint(tmp_path).iteration == len(losses) == 20
+
+
+def test_the_custom_run_stops_early_and_saves(tmp_path):
+    flags = ["--num-layers", "1", "--peak-tflops", "1", "--save", str(tmp_path)]
+    with mock.patch.object(sys, "argv", ["custom_run.py", *flags]):
+        runpy.run_path(str(ROOT / "examples/custom_run.py"))
+    assert 0 < Checkpoint(tmp_path).iteration < 96
 
 
 def test_the_flag_reference_is_current():

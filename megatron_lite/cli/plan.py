@@ -46,11 +46,11 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     job_flags = own.parse_known_args(argv)[1]
 
     from megatron_lite.planner import load_hardware, plan_job, report
-    from megatron_lite.resolution.resolve import settle_model
+    from megatron_lite.resolution.resolve import resolve_model
 
     hardware, parsed.job.training.dry_run = load_hardware(parsed.job.training.hardware), True
-    setup = settle_model(parsed)
-    parsed.job = setup.job
+    setup = resolve_model(parsed)
+    parsed = replace(parsed, job=setup.job)
     plans = [replace(plan, flags=(*job_flags, *plan.flags)) for plan in plan_job(parsed, gpus, hardware, top=top)]
     if picture:
         report.draw(plans[0], picture)

@@ -57,10 +57,10 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
 
     from megatron_lite.data import build_datasets
     from megatron_lite.data.preview import preview_sample
-    from megatron_lite.resolution.resolve import settle_model
+    from megatron_lite.resolution.resolve import resolve_model
 
-    setup = settle_model(parse_job(arguments.job_flags))
-    tokenizer, notices = setup.tokenizer, setup.notices
+    setup = resolve_model(parse_job(arguments.job_flags))
+    tokenizer, notices = setup.tokenizer, list(setup.notices)
     if job.data.mock_data and not setup.job.model.vocab_size:
         raise ConfigError("--mock-data needs a vocabulary. Give --vocab-size or --tokenizer-model.")
     splits = build_datasets(

@@ -9,11 +9,11 @@ example:
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Sequence
 
 from megatron_lite.config import ParsedJob
 from megatron_lite.config.flags import Parser, parse_job
+from megatron_lite.notices import notify
 
 
 def run(parser: Parser, argv: Sequence[str]) -> int:
@@ -35,7 +35,6 @@ def _dry_run(parsed: ParsedJob) -> int:
     world_size = parsed.job.training.world_size or int(os.environ.get("WORLD_SIZE", 0)) or None
     report, notices = describe_job(parsed, world_size)
     if os.environ.get("RANK", "0") == "0":
-        for notice in notices:
-            print(notice, file=sys.stderr)
+        notify(*notices)
         print(report)
     return 0

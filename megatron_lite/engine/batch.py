@@ -97,12 +97,13 @@ def load_batch(
         raise _not_a_batch(f"this is a {type(samples).__name__}")
     if not len(samples):
         raise DataError("The batch is empty. Give it at least one sample.")
-    stride, first = micro_batch_size * context.layout.dp, micro_batch_size * context.coordinates.dp
+    stride = micro_batch_size * context.layout.dp
+    first = micro_batch_size * context.coordinates.dp
     first_samples = range(first, first + -(-len(samples) // stride) * stride, stride)
     numbers = np.add.outer(first_samples, range(micro_batch_size)).ravel()
     real = numbers < len(samples)
     rows = [samples[int(number)] for number in numbers * real]
-    arrays = _stack(rows)
+    arrays = stack_samples(rows)
     given = batch if isinstance(batch, Mapping) else rows[0]
     in_bf16 = {key for key, values in given.items() if getattr(values, "dtype", None) is torch.bfloat16} - {"loss_mask"}
 
@@ -169,7 +170,8 @@ def _rows(batch: Mapping[str, Any]) -> Iterator[dict[str, np.ndarray]]:
     return (dict(zip(arrays, rows, strict=True)) for rows in zip(*arrays.values(), strict=True))
 
 
-def _stack(samples: list[Mapping[str, Any]]) -> dict[str, np.ndarray]:
+def stack_samples(samples: list[Mapping[str, Any]]) -> dict[str, np.ndarray]:
+    """Check the samples' form, and make one `[samples, s]` array of each key."""
     for sample in samples:
         if not hasattr(sample, "items"):
             raise _not_a_batch(f"a sample is a {type(sample).__name__}")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import copy
 import os
-import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
@@ -17,7 +17,6 @@ from megatron_lite import readback, rng
 from megatron_lite.checkpoint import DamagedCheckpointError, Saver, Shard
 from megatron_lite.comm import ParallelContext, shutdown_world
 from megatron_lite.config import BatchSchedule, plan_pipeline, validate_batch
-from megatron_lite.data import Tokenizer
 from megatron_lite.engine.batch import GlobalBatch, LocalBatch, load_batch
 from megatron_lite.engine.loading import load_state
 from megatron_lite.engine.passes import Head, Loss, Passes
@@ -29,10 +28,11 @@ from megatron_lite.engine.warm_up import warm_up
 from megatron_lite.kernels.vendor.fp8_weights import steady_weights
 from megatron_lite.models import GPTModel
 from megatron_lite.models.stored import TOKENIZER_FOLDER, Metadata
+from megatron_lite.notices import notify
 from megatron_lite.optim import GradientReducer, LearningRate, LossScale, Optimizer, build_buckets
 from megatron_lite.pipeline import run_program
 from megatron_lite.resolution.changes import DATASETS, changed_settings, run_settings
-from megatron_lite.resolution.resolve import Setup
+from megatron_lite.resolution.job import ResolvedJob
 from megatron_lite.resolution.weight_source import Source
 from megatron_lite.schedule import build_program
 from megatron_lite.tensor_parallel import Scope, sharded_tensors
@@ -42,9 +42,11 @@ from megatron_lite.transformer import Router
 class RankEngine:
     """One rank's share of a resolved job. `training.Engine` is this, built from flags.
 
-    Every rank builds one from the same `setup`, and calls its methods together with the same batches.
+    Every rank builds one from the same job, and calls its methods together with the same batches.
 
     Attributes:
+        job: The engine's own copy of the settings. Nothing here changes it, but a script may: for instance
+            `job.optimizer.clip_grad`, between two steps.
         source: What the weights were last loaded from.
         votes: Asked on each rank in each step. `StepResult.votes` gives all ranks the counts, for no extra collective.
             Every rank must have the same names.
@@ -52,21 +54,24 @@ class RankEngine:
 
     def __init__(
         self,
-        setup: Setup,
+        resolved: ResolvedJob,
         *,
         context: ParallelContext,
         loss: Loss | None = None,
         head: Head | None = None,
-        tokenizer: Tokenizer | None = None,
     ) -> None:
-        self.job = job = setup.job
-        self.context, self.tokenizer, self._loss = context, tokenizer or setup.tokenizer, loss
-        job.model.perform_initialization &= setup.source is None
-        self.iteration = self.consumed_samples = 0
+        job = copy.deepcopy(resolved.job)
+        self.job = job
+        self.context = context
+        self.tokenizer = resolved.tokenizer
+        self.iteration = 0
+        self.consumed_samples = 0
+        self._loss = loss
         self._origin: dict[str, Any] = {}
-        self._digests = setup.digests
+        self._digests = resolved.digests
         self._has_stepped = False
-        layout, device = context.layout, context.device
+        layout = context.layout
+        device = context.device
 
         self.plan = plan_pipeline(job.model, layout.pp, job.training.seq_length or 0)
         scope = Scope(context, job.training.seed)
@@ -94,15 +99,16 @@ class RankEngine:
         self._learning_rate = LearningRate(settings, job.training, BatchSchedule(job.training, layout.dp).full_size)
         self._routers = [module for module in self._model.modules() if isinstance(module, Router)]
         self._outside_layers = self._wait_layer_by_layer()
-        self._tensors, self.saver = tensors, Saver(context.world)
+        self._tensors = tensors
+        self.saver = Saver(context.world)
         self.votes: dict[str, Callable[[], bool]] = {}
         self.source: Source | None = None
-        if setup.source:
-            self._load_newest_whole(setup.source, setup.resume)
+        if resolved.source:
+            self._load_newest_whole(resolved.source, resume=resolved.resume)
         if job.checkpoint.async_save and device.type != "meta":
-            self.saver.reserve(self._shards(job.checkpoint.save_optim))
+            self.saver.reserve(self._shards(optimizer=job.checkpoint.save_optim))
 
-    def _load_newest_whole(self, source: Source, resume: bool) -> None:
+    def _load_newest_whole(self, source: Source, *, resume: bool) -> None:
         while self.source is None:
             try:
                 self._load(source, progress=resume, optimizer=resume and self.job.checkpoint.load_optim)
@@ -111,8 +117,7 @@ class RankEngine:
 
     def _notify(self, *notices: str) -> None:
         if self.context.rank == self.context.layout.world_size - 1:
-            for notice in notices:
-                print(notice, file=sys.stderr, flush=True)
+            notify(*notices)
 
     def _announce_changes(self) -> None:
         if self.source is not None:
@@ -129,7 +134,8 @@ class RankEngine:
 
     def _wait_layer_by_layer(self) -> list[Tensor]:
         """Have each layer wait for its own weights' gather. Returns the parameters outside all layers."""
-        optimizer, inside = self.optimizer, set[int]()
+        optimizer = self.optimizer
+        inside: set[int] = set()
         gathers = any(bucket.sharded for bucket in optimizer.buckets)
         for chunk in self._chunks.values():
             for layer in chunk.decoder.layers:
@@ -196,7 +202,8 @@ class RankEngine:
     def apply_gradients(self, result: StepResult) -> None:
         """The second half: clip and update, or skip on every rank if anything is not finite."""
         result.learning_rate, vocabulary_rate = self._learning_rate.at(self.iteration, self.consumed_samples)
-        scale, limit = self._loss_scale.value, self.job.optimizer.clip_grad
+        scale = self._loss_scale.value
+        limit = self.job.optimizer.clip_grad
         norm = result.on_device("gradient_squares").sqrt() / scale
         skip = ~(norm + result.on_device("loss")).isfinite()
         divisor = scale * ((norm + 1e-6) / limit).clamp(min=1) if limit else scale
@@ -225,11 +232,12 @@ class RankEngine:
             self._chunks, self.context, batch, key=key, loss_scale=scale, loss=self._loss, reducer=self._reducer
         )
 
-    def _run(self, batch: LocalBatch, training: bool) -> StepResult:
+    def _run(self, batch: LocalBatch, *, training: bool) -> StepResult:
         if self._model.training != training:
             self._model.train(training)
         self.optimizer.wait_for(self._outside_layers)
-        passes, plan = self.passes(batch), self.plan
+        passes = self.passes(batch)
+        plan = self.plan
         late = self.job.training.pipeline_late_receives
         programs = build_program(
             plan.schedule, plan.pp, passes.num_microbatches, plan.chunks, not training, late_receives=late
@@ -262,7 +270,7 @@ class RankEngine:
         replicas = [(spec, t) for spec, t in self._tensors if isinstance(t, nn.Parameter) or not spec.plain]
         check_replicas(replicas, self.context)
 
-    def _shards(self, optimizer: bool) -> list[Shard]:
+    def _shards(self, *, optimizer: bool) -> list[Shard]:
         self._follow_the_model()
         return [*self.state.weights(unique=True), *(self.state.moments(unique=True) if optimizer else ())]
 
@@ -273,7 +281,8 @@ class RankEngine:
         waits for the rest, and raises its error.
         """
         self.synchronize()
-        model, tokenizer = self.job.model, self.tokenizer
+        model = self.job.model
+        tokenizer = self.tokenizer
         metadata = Metadata(model.architecture(), self.consumed_samples, model.dtype_name, run_settings(self.job))
         metadata.origin = self._origin
         if self._digests:
@@ -287,7 +296,8 @@ class RankEngine:
                 "loss_scale": readback.read(scale.state, "loss scale") if scale.dynamic else None,
             }
         extras = None if tokenizer is None else lambda path: tokenizer.save(path / TOKENIZER_FOLDER)
-        return self.saver.save(folder, self.iteration, self._shards(optimizer), metadata.to_json(), extras, background)
+        shards = self._shards(optimizer=optimizer)
+        return self.saver.save(folder, self.iteration, shards, metadata.to_json(), extras, background)
 
     def load(self, source: Source | str | os.PathLike[str], *, progress: bool = True, optimizer: bool = True) -> None:
         """Read the weights of a checkpoint of this architecture, saved under any layout.
@@ -298,16 +308,17 @@ class RankEngine:
         """
         if not isinstance(source, Source):
             source = Source.of_model(source, leave_out=self.job.checkpoint.leave_out)
-        self._load(source, progress, optimizer)
+        self._load(source, progress=progress, optimizer=optimizer)
         if progress:
             self._announce_changes()
 
-    def _load(self, source: Source, progress: bool, optimizer: bool) -> None:
+    def _load(self, source: Source, *, progress: bool, optimizer: bool) -> None:
         self._follow_the_model()
         self._notify(*load_state(self.state, self._tensors, self.job, source, resume=progress, optimizer=optimizer))
         metadata = source.metadata
         stored = metadata.optimizer if optimizer else None
-        self.source, self._origin = source, metadata.origin
+        self.source = source
+        self._origin = metadata.origin
         if stored is None:
             self.optimizer.reset()
             self._loss_scale.reset()
@@ -316,4 +327,5 @@ class RankEngine:
             if self._loss_scale.dynamic and stored["loss_scale"]:
                 self._loss_scale.state.copy_(torch.tensor(stored["loss_scale"], dtype=torch.float64))
         if progress:
-            self.iteration, self.consumed_samples = source.iteration, metadata.consumed_samples
+            self.iteration = source.iteration
+            self.consumed_samples = metadata.consumed_samples

@@ -1,129 +1,99 @@
-"""Settles what a run starts from, and checks all that can be checked before any long work."""
+"""From flags to a resolved job. All that can be checked before any long work is checked on the way."""
 
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
 
 from megatron_lite.checkpoint import find_checkpoint
 from megatron_lite.config import BatchSchedule, CheckpointConfig, JobConfig, ParsedJob, validate_job
 from megatron_lite.config.communicators import communicator_settings
 from megatron_lite.config.validate import validate_paths
-from megatron_lite.data import Splits, Tokenizer, build_datasets
-from megatron_lite.data.digests import Digest, digests_of, indexed_sources
+from megatron_lite.data import Splits, Tokenizer
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
-from megatron_lite.resolution.changes import changed_datasets, changed_settings
-from megatron_lite.resolution.resume import (
-    check_architecture,
-    check_optimizer,
-    with_architecture,
-)
+from megatron_lite.resolution.datasets import settle_data
+from megatron_lite.resolution.job import ResolvedJob
+from megatron_lite.resolution.resume import check_architecture, check_optimizer, with_architecture
 from megatron_lite.resolution.tokenizer import settle_vocabulary
 from megatron_lite.resolution.weight_source import Source
 
-# Serves --auto-parallel: from a job, the names that were given and the world size, to the job and a notice.
 LayoutChooser = Callable[[JobConfig, frozenset[str], int | None], tuple[JobConfig, str]]
+"""(a job, the names that the user gave, the world size) -> (the job with a layout, a notice)."""
+
+DataOpener = Callable[[JobConfig, Tokenizer | None, list[str]], Splits | None]
+"""(a job that lacks only its data, its tokenizer, the notices to add to) -> its datasets."""
 
 
-@dataclass
-class Setup:
-    """A job with nothing left to look up. `source` gives the weights; with `resume` it gives the progress too."""
+def resolve_job(
+    parsed: ParsedJob,
+    world_size: int | None,
+    *,
+    choose_layout: LayoutChooser,
+    layout: Layout | None = None,
+    tokenizer: Tokenizer | None = None,
+    open_data: DataOpener | None = None,
+) -> ResolvedJob:
+    """Settle the model, the batch, the layout and the data, in that order. This writes no file.
 
-    job: JobConfig
-    tokenizer: Tokenizer | None = None
-    source: Source | None = None
-    resume: bool = False
-    notices: list[str] = field(default_factory=list)
-    digests: list[Digest] = field(default_factory=list, kw_only=True)
+    Args:
+        parsed: The settings as they were given. They are left unchanged.
+        world_size: The number of ranks. Default: as few as will do.
+        choose_layout: Serves --auto-parallel. It may time an engine, which this package lies below, with other ranks.
+        layout: That of process groups which exist already. The job's parallel sizes follow it.
+        tokenizer: The caller's own, in place of one that the flags name.
+        open_data: Without it, no data is opened.
+    """
+    communicator_settings(parsed.job.training)  # A mistake in its file should come before any long work.
+    start = resolve_model(parsed, tokenizer=tokenizer)
+    job = copy.deepcopy(start.job)
+    notices = list(start.notices)
+    source = start.source
+    given = parsed.given
 
-    @property
-    def layout(self) -> Layout:
-        return self.job.model.layout(self.job.training.world_size)
+    if layout is not None:
+        job.model.set_layout(layout)
+        # The groups exist, so --auto-parallel cannot choose them.
+        given |= {name for name in vars(job.model) if name.endswith("_parallel_size") and "virtual" not in name}
+    if source and start.under_way:
+        _keep_global_batch(job, source, world_size)
+        job.training.resumed_samples = source.metadata.consumed_samples
+    if job.training.auto_parallel:
+        job, notice = choose_layout(job, given, world_size)
+        notices.append(notice)
+    _settle_layout(job, world_size)
 
-    @property
-    def resumed(self) -> Source | None:
-        return self.source if self.resume else None
+    if source:
+        check_architecture(job.model, source, start.resume)
+        if start.resume and job.checkpoint.load_optim:
+            check_optimizer(job.optimizer, source)
+        job.model.perform_initialization = False  # Loading would overwrite it all.
+    notices += _likely_slips(job, given, source, under_way=start.under_way)
 
-    @property
-    def under_way(self) -> bool:
-        """An imported model is "resumed" by --load, but no run has shaped it yet."""
-        return bool(self.resumed and self.resumed.iteration)
-
-    def open_data(self) -> Splits:
-        """This also turns a length in epochs into iterations, which settles the job."""
-        job, resumed = self.job, self.resumed
-        splits = build_datasets(
-            job.data,
-            seq_length=job.training.seq_length or 0,
-            vocab_size=job.model.vocab_size,
-            eod=self.tokenizer.eod if self.tokenizer else None,
-            seed=job.training.seed,
-            tokenizer=self.tokenizer,
-            notify=self.notices.append,
-        )
-        job.data.fingerprint = splits.fingerprint
-        sources = indexed_sources(splits)
-        self.digests = digests_of(sources)
-        if (epochs := job.training.train_epochs) is not None:
-            if splits.train.samples_per_epoch is None:
-                raise ConfigError("Mock data has no end, so --train-epochs has no meaning. Use --train-iters.")
-            samples = math.ceil(epochs * splits.train.samples_per_epoch)
-            iteration, consumed = (resumed.iteration, resumed.metadata.consumed_samples) if resumed else (0, 0)
-            # The last step is filled up from the next epoch.
-            steps = BatchSchedule(job.training, self.layout.dp).steps_within(samples - 1, consumed) + 1
-            job.training.train_epochs, job.training.train_iters = None, iteration + steps * (samples > consumed)
-            if 0 < job.training.train_iters <= job.optimizer.lr_warmup_iters:
-                self.notices.append(
-                    f"--train-epochs {epochs:g} is only {job.training.train_iters:,} iteration(s), so the run ends "
-                    f"within --lr-warmup-iters {job.optimizer.lr_warmup_iters}. Use --lr-warmup-fraction."
-                )
-        if resumed:
-            changes = changed_settings(job, resumed.metadata) + changed_datasets(sources, resumed.metadata)
-            self.notices += [f"Changed since the checkpoint: {change}" for change in changes]
-        return splits
+    splits = open_data(job, start.tokenizer, notices) if open_data else None
+    digests = settle_data(job, splits, start.resumed, notices) if splits else []
+    return replace(start, job=job, splits=splits, digests=tuple(digests), notices=tuple(notices))
 
 
-def settle_model(parsed: ParsedJob) -> Setup:
-    """The first half of `resolve_job`: the source, the architecture and the vocabulary, but no layout."""
-    job, notices = copy.deepcopy(parsed.job), list(parsed.notices)
+def resolve_model(parsed: ParsedJob, *, tokenizer: Tokenizer | None = None) -> ResolvedJob:
+    """The first part of `resolve_job`: the source, the architecture and the vocabulary, but no layout."""
+    job = copy.deepcopy(parsed.job)
+    notices = list(parsed.notices)
     validate_paths(job)
-    source, resume = _find_source(job.checkpoint, job.training.dry_run, notices)
+    source, resume = _find_source(job.checkpoint, notices, dry_run=job.training.dry_run)
     if job.checkpoint.load and not find_checkpoint(job.checkpoint.load):
         notices.append(f"--load {job.checkpoint.load} holds no checkpoint yet, so the run starts at iteration 0.")
     if source:
         job = _adopt_architecture(job, source, parsed.given)
     job.model.max_position_embeddings = job.model.max_position_embeddings or job.training.seq_length
-    setup = Setup(job, None, source, resume, notices)
-    setup.tokenizer = settle_vocabulary(job, source, parsed.given, setup.under_way, notices)
-    return setup
+    under_way = bool(source and resume and source.iteration)
+    tokenizer = settle_vocabulary(job, source, parsed.given, under_way=under_way, notices=notices, own=tokenizer)
+    return ResolvedJob(job, tokenizer=tokenizer, source=source, resume=resume, notices=tuple(notices))
 
 
-def resolve_job(parsed: ParsedJob, world_size: int | None, *, choose_layout: LayoutChooser) -> Setup:
-    """Writes nothing. Without `world_size`, take as few ranks as will do. Only --auto-parallel needs other ranks."""
-    communicator_settings(parsed.job.training)  # A mistake in its file should come before any long work.
-    setup = settle_model(parsed)
-    source = setup.source
-    if source and setup.under_way:
-        _keep_global_batch(setup.job, source, world_size)
-        setup.job.training.resumed_samples = source.metadata.consumed_samples
-    if setup.job.training.auto_parallel:
-        setup.job, notice = choose_layout(setup.job, parsed.given, world_size)
-        setup.notices.append(notice)
-    job = setup.job
-    _settle_layout(job, world_size)
-    if source:
-        check_architecture(job.model, source, setup.resume)
-        if setup.resume and job.checkpoint.load_optim:
-            check_optimizer(job.optimizer, source)
-    setup.notices += _likely_slips(job, parsed.given, source, setup.under_way)
-    return setup
-
-
-def _find_source(config: CheckpointConfig, dry_run: bool, notices: list[str]) -> tuple[Source | None, bool]:
+def _find_source(config: CheckpointConfig, notices: list[str], *, dry_run: bool) -> tuple[Source | None, bool]:
     if config.load:
         fresh_start = config.save and Path(config.load).resolve() == Path(config.save).resolve()
         if find_checkpoint(config.load) or not (fresh_start or config.pretrained_checkpoint or dry_run):
@@ -148,8 +118,10 @@ def _adopt_architecture(job: JobConfig, source: Source, given: frozenset[str]) -
 
 def _keep_global_batch(job: JobConfig, source: Source, world_size: int | None) -> None:
     """Left to its default it would follow the number of ranks, and an elastic restart would be another run."""
-    training, stored = job.training, source.metadata.settings
-    size, unit = stored.get("--global-batch-size"), training.micro_batch_size * job.model.layout(world_size).dp
+    training = job.training
+    stored = source.metadata.settings
+    size = stored.get("--global-batch-size")
+    unit = training.micro_batch_size * job.model.layout(world_size).dp
     if training.global_batch_size is not None or not isinstance(size, int) or size < 1:
         return
     if training.auto_parallel or (stored.get("--micro-batch-size") == training.micro_batch_size and size % unit == 0):
@@ -168,7 +140,7 @@ def _settle_layout(job: JobConfig, world_size: int | None) -> None:
     job.training.world_size = layout.world_size
 
 
-def _likely_slips(job: JobConfig, given: frozenset[str], source: Source | None, under_way: bool) -> Iterator[str]:
+def _likely_slips(job: JobConfig, given: frozenset[str], source: Source | None, *, under_way: bool) -> Iterator[str]:
     if job.model.dtype_name != "float16" and {"loss_scale", "initial_loss_scale"} & given:
         yield "The loss is scaled only under --fp16."
     if source and not under_way and job.optimizer.lr and not {"hidden_dropout", "attention_dropout"} & given:

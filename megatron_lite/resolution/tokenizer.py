@@ -19,18 +19,28 @@ _USUAL_SIZES = {"GPT2BPETokenizer": 50257, "Llama2Tokenizer": 32000, "SentencePi
 
 
 def settle_vocabulary(
-    job: JobConfig, source: Source | None, given: frozenset[str], under_way: bool, notices: list[str]
+    job: JobConfig,
+    source: Source | None,
+    given: frozenset[str],
+    under_way: bool,
+    notices: list[str],
+    *,
+    own: Tokenizer | None = None,
 ) -> Tokenizer | None:
-    """Changes `job.model`, and adds to `notices`. A run that is `under_way` can take no new tokens."""
+    """Changes `job.model`, and adds to `notices`. A run that is `under_way` can take no new tokens.
+
+    The caller's `own` tokenizer stands for one that the flags name.
+    """
     try:
-        tokenizer = _tokenizer(job, source, vocabulary_adopted=bool(source) and "vocab_size" not in given)
+        tokenizer = _tokenizer(job, source, own, vocabulary_adopted=bool(source) and "vocab_size" not in given)
     except DataError as error:
         usual = _USUAL_SIZES.get(job.data.tokenizer_type or ("GPT2BPETokenizer" if job.data.vocab_file else ""))
         if not (job.training.dry_run and usual and not source):
             raise
-        job.model.vocab_size, tokenizer = usual, None
+        job.model.vocab_size = usual
+        tokenizer = None
         notices.append(f"Assuming the usual {usual:,} token ids. To train here, this is still to mend: {error}")
-    if source and tokenizer and (job.data.tokenizer_model or job.data.vocab_file):
+    if source and tokenizer and (own or job.data.tokenizer_model or job.data.vocab_file):
         notices += _compare_tokenizers(tokenizer, source)
     if tokenizer and job.data.sft_data_path:
         if source and under_way:
@@ -50,13 +60,17 @@ def settle_vocabulary(
     return tokenizer
 
 
-def _tokenizer(job: JobConfig, source: Source | None, vocabulary_adopted: bool) -> Tokenizer | None:
+def _tokenizer(
+    job: JobConfig, source: Source | None, own: Tokenizer | None, *, vocabulary_adopted: bool
+) -> Tokenizer | None:
     """The one that the flags name, or else the source's. The model's vocabulary is made to hold it."""
-    size, is_null = job.model.vocab_size, job.data.tokenizer_type == "NullTokenizer"
+    size = job.model.vocab_size
+    is_null = job.data.tokenizer_type == "NullTokenizer"
     if job.training.dry_run and size and not is_null and not source:
         return None  # Its files may be on the cluster only.
     # NullTokenizer adds one id to --vocab-size, and a checkpoint's size already has it.
-    if named := build_tokenizer(job.data, size - (vocabulary_adopted and is_null) or None):
+    given_size = size - 1 if vocabulary_adopted and is_null else size
+    if named := own or build_tokenizer(job.data, given_size or None):
         if 0 < size < named.vocab_size and not is_null:
             raise ConfigError(
                 f"The model's --vocab-size is {size}, but the tokenizer has {named.vocab_size} ids. Raise "
@@ -109,12 +123,17 @@ def _check_stop_is_learned(model: TransformerConfig, stop: str) -> list[str]:
     ]
 
 
-def _make_room(model: TransformerConfig, tokenizer: Tokenizer, added: Sequence[str], announce: bool) -> list[str]:
+def _make_room(model: TransformerConfig, tokenizer: Tokenizer, added: Sequence[str], *, announce: bool) -> list[str]:
     """Grow the embedding for a chat template's new tokens."""
     before = model.vocab_size
     model.vocab_size = max(before, tokenizer.vocab_size)
     # Frozen rows would leave the model unable to tell the new tokens apart, or to end a reply.
     model.lora_train_embeddings |= bool(added and model.lora_rank)
-    grows = f" The embedding grows from {before:,} to {model.vocab_size:,} rows." * (model.vocab_size > before)
-    trained = " LoRA trains the embedding and the head too." * bool(model.lora_rank)
-    return [f"The chat template adds the tokens {' '.join(added)}.{grows}{trained}"] * bool(added and announce)
+    if not (added and announce):
+        return []
+    notice = f"The chat template adds the tokens {' '.join(added)}."
+    if model.vocab_size > before:
+        notice += f" The embedding grows from {before:,} to {model.vocab_size:,} rows."
+    if model.lora_rank:
+        notice += " LoRA trains the embedding and the head too."
+    return [notice]

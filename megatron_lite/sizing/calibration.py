@@ -22,7 +22,7 @@ from megatron_lite.errors import ConfigError
 from megatron_lite.kernels.attention import Pattern, attention
 from megatron_lite.planner import Hardware, load_hardware, predict
 from megatron_lite.planner.hardware import HOST_TIMES
-from megatron_lite.resolution.resolve import settle_model
+from megatron_lite.resolution.resolve import resolve_model
 
 # Tokens, hidden size and sequence length of a layer that keeps the device busy.
 _SIZES = {"cpu": (512, 512, 256), "cuda": (8192, 4096, 4096)}
@@ -40,7 +40,8 @@ class _Clock:
     """All ranks time the same thing at once, as they would share a node in training, and get the same figure."""
 
     def __init__(self, world: Group, repeats: int) -> None:
-        self._world, self._repeats = world, repeats
+        self._world = world
+        self._repeats = repeats
 
     def __call__(self, action: Callable[[], object], times: int = 1) -> float:
         action()
@@ -91,7 +92,8 @@ def measure_hardware(world: Group, repeats: int = 9) -> Hardware:
     known: dict[str, Any] = {"name": name, "memory_gib": memory, "peak_tflops": peaks[0], "fp32_tflops": peaks[1]}
     # A CPU's cores do the copying too, so nothing overlaps there.
     gpu = load_hardware("h100-sxm")
-    found = replace(gpu, **known | ideal, overlap=gpu.overlap * on_gpu, ranks_per_node=local, device=device.type)
+    overlap = gpu.overlap if on_gpu else 0.0
+    found = replace(gpu, **known | ideal, overlap=overlap, ranks_per_node=local, device=device.type)
     if on_gpu:
         found = _with_host_times(found, device, clock)
     else:
@@ -115,7 +117,7 @@ def measure_hardware(world: Group, repeats: int = 9) -> Hardware:
 def _time_tiny_step(layers: int, device: torch.device, clock: _Clock) -> tuple[JobConfig, float]:
     job = parse_job([*_TINY.split(), "--num-layers", str(layers)]).job
     job.model.max_position_embeddings = job.training.seq_length
-    engine = RankEngine(settle_model(as_parsed(job)), context=ParallelContext(device=device))
+    engine = RankEngine(resolve_model(as_parsed(job)), context=ParallelContext(device=device))
     batch = engine.load_batch(dict.fromkeys(("tokens", "labels"), torch.zeros(_TINY_BATCH, 8, dtype=torch.int64)))
     return job, clock(lambda: engine.train_step(batch))
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
@@ -12,12 +11,15 @@ import torch
 from megatron_lite.comm import ParallelContext
 from megatron_lite.config import BatchSchedule, JobConfig, ParsedJob, PipelinePlan, plan_pipeline, validate_run
 from megatron_lite.config.cost import embedding_flops, head_flops, layer_flops
+from megatron_lite.data import Splits, Tokenizer
 from megatron_lite.display import format_bytes, format_table
 from megatron_lite.engine.rank import RankEngine
 from megatron_lite.errors import ConfigError, UserError
 from megatron_lite.layout import Layout
 from megatron_lite.models import count_parameters
-from megatron_lite.resolution.resolve import Setup, resolve_job
+from megatron_lite.resolution.datasets import open_named_data
+from megatron_lite.resolution.job import ResolvedJob
+from megatron_lite.resolution.resolve import resolve_job
 from megatron_lite.schedule import Costs, generate, render, simulate
 from megatron_lite.sizing.auto_parallel import choose_layout
 from megatron_lite.sizing.memory import LiveBytes
@@ -40,7 +42,7 @@ def measure_rank(job: JobConfig, layout: Layout, pp_rank: int) -> RankMemory:
     if job.model.fused_attention:
         job.model.attention_dropout = 0.0  # On a GPU it stays inside the fused kernel, and saves nothing.
     context = ParallelContext.fake(layout, layout.rank_at(pp=pp_rank), torch.device("meta"))
-    engine = RankEngine(Setup(job), context=context)
+    engine = RankEngine(ResolvedJob(job), context=context)
     ids = np.zeros(job.training.seq_length or 0, dtype=np.int64)
     passes = engine.passes(engine.load_batch([{"tokens": ids, "labels": ids}]))
     activations = {}
@@ -54,16 +56,10 @@ def measure_rank(job: JobConfig, layout: Layout, pp_rank: int) -> RankMemory:
 
 def describe_job(parsed: ParsedJob, world_size: int | None) -> tuple[str, list[str]]:
     """The report, and notices. Missing data is only a notice, since it may be on the cluster."""
-    setup = resolve_job(parsed, world_size, choose_layout=choose_layout)
-    job, layout = setup.job, setup.layout
+    resolved = resolve_job(parsed, world_size, choose_layout=choose_layout, open_data=_try_to_open_data)
+    job = resolved.job
+    layout = resolved.layout
     training = job.training
-    if training.seq_length is None:
-        raise ConfigError("Give --seq-length, the number of tokens in a sample.")
-    for check in (partial(validate_run, job), setup.open_data):
-        try:
-            check()
-        except UserError as error:
-            setup.notices.append(f"To train here, this is still to mend: {error}")
     batch = BatchSchedule(training, layout.dp).full_size
     microbatches = batch // (training.micro_batch_size * layout.dp)
     plan = plan_pipeline(job.model, layout.pp, training.seq_length or 0)
@@ -90,7 +86,21 @@ def describe_job(parsed: ParsedJob, world_size: int | None) -> tuple[str, list[s
         f"Schedule: {plan.schedule}, with pass times in proportion to FLOPs and free messages.",
         render(timeline),
     ]
-    return "\n".join(lines), setup.notices
+    return "\n".join(lines), list(resolved.notices)
+
+
+def _try_to_open_data(job: JobConfig, tokenizer: Tokenizer | None, notices: list[str]) -> Splits | None:
+    if job.training.seq_length is None:
+        raise ConfigError("Give --seq-length, the number of tokens in a sample.")
+    try:
+        validate_run(job)
+    except UserError as error:
+        notices.append(f"To train here, this is still to mend: {error}")
+    try:
+        return open_named_data(job, tokenizer, notices)
+    except UserError as error:
+        notices.append(f"To train here, this is still to mend: {error}")
+        return None
 
 
 def _stage_costs(job: JobConfig, plan: PipelinePlan) -> list[Costs]:

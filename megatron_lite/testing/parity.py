@@ -13,10 +13,11 @@ from megatron_lite.comm import Group
 from megatron_lite.config import JobLike, as_parsed
 from megatron_lite.engine.batch import GlobalBatch
 from megatron_lite.engine.passes import Head, Loss
+from megatron_lite.resolution.resolve import resolve_job
+from megatron_lite.sizing.auto_parallel import choose_layout
 from megatron_lite.testing.ranks import run_ranks
 from megatron_lite.testing.trace import Trace, random_batches, single_process_job, trace_steps
 from megatron_lite.training import Engine
-from megatron_lite.training.placement import set_up
 
 
 def assert_matches_single_process(
@@ -46,9 +47,9 @@ def assert_matches_single_process(
     model.params_dtype = dtype
     optimizer.lr = 1e-2 if optimizer.lr is None else optimizer.lr
     training.seq_length = training.seq_length or 4 * model.tensor_model_parallel_size * model.context_parallel_size
-    setup = set_up(parsed, world_size)
+    model.deterministic_mode |= torch.device(device).type == "cuda" and model.attention_dropout > 0
+    setup = resolve_job(parsed, world_size, choose_layout=choose_layout)
     job, layout, size = setup.job, setup.layout, setup.job.training.global_batch_size or 0
-    job.model.deterministic_mode |= torch.device(device).type == "cuda" and job.model.attention_dropout > 0
     data = random_batches(job, size, steps) if batches is None else batches
 
     def parallel(_: Group) -> tuple[Trace, Counter[str]]:

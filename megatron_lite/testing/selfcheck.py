@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -24,10 +25,11 @@ from megatron_lite.config.communicators import communicator_settings
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
 from megatron_lite.models import count_parameters
-from megatron_lite.resolution.resolve import Setup
+from megatron_lite.resolution.job import ResolvedJob
+from megatron_lite.resolution.resolve import resolve_job
+from megatron_lite.sizing.auto_parallel import choose_layout
 from megatron_lite.testing.trace import Difference, Trace, random_batches, single_process_job, trace_steps
 from megatron_lite.training import Engine
-from megatron_lite.training.placement import set_up
 
 TOLERANCE = 1e-4
 
@@ -53,8 +55,10 @@ def selfcheck(config: JobLike, world: Group, say: Callable[[str], None]) -> Verd
     """Every rank calls this, and gets the same verdict. Each runs the one-process steps for itself."""
     parsed = as_parsed(config)
     parsed.job.training.dry_run = True  # So it needs neither the tokenizer's files nor a checkpoint yet.
-    setup = set_up(parsed, world.size())
-    job, layout = setup.job, setup.layout
+    resolved = resolve_job(parsed, world.size(), choose_layout=choose_layout)
+    layout = resolved.layout
+    job = copy.deepcopy(resolved.job)  # The trial is a job of its own, and starts from the seed's weights.
+    job.model.perform_initialization = True
     model, training = job.model, job.training
     training.seq_length = training.seq_length or model.max_position_embeddings
     if training.seq_length is None:
@@ -96,7 +100,7 @@ def selfcheck(config: JobLike, world: Group, say: Callable[[str], None]) -> Verd
 
 def _trace(job: JobConfig, context: ParallelContext) -> Trace:
     batches = random_batches(job, job.training.global_batch_size or 0, 2)
-    return trace_steps(Engine(Setup(job), context=context), batches)
+    return trace_steps(Engine(ResolvedJob(job), context=context), batches)
 
 
 def _compare(job: JobConfig, world: Group, reference: Trace) -> list[Difference]:

@@ -3,17 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from pathlib import Path
 
 from megatron_lite.engine.result import StepResult
 from megatron_lite.training.from_flags import Engine
 
 
-class Saves:
-    """Every rank has one, in the same state. `latest` is the iteration of the folder's newest checkpoint, if any."""
+class RunCheckpoints:
+    """Every rank has one, in the same state.
 
-    def __init__(self, engine: Engine, latest: int | None, say: Callable[[str], None]) -> None:
-        self._engine, self._config, self._say = engine, engine.job.checkpoint, say
-        self.latest, self._in_flight, self._unpruned = latest, False, latest is not None
+    Args:
+        latest: The iteration of the folder's newest checkpoint, if it has one.
+        say: Takes notices.
+        on_saved: Is told of each checkpoint once it is whole, before any older one is pruned.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        latest: int | None,
+        say: Callable[[str], None],
+        *,
+        on_saved: Callable[[Path], None] | None = None,
+    ) -> None:
+        self.latest = latest
+        self._engine = engine
+        self._config = engine.job.checkpoint
+        self._say = say
+        self._on_saved = on_saved
+        self._in_flight: Path | None = None
+        self._unpruned = latest is not None
         engine.votes |= {"saving": lambda: engine.saver.running, "save_failed": lambda: engine.saver.failed}
 
     @property
@@ -24,9 +43,11 @@ class Saves:
     def save(self, background: bool) -> None:
         self.finish()
         path = self._engine.save(self._config.save or "", optimizer=self._config.save_optim, background=background)
-        self.latest, self._in_flight, self._unpruned = self._engine.iteration, background, True
+        self.latest = self._engine.iteration
+        self._in_flight = path if background else None
+        self._unpruned = True
         if not background:
-            self._say(f"Saved {path}.")
+            self._announce(path)
 
     def poll(self, result: StepResult) -> None:
         """Finish the save in flight if, during this step, it had ended on all ranks or failed on any."""
@@ -34,9 +55,15 @@ class Saves:
             self.finish()
 
     def finish(self) -> None:
-        if self._in_flight:
-            self._in_flight = False
-            self._say(f"Saved {self._engine.saver.finish()}.")
+        if path := self._in_flight:
+            self._in_flight = None
+            self._engine.saver.finish()
+            self._announce(path)
+
+    def _announce(self, path: Path) -> None:
+        self._say(f"Saved {path}.")
+        if self._on_saved is not None:
+            self._on_saved(path)
 
     def prune(self, least: int = 1) -> None:
         """Call this only after a finite step: weights that are finite may still be ruined."""
@@ -44,3 +71,6 @@ class Saves:
         if config.save and config.keep_last and self._unpruned and not self._in_flight:
             self._engine.saver.prune(config.save, max(config.keep_last, least))
             self._unpruned = False
+
+
+Saves = RunCheckpoints  # Its name in the first release.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 
 from torch import nn
 
@@ -12,37 +13,54 @@ from megatron_lite.data import Tokenizer
 from megatron_lite.engine.passes import Head, Loss
 from megatron_lite.engine.rank import RankEngine
 from megatron_lite.errors import ConfigError
-from megatron_lite.resolution.resolve import Setup
-from megatron_lite.training.placement import place_job
+from megatron_lite.notices import notify
+from megatron_lite.resolution.job import ResolvedJob
+from megatron_lite.training.placement import find_ranks, is_last_rank, make_groups, resolve_on_ranks
+from megatron_lite.training.setup import Setup
 
 
 class Engine(RankEngine):
     """Every rank builds one from the same config, and calls its methods together with the same batches.
 
-    `config` is a `JobConfig`, flags, or a `TransformerConfig` alone. The engine keeps a copy, and starts from its
-    --load or --pretrained-checkpoint if it has one. Without `context`, it uses `parallel_state`'s if that is
-    initialised, and otherwise joins torchrun's job and makes the groups that the config asks for. `loss` replaces
-    the cross-entropy, and `head` the output layer.
+    It starts from the config's --load or --pretrained-checkpoint, if that has one.
+
+        engine = Engine("--preset llama-tiny --vocab-size 64 --lr 1e-3")
+        print(engine.train_step({"tokens": ids[:, :-1], "labels": ids[:, 1:]}).loss)
+
+    Args:
+        config: A `JobConfig`, flags, or a `TransformerConfig` alone. It is left unchanged.
+        context: The process groups. Default: `parallel_state`'s if that is initialised, and otherwise those that the
+            config asks for, made in torchrun's job.
+        loss: Replaces the cross-entropy: `loss(logits, micro_batch)` gives each token's loss, as `[b, s]`.
+        head: Replaces the output layer: `head(model_config)` builds a module whose output goes to `loss`.
+        tokenizer: Is saved with each checkpoint, in place of the one that the flags name.
     """
 
     def __init__(
         self,
-        config: JobLike | Setup,
+        config: JobLike | ResolvedJob | Setup,
         *,
         context: ParallelContext | None = None,
         loss: Loss | None = None,
         head: Head | None = None,
         tokenizer: Tokenizer | None = None,
     ) -> None:
-        if head is not None and loss is None:
-            raise ConfigError("A custom head needs a loss that takes its output. Pass `loss` too.")
-        if isinstance(head, nn.Module):
-            raise ConfigError("`head` is a module, but must be a function that builds one: `lambda config: module`.")
-        if isinstance(tokenizer, str | os.PathLike):
-            raise ConfigError(f"`tokenizer` must be a Tokenizer. To name one, give --tokenizer-model {tokenizer}.")
-        setup, context = place_job(config, context)
-        super().__init__(setup, context=context, loss=loss, head=head, tokenizer=tokenizer)
-        if setup.resume and not isinstance(config, Setup):  # `train` announces its own.
+        check_own_parts(loss=loss, head=head, tokenizer=tokenizer)
+        if isinstance(config, Setup):
+            config = config.frozen(find_ranks(config.job, context)[1])
+        if isinstance(config, ResolvedJob):  # Whoever resolved it gives its notices.
+            resolved = config
+            world, context = find_ranks(resolved.job, context)
+        else:
+            parsed = as_parsed(config)
+            world, context = find_ranks(parsed.job, context)
+            resolved = resolve_on_ranks(parsed, world, context)
+            if is_last_rank(world):
+                notify(*resolved.notices)
+        if tokenizer is not None:
+            resolved = replace(resolved, tokenizer=tokenizer)
+        super().__init__(resolved, context=make_groups(resolved.job, world, context), loss=loss, head=head)
+        if resolved.resume and not isinstance(config, ResolvedJob):
             self._announce_changes()
 
     @classmethod
@@ -63,6 +81,20 @@ class Engine(RankEngine):
         """
         parsed = as_parsed(JobConfig() if config is None else config)
         start = parsed.job.checkpoint
-        start.load, start.pretrained_checkpoint = (os.fspath(path), None) if resume else (None, os.fspath(path))
+        start.load = os.fspath(path) if resume else None
+        start.pretrained_checkpoint = None if resume else os.fspath(path)
         start.use_checkpoint_args = True
         return cls(parsed, context=context, loss=loss, head=head)
+
+
+def check_own_parts(*, loss: object, head: object, tokenizer: object) -> None:
+    """Refuse the likely mistakes in what a user hands to `Engine` or `train`."""
+    if head is not None and loss is None:
+        raise ConfigError("A custom head needs a loss that takes its output. Pass `loss` too.")
+    if isinstance(head, nn.Module):
+        raise ConfigError("`head` is a module, but must be a function that builds one: `lambda config: module`.")
+    if isinstance(tokenizer, str | os.PathLike):
+        raise ConfigError(f"`tokenizer` must be a Tokenizer. To name one, give --tokenizer-model {tokenizer}.")
+    for name, function in (("loss", loss), ("head", head)):
+        if function is not None and not callable(function):
+            raise ConfigError(f"`{name}` is a {type(function).__name__}, but must be a function.")

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from megatron_lite import parallel_state
 from megatron_lite.checkpoint import clear_all_leftovers, locked
-from megatron_lite.comm import together
-from megatron_lite.config import JobLike, ParsedJob, as_parsed, validate_run
+from megatron_lite.comm import Group, ParallelContext, together
+from megatron_lite.config import JobConfig, JobLike, ParsedJob, as_parsed, validate_run
+from megatron_lite.data import Splits, Tokenizer
+from megatron_lite.engine.passes import Head, Loss
+from megatron_lite.engine.result import StepResult
 from megatron_lite.errors import CheckpointError, ConfigError
+from megatron_lite.resolution.job import ResolvedJob
 from megatron_lite.rng import derive_key
-from megatron_lite.training.from_flags import Engine
+from megatron_lite.training.callbacks import Callbacks, Run
+from megatron_lite.training.from_flags import Engine, check_own_parts
 from megatron_lite.training.loop import Loop
-from megatron_lite.training.placement import set_up
+from megatron_lite.training.own_data import TOKENIZER_SETTINGS, OwnData, OwnDataset
+from megatron_lite.training.placement import find_ranks, is_last_rank, resolve_on_ranks
 from megatron_lite.training.report import Reporter
 from megatron_lite.training.save_folder import check_save_folder, check_shared, check_space, holds, set_aside_later
 from megatron_lite.training.supervision.consistency import check_ranks_agree, settings_of
@@ -21,20 +27,78 @@ from megatron_lite.training.supervision.stopping import StopRequest
 from megatron_lite.training.supervision.watchdog import watched
 
 
-def train(config: JobLike) -> Engine:
-    """Run a job to its end, on every rank. Returns the engine, with the trained model."""
+def train(
+    config: JobLike,
+    *,
+    context: ParallelContext | None = None,
+    loss: Loss | None = None,
+    head: Head | None = None,
+    tokenizer: Tokenizer | None = None,
+    train_dataset: OwnDataset | None = None,
+    valid_dataset: OwnDataset | None = None,
+    test_dataset: OwnDataset | None = None,
+    after_step: Callable[[Run, StepResult], object] | None = None,
+    after_evaluation: Callable[[Run, str, float], object] | None = None,
+    after_save: Callable[[Run, Path], object] | None = None,
+) -> Engine:
+    """Run a job to its end, with its logs, checkpoints and resume. Every rank calls this with the same arguments.
+
+        train("--preset llama-tiny --vocab-size 64 --seq-length 32 --lr 1e-3 --train-epochs 2", train_dataset=samples)
+
+    Args:
+        config: A `JobConfig`, or flags.
+        context, loss, head: As for `Engine`.
+        tokenizer: In place of one that the flags name. It sets the vocabulary, and is saved with each checkpoint.
+        train_dataset: In place of the data flags: anything with `len` and `[i]`, whose samples are mappings of
+            "tokens", "labels" and whatever else `loss` reads. --seed shuffles it anew for each epoch. One that has
+            `samples_per_epoch`, as `data.Dataset` has, is read in its own order.
+        valid_dataset, test_dataset: The same, for --eval-interval. They are never shuffled.
+        after_step: `after_step(run, result)`, on every rank. See `Run` for what a callback can do.
+        after_evaluation: `after_evaluation(run, split, loss)`, on every rank. `split` is "validation" or "test".
+        after_save: `after_save(run, path)`, on every rank, once that checkpoint is whole.
+
+    Returns:
+        The engine, with the trained model.
+    """
     parsed = as_parsed(config)
     if parsed.job.training.dry_run:
         raise ConfigError("--dry-run asks for no training, but train() trains. Run `megatron-lite train --dry-run`.")
-    return run_job(parsed, exits_afterwards=False)
+    check_own_parts(loss=loss, head=head, tokenizer=tokenizer)
+    if tokenizer is not None and any(getattr(parsed.job.data, name) for name in TOKENIZER_SETTINGS):
+        raise ConfigError("`tokenizer` is given, and the flags name one too. Drop one of the two.")
+    data = OwnData(train=train_dataset, valid=valid_dataset, test=test_dataset)
+    data.check(parsed.job)
+    return run_job(
+        parsed,
+        exits_afterwards=False,
+        context=context,
+        loss=loss,
+        head=head,
+        tokenizer=tokenizer,
+        data=data,
+        callbacks=Callbacks(after_step=after_step, after_evaluation=after_evaluation, after_save=after_save),
+    )
 
 
-def run_job(parsed: ParsedJob, *, exits_afterwards: bool) -> Engine:
+def run_job(
+    parsed: ParsedJob,
+    *,
+    exits_afterwards: bool,
+    context: ParallelContext | None = None,
+    loss: Loss | None = None,
+    head: Head | None = None,
+    tokenizer: Tokenizer | None = None,
+    data: OwnData | None = None,
+    callbacks: Callbacks | None = None,
+) -> Engine:
     """`train`. A command that `exits_afterwards` is left deaf to SIGTERM once it has had one."""
-    training, saving = parsed.job.training, parsed.job.checkpoint
-    stop, folder = StopRequest(training.exit_duration_in_mins), Path(saving.save) if saving.save else None
-    world = parallel_state.get_world(training.distributed_backend, training.distributed_timeout_minutes)
-    check_ranks_agree(settings_of(parsed.job), world, "Start every node with the same command and settings file.")
+    own_data = data or OwnData()
+    training = parsed.job.training
+    stop = StopRequest(training.exit_duration_in_mins)
+    folder = Path(parsed.job.checkpoint.save) if parsed.job.checkpoint.save else None
+    world, context = find_ranks(parsed.job, context)
+    settings = settings_of(parsed.job) | {"the list of callbacks": callbacks.given() if callbacks else []}
+    check_ranks_agree(settings, world, "Start every node with the same command and settings file.")
 
     with ExitStack() as stack:
 
@@ -45,42 +109,53 @@ def run_job(parsed: ParsedJob, *, exits_afterwards: bool) -> Engine:
 
         def check_folder() -> None:
             if folder:
-                check_save_folder(folder, setup.resumed)
+                check_save_folder(folder, resolved.resumed)
                 claim_folder()
                 if world.rank() == 0:
-                    check_space(folder, setup.job)
+                    check_space(folder, resolved.job)
+
+        def open_data(job: JobConfig, tokenizer: Tokenizer | None, notices: list[str]) -> Splits:
+            validate_run(job)
+            watch.layout = job.model.layout(world.size())  # From here on, one node alone may meet an error.
+            return own_data.open(job, tokenizer, notices)
 
         together(world, claim_folder, "", CheckpointError)  # First, so that no other job saves while this one looks.
         after_the_verdict = stack.enter_context(ExitStack())
         watch = stack.enter_context(watched(world, None, training.distributed_timeout_minutes))
-        setup = set_up(parsed, world.size())
-        validate_run(setup.job)
-        watch.layout = setup.layout
-        splits = setup.open_data()
-        found = {"the checkpoint": setup.source and setup.source.path.name, "the training data": splits.fingerprint}
-        found["the datasets' checksum"] = f"{derive_key(*(digest.checksum for digest in setup.digests)):x}"
-        check_ranks_agree(found, world, "Every node must see the same files: put them on a shared file system.")
+        resolved = resolve_on_ranks(parsed, world, context, tokenizer=tokenizer, open_data=open_data)
+        assert resolved.splits is not None
+        _check_same_inputs(resolved, own_data, world)
         together(world, check_folder, "", CheckpointError)
         if folder:
             check_shared(folder, world)
 
-        leads = world.rank() == world.size() - 1
-        reporter = stack.enter_context(closing(Reporter(setup.job, world.size(), active=leads)))
-        for notice in setup.notices:
+        reporter = stack.enter_context(closing(Reporter(resolved.job, world.size(), active=is_last_rank(world))))
+        for notice in resolved.notices:
             reporter.notice(notice)
         if training.world_size not in (None, world.size()):
             reporter.notice(
                 f"--world-size {training.world_size} is for --dry-run. This job has {world.size()} rank(s)."
             )
         stack.enter_context(stop.listening(stay_deaf=exits_afterwards))
-        engine = Engine(setup)
+        engine = Engine(resolved, context=context, loss=loss, head=head)
         after_the_verdict.callback(engine.saver.abandon)
         if engine.source:
-            reporter.notice(f"{'Resumed' if setup.resume else 'Took the weights'} from {engine.source.path}.")
+            reporter.notice(f"{'Resumed' if resolved.resume else 'Took the weights'} from {engine.source.path}.")
         world.barrier()  # No rank is still looking at the folder.
-        if folder and leads and (aside := set_aside_later(folder, engine.iteration)):
+        if folder and is_last_rank(world) and (aside := set_aside_later(folder, engine.iteration)):
             reporter.notice(f"Moved the later checkpoints to {aside}, so that a restart does not go back to them.")
-        saved = engine.iteration if folder and holds(folder, setup.resumed) else None
+        saved = engine.iteration if folder and holds(folder, resolved.resumed) else None
         watch.expects_calls = True
-        Loop(engine, splits, reporter, stop, saved).run()
+        Loop(engine, resolved.splits, reporter, stop, saved, callbacks=callbacks).run()
     return engine
+
+
+def _check_same_inputs(resolved: ResolvedJob, own_data: OwnData, world: Group) -> None:
+    way_out = "Build the whole dataset on every rank, from one seed: each reads its own share."
+    check_ranks_agree(own_data.describe(), world, way_out)
+    files = {
+        "the checkpoint": resolved.source and resolved.source.path.name,
+        "the training data": resolved.job.data.fingerprint,
+        "the datasets' checksum": f"{derive_key(*(digest.checksum for digest in resolved.digests)):x}",
+    }
+    check_ranks_agree(files, world, "Every node must see the same files: put them on a shared file system.")

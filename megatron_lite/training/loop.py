@@ -19,7 +19,8 @@ from megatron_lite.engine.batch import LocalBatch, Samples
 from megatron_lite.engine.result import StepResult
 from megatron_lite.errors import JobError
 from megatron_lite.models import count_parameters
-from megatron_lite.training.checkpointing import Saves
+from megatron_lite.training.callbacks import CallbackRunner, Callbacks
+from megatron_lite.training.checkpointing import RunCheckpoints
 from megatron_lite.training.from_flags import Engine
 from megatron_lite.training.profiling import traced
 from megatron_lite.training.report import Interval, Reporter, Step
@@ -28,26 +29,46 @@ from megatron_lite.training.supervision.stopping import StopRequest
 
 
 class Loop:
-    """`saved` is the iteration that the --save folder already holds, if any."""
+    """Every rank runs one. `saved` is the iteration that the --save folder already holds, if any."""
 
     def __init__(
-        self, engine: Engine, splits: Splits, reporter: Reporter, stop: StopRequest, saved: int | None
+        self,
+        engine: Engine,
+        splits: Splits,
+        reporter: Reporter,
+        stop: StopRequest,
+        saved: int | None,
+        *,
+        callbacks: Callbacks | None = None,
     ) -> None:
-        self._engine, self._job, self._splits, self._reporter = engine, engine.job, splits, reporter
+        self._engine = engine
+        self._job = engine.job
+        self._splits = splits
+        self._reporter = reporter
         self._batches = BatchSchedule(engine.job.training, engine.context.layout.dp)
         self._last = self._batches.last_iteration(engine.iteration, engine.consumed_samples)
-        self._saves = Saves(engine, saved, reporter.notice)
+        self._callbacks = CallbackRunner(callbacks or Callbacks(), engine, self._report_own_metrics)
+        self._checkpoints = RunCheckpoints(engine, saved, reporter.notice, on_saved=self._callbacks.after_save)
         self._pending: list[Step] = []
         self._unread: list[Step] = []
-        self._skipped_in_a_row, self._since = 0, 0.0
-        self._stop_reason: str | None = None
-        peak, dtype = self._job.logging.peak_tflops, getattr(torch, self._job.model.dtype_name)
-        self._peak_flops = peak * 1e12 if peak else hardware.peak_flops(engine.context.device, dtype)
+        self._skipped_in_a_row = 0
+        self._since = 0.0
+        self._outside_stop: str | None = None
+        if peak := self._job.logging.peak_tflops:
+            self._peak_flops = peak * 1e12
+        else:
+            self._peak_flops = hardware.peak_flops(engine.context.device, getattr(torch, self._job.model.dtype_name))
         engine.votes |= {"signalled": stop.signalled, "out_of_time": stop.out_of_time}
         ACTIVITY.timed = self._job.logging.log_straggler
 
+    @property
+    def _stop_reason(self) -> str | None:
+        """Why the run ends early. It is the same on every rank."""
+        return self._outside_stop or self._callbacks.stop_reason
+
     def run(self) -> None:
-        engine, training = self._engine, self._job.training
+        engine = self._engine
+        training = self._job.training
         self._introduce()
         self._reporter.start_after(engine.iteration)
         stop = self._last
@@ -57,8 +78,10 @@ class Loop:
         def due(interval: int | None) -> bool:
             return bool(interval) and engine.iteration % (interval or 1) == 0
 
-        validated = save_due = False
-        self._since, ACTIVITY.waited_seconds = time.perf_counter(), 0.0
+        validated = False
+        save_due = False
+        self._since = time.perf_counter()
+        ACTIVITY.waited_seconds = 0.0
         for batch in traced(self._prefetch(self._training_batches(stop)), engine, self._reporter.notice):
             self._step(batch)
             save_due |= due(self._job.checkpoint.save_interval)
@@ -84,10 +107,10 @@ class Loop:
             self._reporter.notice(f"Stopping after iteration {engine.iteration}: {self._stop_reason}.")
         self._read_steps(leave=False)
         self._save(background=False)
-        self._saves.finish()
+        self._checkpoints.finish()
         if not self._skipped_in_a_row:
             # No step has run from the newest weights, so a run that will go on keeps the ones before.
-            self._saves.prune(least=1 if engine.iteration >= self._last else 2)
+            self._checkpoints.prune(least=1 if engine.iteration >= self._last else 2)
         engine.saver.finish()
         if training.eval_interval and engine.iteration >= self._last and not self._stop_reason:
             if not validated:
@@ -102,24 +125,25 @@ class Loop:
         step = Step(self._engine.iteration, self._engine.consumed_samples, result)
         self._pending.append(step)
         self._unread.append(step)
+        self._callbacks.after_step(result)
 
-    def _read_steps(self, leave: bool) -> None:
+    def _read_steps(self, *, leave: bool) -> None:
         """Act on what the finished steps found. It is the same on every rank."""
         while len(self._unread) > leave:
             iteration, _, result = self._unread.pop(0)
             self._read_stop_votes(result)
-            self._saves.poll(result)
+            self._checkpoints.poll(result)
             if not result.skipped:
                 self._skipped_in_a_row = 0
-                self._saves.prune()
+                self._checkpoints.prune()
             elif not self._is_finding_the_loss_scale(result):
                 self._count_skipped(iteration)
 
     def _read_stop_votes(self, result: StepResult) -> None:
         if result.votes("signalled"):
-            self._stop_reason = f"{result.votes('signalled')} rank(s) got SIGTERM"
+            self._outside_stop = f"{result.votes('signalled')} rank(s) got SIGTERM"
         elif result.votes("out_of_time"):
-            self._stop_reason = "--exit-duration-in-mins has passed"
+            self._outside_stop = "--exit-duration-in-mins has passed"
 
     def _is_finding_the_loss_scale(self, result: StepResult) -> bool:
         settings = self._job.optimizer
@@ -135,8 +159,8 @@ class Loop:
     def _give_up(self, cause: str) -> None:
         if self._pending:
             self._report()
-        self._saves.finish()
-        latest = self._saves.latest
+        self._checkpoints.finish()
+        latest = self._checkpoints.latest
         kept = "" if latest is None else f" The newest checkpoint is that of iteration {latest}."
         raise JobError(
             f"Stopped at iteration {self._engine.iteration}: {cause}.{kept} Lower --lr, or check the data; "
@@ -144,7 +168,8 @@ class Loop:
         ).on_all_ranks()
 
     def _introduce(self) -> None:
-        engine, say = self._engine, self._reporter.notice
+        engine = self._engine
+        say = self._reporter.notice
         layout = engine.context.layout
         sizes = {"TP": layout.tp, "PP": layout.pp, "CP": layout.cp, "DP": layout.dp, "EP": layout.ep}
         axes = ", ".join(f"{axis} {size}" for axis, size in sizes.items() if size > 1)
@@ -191,21 +216,30 @@ class Loop:
         ACTIVITY.waited_seconds = waited
 
     def _report(self) -> None:
-        engine, device = self._engine, self._engine.context.device
+        engine = self._engine
+        device = engine.context.device
         hardware.synchronize(device)
         now = time.perf_counter()
-        seconds, self._since = now - self._since, now
+        seconds = now - self._since
+        self._since = now
         if self._job.logging.log_straggler:
             ACTIVITY.oldest_unfinished()
-            busy, ACTIVITY.waited_seconds = seconds - ACTIVITY.waited_seconds, 0.0
+            busy = seconds - ACTIVITY.waited_seconds
+            ACTIVITY.waited_seconds = 0.0
             for notice in find_slow_ranks(busy / len(self._pending), engine.context):
                 self._reporter.notice(notice)
         memory = torch.tensor([hardware.peak_memory_bytes(device)], device=device)
         engine.context.world.all_reduce(memory, "max")
         (peak,) = readback.read(memory, "peak memory")
         norm = engine.weight_norm() if self._job.logging.log_params_norm else None
-        self._reporter.training(Interval(self._pending, seconds, self._last, self._peak_flops, peak, norm))
+        own = self._callbacks.take_step_metrics()
+        self._reporter.training(
+            Interval(self._pending, seconds, self._last, self._peak_flops, peak, norm, own_metrics=own)
+        )
         self._pending = []
+
+    def _report_own_metrics(self, metrics: dict[str, float]) -> None:
+        self._reporter.own_metrics(metrics, self._engine.iteration, self._engine.consumed_samples)
 
     def _evaluate(self, name: str, dataset: Dataset | None) -> None:
         """Always on the same samples, each counted once, so that losses compare across steps and layouts."""
@@ -227,14 +261,15 @@ class Loop:
             StepResult.fetch(results)
             loss = sum(r.loss * r.tokens for r in results) / (sum(r.tokens for r in results) or 1)
             self._reporter.evaluation(name, loss, self._engine.iteration, self._engine.consumed_samples)
+            self._callbacks.after_evaluation(name, loss)
 
-    def _save(self, background: bool) -> None:
-        if not self._saves.behind:
+    def _save(self, *, background: bool) -> None:
+        if not self._checkpoints.behind:
             return
         with self._off_the_clock():
-            self._saves.finish()
+            self._checkpoints.finish()
             if not math.isfinite(self._engine.weight_norm()):
                 self._give_up("the weights are not finite, so they were not saved")
             if not self._skipped_in_a_row:
-                self._saves.prune()
-            self._saves.save(background)
+                self._checkpoints.prune()
+            self._checkpoints.save(background)

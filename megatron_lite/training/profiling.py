@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import TypeVar
 import torch
 
 from megatron_lite.config import LoggingConfig
+from megatron_lite.notices import notify
 from megatron_lite.paths import is_url
 from megatron_lite.training.from_flags import Engine
 
@@ -21,8 +21,10 @@ _TAIL_BYTES = 8192
 
 def traced(batches: Iterable[Batch], engine: Engine, say: Callable[[str], None]) -> Iterator[Batch]:
     """Pass the batches on. Under --profile, record the steps after --profile-step-start, up to --profile-step-end."""
-    config, rank = engine.job.logging, engine.context.rank
-    profiler, covered = None, False
+    config = engine.job.logging
+    rank = engine.context.rank
+    profiler = None
+    covered = False
     try:
         for batch in batches:
             wanted = config.profile and config.profile_step_start <= engine.iteration < config.profile_step_end
@@ -56,8 +58,7 @@ def _write(profiler: torch.profiler.profile, config: LoggingConfig, rank: int) -
         outcome = f"Warning: the trace {path} could not be written: {error}. Check that its disk has room."
         with suppress(OSError):
             path.unlink()
-    with suppress(OSError):
-        print(outcome, file=sys.stderr, flush=True)
+    notify(outcome)
 
 
 def _check_whole(path: Path) -> None:

@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import math
-import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, NamedTuple, TextIO
+from typing import TYPE_CHECKING, NamedTuple
 
 from megatron_lite.config import JobConfig, flops_per_token
 from megatron_lite.engine.result import StepResult
 from megatron_lite.errors import ConfigError
+from megatron_lite.notices import notify
 from megatron_lite.training.logs.expert_loads import summarize_loads
 from megatron_lite.training.logs.metrics_file import MetricsFile
 
 if TYPE_CHECKING:
     from megatron_lite.training.logs.board import Board, Points
+
+# The metrics file's own keys, which a user's metrics cannot have.
+RECORD_KEYS = (
+    "iteration", "consumed_samples", "lm_loss", "grad_norm", "learning_rate", "iteration_time", "tokens_per_second",
+    "peak_memory_bytes", "skipped_iterations", "resumed_from", "valid_loss", "test_loss",
+)  # fmt: skip
 
 
 class Step(NamedTuple):
@@ -38,13 +44,16 @@ class Interval:
     peak_flops: float
     peak_memory_bytes: int
     weight_norm: float | None
+    own_metrics: Mapping[str, float] = field(default_factory=dict, kw_only=True)
 
 
 class Reporter:
     """Every rank has one, and only the last rank's is `active`, as in Megatron-LM."""
 
     def __init__(self, job: JobConfig, world_size: int, active: bool) -> None:
-        self._job, self._world_size, self._active = job, world_size, active
+        self._job = job
+        self._world_size = world_size
+        self._active = active
         self._files = ExitStack()
         self._metrics: MetricsFile | None = None
         self._board: Board | None = None
@@ -72,18 +81,20 @@ class Reporter:
 
     def notice(self, message: str) -> None:
         if self._active:
-            _print(message, sys.stderr)
+            notify(message)
 
     def training(self, interval: Interval) -> None:
         if not self._active:
             return
-        logging, model = self._job.logging, self._job.model
+        model = self._job.model
         results = [step.result for step in interval.steps]
         StepResult.fetch(results)
         iteration, consumed, last = interval.steps[-1]
         finite = [result for result in results if math.isfinite(result.loss)] or results
-        loss, step_seconds = fmean(result.loss for result in finite), interval.seconds / len(results)
-        skipped, diverged = sum(r.skipped for r in results), sum(not math.isfinite(r.loss) for r in results)
+        loss = fmean(result.loss for result in finite)
+        step_seconds = interval.seconds / len(results)
+        skipped = sum(r.skipped for r in results)
+        diverged = sum(not math.isfinite(r.loss) for r in results)
         tokens_per_second = sum(result.samples * result.seq_length for result in results) / interval.seconds
         rank_flops = tokens_per_second * flops_per_token(model, last.seq_length) / self._world_size
 
@@ -91,7 +102,10 @@ class Reporter:
             f"[{datetime.now():%Y-%m-%d %H:%M:%S.%f}] iteration {iteration:8d}/{interval.last_iteration:8d}",
             f"consumed samples: {consumed:12d}",
             f"elapsed time per iteration (ms): {step_seconds * 1000:.1f}",
-            *[f"throughput per GPU (TFLOP/s/GPU): {rank_flops / 1e12:.1f}"] * logging.log_throughput,
+        ]
+        if self._job.logging.log_throughput:
+            fields.append(f"throughput per GPU (TFLOP/s/GPU): {rank_flops / 1e12:.1f}")
+        fields += [
             f"learning rate: {last.learning_rate:.6E}",
             f"global batch size: {last.samples:5d}",
             f"lm loss: {loss:.6E}",
@@ -103,8 +117,9 @@ class Reporter:
             f"number of nan iterations: {diverged:3d}",
             f"tokens/s: {tokens_per_second:.0f}",
             f"MFU: {rank_flops / interval.peak_flops:.1%}",
+            *_console_fields(interval.own_metrics),
         ]
-        _print(f" {' | '.join(fields)} |", sys.stdout)
+        _print(f" {' | '.join(fields)} |")
         self._record(
             iteration=iteration,
             lm_loss=loss,
@@ -115,6 +130,7 @@ class Reporter:
             tokens_per_second=tokens_per_second,
             peak_memory_bytes=interval.peak_memory_bytes,
             **({"skipped_iterations": skipped} if skipped else {}),
+            **interval.own_metrics,
         )
         if self._board is not None:
             self._board.plot(self._points(interval, step_seconds, rank_flops), iteration)
@@ -123,11 +139,11 @@ class Reporter:
         """`split` is "validation" or "test"."""
         if not self._active:
             return
-        perplexity, where = math.exp(min(20, loss)), " on test set" * (split == "test")
+        perplexity = math.exp(min(20, loss))
+        where = " on test set" if split == "test" else ""
         _print(
             f" validation loss at iteration {iteration}{where} | lm loss value: {loss:.6E} | "
             f"lm loss PPL: {perplexity:.6E} |",
-            sys.stdout,
         )
         key = "valid_loss" if split == "validation" else "test_loss"
         self._record(iteration=iteration, **{key: loss}, consumed_samples=consumed_samples)
@@ -135,17 +151,27 @@ class Reporter:
             values = {f"lm loss {split}": loss, f"lm loss {split} ppl": perplexity}
             self._board.plot(_on_both_axes(values, iteration, consumed_samples), iteration)
 
+    def own_metrics(self, metrics: Mapping[str, float], iteration: int, consumed_samples: int) -> None:
+        """A user's, on a line of their own."""
+        if not self._active:
+            return
+        _print(f" metrics at iteration {iteration} | {' | '.join(_console_fields(metrics))} |")
+        self._record(iteration=iteration, consumed_samples=consumed_samples, **metrics)
+        if self._board is not None:
+            self._board.plot(_on_both_axes(metrics, iteration, consumed_samples), iteration)
+
     def _router_losses(self) -> dict[str, str]:
         """Megatron-LM's tag for each loss that is on, and its name in a `StepResult`."""
-        model, tags = self._job.model, {}
+        model = self._job.model
+        tags = {}
         if model.num_moe_experts and model.moe_aux_loss_coeff and model.moe_router_load_balancing_type != "none":
             per_sequence = model.moe_router_load_balancing_type == "seq_aux_loss"
-            tags["seq_" * per_sequence + "load_balancing_loss"] = "balancing_loss"
+            tags["seq_load_balancing_loss" if per_sequence else "load_balancing_loss"] = "balancing_loss"
         if model.num_moe_experts and model.moe_z_loss_coeff:
             tags["z_loss"] = "z_loss"
         return tags
 
-    def _record(self, **values: float) -> None:
+    def _record(self, /, **values: float) -> None:
         if self._metrics is not None:
             self._metrics.record(**values)
 
@@ -175,12 +201,18 @@ class Reporter:
         yield iteration, speed
         if interval.weight_norm is not None:
             yield from _on_both_axes({"params-norm": interval.weight_norm}, iteration, consumed)
+        if interval.own_metrics:
+            yield from _on_both_axes(interval.own_metrics, iteration, consumed)
 
 
-def _on_both_axes(values: dict[str, float], iteration: int, consumed_samples: int) -> Points:
+def _console_fields(metrics: Mapping[str, float]) -> list[str]:
+    return [f"{name}: {value:.6E}" for name, value in metrics.items()]
+
+
+def _on_both_axes(values: Mapping[str, float], iteration: int, consumed_samples: int) -> Points:
     return [(iteration, values), (consumed_samples, {f"{tag} vs samples": value for tag, value in values.items()})]
 
 
-def _print(line: str, stream: TextIO) -> None:
+def _print(line: str) -> None:
     with suppress(OSError):  # The console may be a file on a full disk too, and then there is nowhere to say so.
-        print(line, file=stream, flush=True)
+        print(line, flush=True)

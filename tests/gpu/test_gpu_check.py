@@ -9,7 +9,7 @@ import pytest
 from benchmarks import gpu_check, nccl_settings
 from benchmarks.gpu_check import Part
 from megatron_lite.config import as_parsed, validate_run
-from megatron_lite.training.placement import set_up
+from megatron_lite.training.setup import set_up
 
 
 @pytest.mark.parametrize("gpus", [1, 2, 3, 4, 8])

@@ -15,7 +15,7 @@ from megatron_lite.data.chat.sources import NAMED_TEMPLATES
 from megatron_lite.errors import UserError
 from megatron_lite.testing import run_ranks
 from megatron_lite.training import Engine, train
-from megatron_lite.training.placement import set_up
+from megatron_lite.training.setup import set_up
 from tests import jobs
 from tests.convert.huggingface import hf_models as hf
 from tests.convert.lora_models import assert_loads_whole

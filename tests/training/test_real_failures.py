@@ -35,7 +35,7 @@ import os, time
 from megatron_lite.training import launch
 
 if os.environ["RANK"] == "1":
-    launch.set_up = lambda *_: time.sleep(1000)
+    launch.resolve_on_ranks = lambda *_, **__: time.sleep(1000)
 """
 
 

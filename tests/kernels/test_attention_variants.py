@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from megatron_lite.kernels import traceable
 from megatron_lite.kernels.attention import Pattern, attention
 from megatron_lite.kernels.attention.blockwise import CpuFlashBlocks, MatmulBlocks
+from megatron_lite.kernels.attention.decode import decode_attention
 from megatron_lite.kernels.attention.dense import CpuDense
 from megatron_lite.kernels.attention.flash import Flash
 from megatron_lite.kernels.attention.function import KernelAttention
@@ -179,6 +180,16 @@ def test_the_traced_formula_takes_values_of_another_width(value_size):
 
     leaves = make_leaves(Pattern(9), value_size=value_size, sinks=False)
     assert_equal(run(function, leaves, Pattern(9)), run(oracle, leaves, Pattern(9)))
+
+
+@pytest.mark.parametrize("softcap", [None, 0.8])
+@pytest.mark.parametrize("sinks", [False, True])
+def test_a_decoding_step_is_the_last_row_of_attention(sinks, softcap):
+    leaves = make_leaves(Pattern(9), value_size=3, sinks=sinks)
+    expected = oracle(**leaves, pattern=Pattern(9), scale=SCALE, softcap=softcap)[-1:]
+    q, k, v = (leaves.pop(name) for name in "qkv")
+    cached = k.permute(1, 2, 0, 3), v.permute(1, 2, 0, 3)
+    assert_equal(decode_attention(q[-1:], *cached, scale=SCALE, softcap=softcap, **leaves), expected)
 
 
 @pytest.mark.parametrize("softcap", [None, 30.0])

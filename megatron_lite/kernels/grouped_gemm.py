@@ -7,9 +7,7 @@ None is recorded by autograd. A group may be empty, and so may all of them. Each
 - One plain GEMM for each expert: where the experts are few, and anywhere else.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache
 from types import ModuleType
 
 import torch
@@ -18,6 +16,7 @@ from torch import Tensor
 
 from megatron_lite.kernels import torch_backend
 from megatron_lite.kernels.backend import backend_for
+from megatron_lite.kernels.operands import RowGroups
 from megatron_lite.kernels.unrecorded import unrecorded
 
 # The limits of the CUTLASS kernel behind `grouped_mm`.
@@ -29,33 +28,6 @@ _MAX_GROUPS = 1023
 _FEW_EXPERTS = 4
 _FEW_LARGE_EXPERTS = 8
 _LARGE_MATRIX_ELEMENTS = 1 << 22
-
-
-@dataclass(frozen=True, eq=False)
-class RowGroups:
-    """How many consecutive rows each expert has: `sizes` on the host, and `counts` (int64) on the device.
-
-    `known_ends` is the value of `ends`, from a caller that has it already.
-    """
-
-    sizes: list[int]
-    counts: Tensor
-    known_ends: Tensor | None = field(default=None, kw_only=True)
-
-    @cached_property
-    def ends(self) -> Tensor:
-        """Where each group ends, in the int32 that `grouped_mm` takes."""
-        if self.known_ends is not None:
-            return self.known_ends
-        return self.counts.cumsum(0, dtype=torch.int32)
-
-    def occupied(self) -> Iterator[tuple[int, slice]]:
-        """Each expert that has rows, and those rows."""
-        start = 0
-        for expert, size in enumerate(self.sizes):
-            if size:
-                yield expert, slice(start, start + size)
-            start += size
 
 
 def _check_fit(rows: Tensor, stacked: Tensor, groups: RowGroups) -> None:

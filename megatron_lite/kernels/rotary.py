@@ -1,6 +1,5 @@
 """Rotary position embeddings (arXiv 2104.09864), alone or fused with the split of `[Q|K|V]`."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,19 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from megatron_lite.kernels import traceable
 from megatron_lite.kernels.backend import backend_for
-
-
-@dataclass(frozen=True)
-class Rotary:
-    """The rotation of each position: `cos` and `sin` are `[s, b or 1, rotary_dim / 2]`, in at least fp32.
-
-    The first `rotary_dim` channels of a head turn, and the rest pass through. Channel i pairs with
-    i + rotary_dim / 2, or, if `interleaved`, channel 2i pairs with 2i + 1.
-    """
-
-    cos: Tensor
-    sin: Tensor
-    interleaved: bool = False
+from megatron_lite.kernels.operands import Rotary
 
 
 def _check_fit(rotary: Rotary, length: int, batch: int, head_size: int) -> None:

@@ -4,50 +4,13 @@ Choosing and weighing are separate steps, so that the choices may come from anyw
 least fp32, and `experts` is int64 `[s, b, k]`.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from megatron_lite.kernels.backend import backend_for
-
-
-class Scoring(NamedTuple):
-    """How logits become weights.
-
-    A token's *shares* of some experts sum to one: they are the softmax of those logits, or their sigmoids over
-    the sigmoids' sum. Its weights are its shares of the chosen experts, with two exceptions.
-
-    Attributes:
-        sigmoid: Scores are sigmoids. A single chosen expert keeps its sigmoid, since its share would always be one.
-        pre_softmax: Without `sigmoid`, the weights are the chosen experts' part of the shares of all.
-        scale: Multiplies the weights.
-    """
-
-    sigmoid: bool
-    pre_softmax: bool
-    scale: float
-
-
-class RouterLosses(NamedTuple):
-    """Two sums over tokens, and how much each adds to the objective. One whose weight is zero is not computed.
-
-        balancing = balancing_factor x sum of (the token's shares of all experts) . (its sample's counts)
-        z         = z_factor x sum of logsumexp(the token's logits)^2
-
-    Attributes:
-        counts: `[b, E]`, or `[1, E]` if all samples have the same: the tokens sent to each expert.
-        loss_scale: Multiplies both gradients, as it does the main loss's under fp16.
-        token_weights: Contiguous `[s, b]`. They multiply each token's term of both sums.
-    """
-
-    counts: Tensor
-    balancing_factor: float
-    balancing_weight: float
-    z_factor: float
-    z_weight: float
-    loss_scale: Tensor | None
-    token_weights: Tensor | None = None
+from megatron_lite.kernels.operands import RouterLosses, Scoring
 
 
 def choose_experts(logits: Tensor, bias: Tensor | None, topk: int, *, sigmoid: bool) -> Tensor:

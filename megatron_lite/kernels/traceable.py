@@ -7,17 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_lite.kernels.operands import Rotary
 from megatron_lite.kernels.precision import widen
 from megatron_lite.rng import Dropout
-
-if TYPE_CHECKING:
-    from megatron_lite.kernels.rotary import Rotary
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,

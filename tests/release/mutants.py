@@ -97,8 +97,8 @@ MUTANTS = {
     ),
     "resume is a sample off": (
         "engine/rank.py",
-        "source.iteration, metadata.consumed_samples\n",
-        "source.iteration, metadata.consumed_samples - 1\n",
+        "= metadata.consumed_samples\n",
+        "= metadata.consumed_samples - 1\n",
         RESUME,
     ),
     "resume forgets Adam's step": ("engine/rank.py", 'fill_(stored["steps"])', "fill_(0)", RESUME),

@@ -8,13 +8,24 @@ import contextlib
 import importlib
 import inspect
 import keyword
+import re
+from pathlib import Path
 
+import megatron_lite
 from megatron_lite.cli.main import COMMANDS
 from megatron_lite.config.flags import Parser
 from megatron_lite.config.settings import WITHOUT_EFFECT, all_settings
 
-PACKAGES = ["", ".checkpoint", ".config", ".convert", ".data", ".inference", ".parallel_state", ".planner"]
-PACKAGES += [".quantization", ".tensor_parallel", ".testing", ".training", ".transformer"]
+# Those with no `__all__` whose own public names are released.
+_WITHOUT_ALL = ["megatron_lite.parallel_state"]
+
+
+def _exporting_modules():
+    """Each module that has an `__all__`. The sources are searched, since some modules need a GPU's libraries."""
+    package = Path(megatron_lite.__file__).parent
+    for path in sorted(package.rglob("*.py")):
+        if re.search(r"^__all__\b", path.read_text(), re.MULTILINE):
+            yield ".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__")
 
 
 def _signature(name, function):
@@ -32,8 +43,8 @@ def _signature(name, function):
 
 
 def _python():
-    for suffix in PACKAGES:
-        package = importlib.import_module(f"megatron_lite{suffix}")
+    for module in [*_exporting_modules(), *_WITHOUT_ALL]:
+        package = importlib.import_module(module)
         own = [name for name, value in vars(package).items() if getattr(value, "__module__", "") == package.__name__]
         for name in getattr(package, "__all__", [name for name in own if not name.startswith("_")]):
             value, path = getattr(package, name), f"{package.__name__}.{name}"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.kernels.backend import backend_for
-from megatron_lite.kernels.rotary import Rotary
+from megatron_lite.kernels.operands import Rotary
 
 
 class SplitHeadsFirst(torch.autograd.Function):

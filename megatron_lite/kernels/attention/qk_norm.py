@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megatron_lite.kernels import torch_backend
 from megatron_lite.kernels.backend import backend_for
-from megatron_lite.kernels.rotary import Rotary
+from megatron_lite.kernels.operands import Rotary
 from megatron_lite.kernels.weight_gradient import sink_of
 
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_lite.kernels.rotary import Rotary
+from megatron_lite.kernels.operands import Rotary
 from megatron_lite.kernels.triton_backend.launch import launch
 from megatron_lite.kernels.triton_backend.norms import _PARTIALS_TILE, _multiprocessors, _sum_partials_kernel
 from megatron_lite.kernels.triton_backend.tiles import count_tiles, load

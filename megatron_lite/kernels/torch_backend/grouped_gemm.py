@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from torch import Tensor
 
 from megatron_lite.kernels.gemm import accumulate_weight_grad, linear, linear_input_grad
+from megatron_lite.kernels.operands import RowGroups
 from megatron_lite.kernels.precision import compute_dtype
-
-if TYPE_CHECKING:
-    from megatron_lite.kernels.grouped_gemm import RowGroups
 
 
 def grouped_linear(x: Tensor, weight: Tensor, bias: Tensor | None, groups: RowGroups) -> Tensor:

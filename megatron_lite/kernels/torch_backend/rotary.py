@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
+from megatron_lite.kernels.operands import Rotary
 from megatron_lite.kernels.precision import widen
-
-if TYPE_CHECKING:
-    from megatron_lite.kernels.rotary import Rotary
 
 
 def _pairs(x: Tensor, half: int, interleaved: bool) -> tuple[Tensor, Tensor]:

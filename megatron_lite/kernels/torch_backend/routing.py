@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from megatron_lite.kernels.routing import RouterLosses, Scoring
+from megatron_lite.kernels.operands import RouterLosses, Scoring
 
 
 def _shares(logits: Tensor, sigmoid: bool) -> Tensor:

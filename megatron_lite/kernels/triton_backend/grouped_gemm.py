@@ -11,17 +11,14 @@ fills its pipeline or writes its tile, which is much of the time when an expert 
 from __future__ import annotations
 
 from functools import cache
-from typing import TYPE_CHECKING
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from megatron_lite.kernels.operands import RowGroups
 from megatron_lite.kernels.triton_backend.launch import launch
 from megatron_lite.kernels.triton_backend.tiles import count_tiles, load
-
-if TYPE_CHECKING:
-    from megatron_lite.kernels.grouped_gemm import RowGroups
 
 _TILE = 128
 _DEPTH = 64

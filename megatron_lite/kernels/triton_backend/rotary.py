@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_lite.kernels.rotary import Rotary
+from megatron_lite.kernels.operands import Rotary
 from megatron_lite.kernels.triton_backend.launch import SHAPES_KEPT, PreparedLaunch
 from megatron_lite.kernels.triton_backend.tiles import load
 

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import TYPE_CHECKING
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from megatron_lite.kernels.operands import RouterLosses, Scoring
 from megatron_lite.kernels.triton_backend.launch import launch
 from megatron_lite.kernels.triton_backend.tiles import count_tiles, load
-
-if TYPE_CHECKING:
-    from megatron_lite.kernels.routing import RouterLosses, Scoring
 
 # Small, because the logits are few and a tile's reductions follow one another: many programs hide their latency.
 _TILE_ELEMENTS = 1024

@@ -1,0 +1,87 @@
+"""The arguments of kernels that are more than a tensor. Both a kernel's front and its back ends need them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """The rotation of each position: `cos` and `sin` are `[s, b or 1, rotary_dim / 2]`, in at least fp32.
+
+    The first `rotary_dim` channels of a head turn, and the rest pass through. Channel i pairs with
+    i + rotary_dim / 2, or, if `interleaved`, channel 2i pairs with 2i + 1.
+    """
+
+    cos: Tensor
+    sin: Tensor
+    interleaved: bool = False
+
+
+class Scoring(NamedTuple):
+    """How logits become weights.
+
+    A token's *shares* of some experts sum to one: they are the softmax of those logits, or their sigmoids over
+    the sigmoids' sum. Its weights are its shares of the chosen experts, with two exceptions.
+
+    Attributes:
+        sigmoid: Scores are sigmoids. A single chosen expert keeps its sigmoid, since its share would always be one.
+        pre_softmax: Without `sigmoid`, the weights are the chosen experts' part of the shares of all.
+        scale: Multiplies the weights.
+    """
+
+    sigmoid: bool
+    pre_softmax: bool
+    scale: float
+
+
+class RouterLosses(NamedTuple):
+    """Two sums over tokens, and how much each adds to the objective. One whose weight is zero is not computed.
+
+        balancing = balancing_factor x sum of (the token's shares of all experts) . (its sample's counts)
+        z         = z_factor x sum of logsumexp(the token's logits)^2
+
+    Attributes:
+        counts: `[b, E]`, or `[1, E]` if all samples have the same: the tokens sent to each expert.
+        loss_scale: Multiplies both gradients, as it does the main loss's under fp16.
+        token_weights: Contiguous `[s, b]`. They multiply each token's term of both sums.
+    """
+
+    counts: Tensor
+    balancing_factor: float
+    balancing_weight: float
+    z_factor: float
+    z_weight: float
+    loss_scale: Tensor | None
+    token_weights: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class RowGroups:
+    """How many consecutive rows each expert has: `sizes` on the host, and `counts` (int64) on the device.
+
+    `known_ends` is the value of `ends`, from a caller that has it already.
+    """
+
+    sizes: list[int]
+    counts: Tensor
+    known_ends: Tensor | None = field(default=None, kw_only=True)
+
+    @cached_property
+    def ends(self) -> Tensor:
+        """Where each group ends, in the int32 that `grouped_mm` takes."""
+        if self.known_ends is not None:
+            return self.known_ends
+        return self.counts.cumsum(0, dtype=torch.int32)
+
+    def occupied(self) -> Iterator[tuple[int, slice]]:
+        """Each expert that has rows, and those rows."""
+        start = 0
+        for expert, size in enumerate(self.sizes):
+            if size:
+                yield expert, slice(start, start + size)
+            start += size

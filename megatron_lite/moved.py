@@ -20,6 +20,7 @@ MOVED: dict[str, tuple[str, ...]] = {
     "config.syntax": ("architecture.syntax",),
     "config.transformer": ("architecture.config",),
     # Layers and models
+    "tensor_parallel.weight_gradient": ("kernels.weight_gradient",),
     # Training
     "training.auto_parallel": ("sizing.auto_parallel",),
     "training.batch": ("engine.batch",),
@@ -33,7 +34,7 @@ MOVED: dict[str, tuple[str, ...]] = {
     "training.memory": ("sizing.memory",),
     "training.passes": ("engine.passes",),
     "training.result": ("engine.result",),
-    "training.resume": ("resolution.resume",),
+    "training.resume": ("resolution.resume", "resolution.changes"),
     "training.saving": ("training.checkpointing",),
     "training.source": ("resolution.weight_source",),
     "training.state": ("engine.state",),

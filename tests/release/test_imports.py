@@ -8,6 +8,13 @@ import grimp
 import pytest
 
 HERE = Path(__file__).parent
+# Parts of mechanisms that were replaced whole. No `__all__`, document or example ever showed them.
+RETIRED = {
+    "megatron_lite.kernels.attention.varlen.aten",
+    "megatron_lite.tensor_parallel.matmul.ring_scattered_matmul",
+    "megatron_lite.tensor_parallel.ring",
+    "megatron_lite.tensor_parallel.traced_matmul.announce_sinks",
+}
 
 
 def test_each_released_module_still_has_each_name_that_it_defined():
@@ -21,6 +28,7 @@ def test_each_released_module_still_has_each_name_that_it_defined():
                 lost.append(path)
             continue  # It needs an optional package.
         lost += [f"{path}.{name}" for name in names if not hasattr(module, name)]
+    lost = [name for name in lost if name not in RETIRED]
     assert not lost, f"programs rely on these (see megatron_lite/moved.py): {' '.join(lost)}"
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from megatron_lite.data.chat.calls import parse_tools
 from megatron_lite.data.chat.messages import Turn, parse_turn
 from megatron_lite.data.chat.omissions import Kind, Omission
+from megatron_lite.data.chat.template import Message as Message  # Released here.
 from megatron_lite.data.chat.values import decoded, is_empty
 from megatron_lite.data.records import describe_keys, kind_of
 from megatron_lite.errors import DataError

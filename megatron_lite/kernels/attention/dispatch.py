@@ -26,6 +26,7 @@ from megatron_lite.kernels.attention.products import heads_first, pad_channels
 from megatron_lite.kernels.attention.unfused import Unfused
 from megatron_lite.kernels.attention.varlen import VarlenFlash
 from megatron_lite.kernels.attention.whole import NOT_CUDNN, whole_attention
+from megatron_lite.kernels.attention.whole import as_one_ungrouped_sample as as_one_ungrouped_sample  # Released here.
 from megatron_lite.kernels.attention.zigzag import Zigzag
 from megatron_lite.kernels.softcap import check_softcap
 from megatron_lite.layout import context_spans

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_lite.kernels.attention.cuda import HEAD_SIZE_MULTIPLE
+from megatron_lite.kernels.attention.cuda import has_cuda_flash as has_cuda_flash  # Released here.
 from megatron_lite.kernels.attention.flash import TORCH_FLASH, Flash
 from megatron_lite.kernels.attention.pattern import Pattern
 

@@ -15,12 +15,15 @@ _PACKAGE = "megatron_lite."
 # A released module, and the modules that now hold its names. One that is a package and has no names has none.
 MOVED: dict[str, tuple[str, ...]] = {
     # Settings
+    "config.cost": ("architecture.flops",),
     "config.derived": ("architecture.derived",),
     "config.option": ("architecture.option",),
     "config.syntax": ("architecture.syntax",),
     "config.transformer": ("architecture.config",),
     # Layers and models
     "tensor_parallel.weight_gradient": ("kernels.weight_gradient",),
+    "models.vocabulary": ("models.embedding", "models.output_layer"),
+    "transformer.attention": ("transformer.mixers.attention",),
     # Training
     "training.auto_parallel": ("sizing.auto_parallel",),
     "training.batch": ("engine.batch",),

@@ -1,5 +1,7 @@
 """Small jobs with awkward sizes, shared by the tests."""
 
+from pathlib import Path
+
 import numpy as np
 
 from megatron_lite.config import parse_job
@@ -14,6 +16,9 @@ MOE = f"{LLAMA} --num-experts 4 --moe-ffn-hidden-size 8"
 NO_DROPOUT = "--hidden-dropout 0 --attention-dropout 0"
 ZERO = "--use-distributed-optimizer --overlap-param-gather"
 PACKED = "--reset-attention-mask --reset-position-ids --eod-mask-loss"
+_TESTS = Path(__file__).parent
+EXAMPLE_PLUGIN = _TESTS.parent / "examples/plugins/gated_attention.py"
+PLUGINS = f"--plugin {EXAMPLE_PLUGIN} {_TESTS / 'plugins/layers.py'}"
 
 
 def layout(tp=1, pp=1, cp=1, ep=1, etp=None, sp=False):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, Field, dataclass, field
 from functools import partial
 from typing import Any
 
 from megatron_lite.architecture.derived import derive_fields
-from megatron_lite.architecture.option import option, options_of
+from megatron_lite.architecture.option import Option, option, options_of
+from megatron_lite.architecture.registry import FEED_FORWARD, MIXER, Kind, all_kinds, find_kind
 from megatron_lite.architecture.syntax import MAX_LAYERS, parse_layer_pattern, parse_window
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
@@ -21,7 +22,10 @@ RECOMPUTE_MODULES = ("core_attn", "layernorm", "mlp", "mlp_act", "moe", "moe_act
 LORA_TARGETS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2", "router", "output_layer")
 
 _architecture = partial(option, kind="architecture")
+_added = partial(option, kind="architecture", added=True)
 _layout = partial(option, kind="layout")
+
+_DEFAULT_KINDS = {MIXER: "attention", FEED_FORWARD: "mlp"}
 
 
 @dataclass
@@ -227,6 +231,47 @@ class TransformerConfig:
     """An older name of `sequence_parallel`."""
     _derived: dict[str, Any] | None = field(default=None, repr=False, compare=False)
 
+    _: KW_ONLY
+    # Kinds of layer
+    mixer: tuple[str, ...] = _added(
+        (), "What mixes the tokens: one registered name, or one for each layer. Default: attention."
+    )
+    feed_forward: tuple[str, ...] = _added(
+        (), "One registered name, or one for each layer. Default: mlp, or moe with --num-experts."
+    )
+    kind_settings: dict[str, Any] = field(default_factory=dict)
+    """The settings that those kinds declare, by field name. One that is absent has its default."""
+
+    # Structure of a layer
+    norm_placement: str = _added(
+        "pre",
+        "A norm before each sublayer, after it (inside the residual), or both.",
+        choices=("pre", "post", "sandwich"),
+    )
+    qk_norm_across_heads: bool = _added(False, "With --qk-layernorm: one norm spans all heads, not each.")
+    window_attn_skip_freq: int | tuple[int, ...] | None = _added(
+        None, "Every N-th layer has no window; or one value per layer, 1 for a window.", parse=parse_layer_pattern
+    )
+    no_rope_freq: int | tuple[int, ...] | None = _added(
+        None, "Every N-th layer has no RoPE; or one value per layer, 1 for none.", parse=parse_layer_pattern
+    )
+    window_rotary_base: float | None = _added(
+        None, "RoPE's base in layers with a window. Default: --rotary-base.", minimum=2
+    )
+    window_rope_scaling: bool = _added(True, "Apply --rope-scaling-type in layers with a window too.")
+    moe_shared_expert_gate: bool = _added(False, "Weigh the shared expert by a learned sigmoid of each token.")
+
+    # Multipliers and caps
+    softmax_scale: float | None = _added(
+        None, "Multiplies attention's scores. Default: 1 / sqrt(head size).", minimum=1e-9
+    )
+    scale_embeddings: bool = _added(False, "Multiply the embeddings by sqrt(hidden), as Gemma does.")
+    embedding_multiplier: float = _added(1.0, "Multiplies the embeddings.", minimum=1e-9)
+    residual_multiplier: float = _added(1.0, "Multiplies what each sublayer adds to the stream.", minimum=1e-9)
+    logit_multiplier: float = _added(1.0, "Multiplies the logits.", minimum=1e-9)
+    final_logit_softcapping: float | None = _added(None, "Logits become X tanh(logit / X).", minimum=1e-9)
+    attn_logit_softcapping: float | None = _added(None, "Attention's scores become X tanh(score / X).", minimum=1e-9)
+
     @property
     def dtype_name(self) -> str:
         return str(self.params_dtype).removeprefix("torch.")
@@ -252,8 +297,68 @@ class TransformerConfig:
         return self.transformer_impl == "transformer_engine" or self.fp8 is not None
 
     def is_moe_layer(self, index: int) -> bool:
+        if self.feed_forward:
+            return bool(self.kind_of(FEED_FORWARD, index).spec.has_experts)
         pattern = self.moe_layer_freq
         return bool(self.num_moe_experts and (index % pattern == 0 if isinstance(pattern, int) else pattern[index]))
+
+    def window_of(self, layer: int) -> int | None:
+        """How many earlier tokens a token sees in the 0-based `layer`, or None for all."""
+        pattern = self.window_attn_skip_freq
+        if not self.window_size:
+            return None
+        if isinstance(pattern, int):
+            has_window = (layer + 1) % pattern != 0
+        else:
+            has_window = pattern is None or bool(pattern[layer])
+        return self.window_size[0] if has_window else None
+
+    def has_rope(self, layer: int) -> bool:
+        pattern = self.no_rope_freq
+        if self.position_embedding_type != "rope":
+            return False
+        if isinstance(pattern, int):
+            return (layer + 1) % pattern != 0
+        return pattern is None or not pattern[layer]
+
+    def kind_of(self, role: str, layer: int) -> Kind:
+        """The 0-based `layer`'s kind of mixer or feed-forward."""
+        names = self.mixer if role == MIXER else self.feed_forward
+        if isinstance(names, str):
+            return find_kind(role, names)
+        if names:
+            return find_kind(role, names[0] if len(names) == 1 else names[layer])
+        for kind in all_kinds():
+            if kind.role == role and kind.built_in and kind.spec.is_selected(self, layer):
+                return kind
+        return find_kind(role, _DEFAULT_KINDS[role])
+
+    def kinds(self) -> list[Kind]:
+        """Those that some layer has."""
+        named = [(MIXER, self.mixer), (FEED_FORWARD, self.feed_forward)]
+        found = []
+        for role, names in named:
+            if names:
+                found += [find_kind(role, name) for name in ([names] if isinstance(names, str) else names)]
+            else:
+                found += [self.kind_of(role, layer) for layer in range(self.num_layers)]
+        return list(dict.fromkeys(found))
+
+    def setting(self, name: str) -> Any:
+        """The value of a field, or of a setting that a kind of layer declares."""
+        if hasattr(self, name):
+            return getattr(self, name)
+        return self.kind_settings.get(name, _kind_fields()[name].default)
+
+    def set_setting(self, name: str, value: Any) -> None:
+        if hasattr(self, name):
+            setattr(self, name, value)
+        else:  # A new dictionary, since a shallow copy of the config shares the old one.
+            self.kind_settings = self.kind_settings | {name: value}
+
+    def details(self, name: str) -> Option:
+        """The flag, help and range of a setting."""
+        return options_of(self).get(name) or _kind_fields()[name].metadata["option"]
 
     def recomputes(self, module: str) -> bool:
         """Whether selective recompute covers one of `RECOMPUTE_MODULES`."""
@@ -271,17 +376,37 @@ class TransformerConfig:
         self.context_parallel_size = layout.cp
 
     def architecture(self) -> dict[str, Any]:
-        """The settings that fix what the weights mean, as JSON values."""
+        """The settings that fix what the weights mean, as JSON values. Those of its kinds of layer are among them."""
+        values = self.core_architecture()
+        for kind in self.kinds():
+            values |= {name: self.setting(name) for name in kind.settings}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+    def core_architecture(self) -> dict[str, Any]:
+        """Those of them that are fields."""
         values = {name: getattr(self, name) for name, entry in options_of(self).items() if entry.kind == "architecture"}
         values["activation_func"] = self.activation
-        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+        return values
 
     def adopt_architecture(self, architecture: dict[str, Any]) -> None:
         """Take over values that `architecture()` gave."""
-        if unknown := sorted(architecture.keys() - self.architecture().keys()):
+        # Without its plug-in, a kind's settings are unknown too. The kind is the one to name.
+        for role, field_name in ((MIXER, "mixer"), (FEED_FORWARD, "feed_forward")):
+            for name in architecture.get(field_name, ()):
+                find_kind(role, name)
+        if unknown := sorted(architecture.keys() - self.core_architecture().keys() - _kind_fields().keys()):
+            if architecture.get("mixer") or architecture.get("feed_forward"):
+                raise ConfigError(
+                    f"Neither this release nor a plug-in has the model setting {unknown[0]!r}. Use the versions that "
+                    "the model was made with."
+                )
             raise ConfigError(f"This release has no model setting {unknown[0]!r}. Upgrade megatron_lite.")
         for name, value in architecture.items():
-            setattr(self, name, tuple(value) if isinstance(value, list) else value)
+            self.set_setting(name, tuple(value) if isinstance(value, list) else value)
+
+
+def _kind_fields() -> dict[str, Field[Any]]:
+    return {name: entry for kind in all_kinds() for name, entry in kind.settings.items()}
 
 
 derive_fields(

@@ -22,6 +22,8 @@ class Option:
         inverted: The flag is a switch that turns this field off.
         parse: Reads the flag's text, where the field's type is not enough.
         minimum, below: The range of a number; `below` is exclusive.
+        added: The first release lacks it. A checkpoint leaves it out while it has its default, so that release can
+            still open the models that it can build.
     """
 
     help: str
@@ -32,9 +34,18 @@ class Option:
     parse: Callable[[str], Any] | None = None
     minimum: float | None = None
     below: float | None = None
+    added: bool = False
 
 
 def option(default: Any, help: str, *, choices: Sequence[str] = (), **details: Any) -> Any:
+    """Make a dataclass field a setting: `gate_bias: float = option(0.0, "Added to the gate.", minimum=0)`.
+
+    Args:
+        default: Its value where no flag gives one.
+        help: One sentence, for --help.
+        choices: The values that a string may have.
+        details: Other attributes of `Option`, such as `minimum` and `below`.
+    """
     return field(default=default, metadata={"option": Option(help, tuple(choices), **details)})
 
 
@@ -50,10 +61,13 @@ def flag_of(name: str, details: Option) -> str:
 def check_ranges(config: Any) -> None:
     """Refuse the first value that is outside its field's choices or range."""
     for name, details in options_of(config).items():
-        value = getattr(config, name)
-        for item in value if isinstance(value, tuple | list) else [value]:
-            if problem := _problem(item, details):
-                raise ConfigError(f"{flag_of(name, details)} is {item!r}, but it must be {problem}.")
+        check_range(name, details, getattr(config, name))
+
+
+def check_range(name: str, details: Option, value: Any) -> None:
+    for item in value if isinstance(value, tuple | list) else [value]:
+        if problem := _problem(item, details):
+            raise ConfigError(f"{flag_of(name, details)} is {item!r}, but it must be {problem}.")
 
 
 def _problem(value: Any, details: Option) -> str | None:

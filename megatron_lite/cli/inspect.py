@@ -75,11 +75,14 @@ def _summary(found: Mapping[str, Any]) -> dict[str, str]:
 
 def _as_flags(values: Mapping[str, Any]) -> str:
     """Those that differ from their defaults."""
-    words, defaults = [], JobConfig().sections()
+    words = []
+    defaults = JobConfig().sections()
     for setting in (setting for setting in all_settings() if setting.flag in values):
         value = values[setting.flag]
         value = tuple(value) if isinstance(value, list) else value
-        if value == getattr(defaults[setting.section], setting.name):
+        if value == (
+            getattr(defaults[setting.section], setting.name) if setting.section in defaults else setting.default
+        ):
             continue
         if setting.is_switch:
             words.append(setting.flag if value != setting.details.inverted else f"--no-{setting.flag[2:]}")

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from megatron_lite import __version__
+from megatron_lite.architecture.plugins import PLUGIN_HELP, take_plugins
 from megatron_lite.config.flags import Parser
 from megatron_lite.errors import ConfigError, JobError, UserError
 from megatron_lite.failure import another_rank_failed, print_once
@@ -31,6 +32,8 @@ COMMANDS = {
     "preview": "Print training samples with their targets marked, before any training",
     "demo": "Train a small model on Python's own library, on two CPU or GPU ranks",
 }
+# These take --plugin, as do the commands that take all of training's flags.
+_READ_A_MODEL = {"import", "export", "reshard", "inspect", "verify", "eval", "generate", "quantize", "preview"}
 _LESS_MEMORY = (
     "To need less on each rank, raise a parallel size. In training, also lower --micro-batch-size, or add "
     "--use-distributed-optimizer or --recompute-granularity full; --dry-run shows what each stage takes."
@@ -57,7 +60,11 @@ def _dispatch(argv: Sequence[str]) -> int:
         hint = f"Did you mean {close[0]}?" if close else f"The commands are {', '.join(COMMANDS)}."
         raise ConfigError(f"There is no command {name!r}. {hint}")
     command = import_module(f"megatron_lite.cli.{name}{'_' * keyword.iskeyword(name)}")
-    return int(command.run(Parser(prog=f"megatron-lite {name}", description=command.__doc__), argv[1:]))
+    parser, words = Parser(prog=f"megatron-lite {name}", description=command.__doc__), argv[1:]
+    if name in _READ_A_MODEL:
+        parser.add_argument("--plugin", nargs="+", metavar="FILE|MODULE", help=PLUGIN_HELP)
+        words = take_plugins(words)
+    return int(command.run(parser, words))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

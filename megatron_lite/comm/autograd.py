@@ -4,6 +4,7 @@
 |------------------|------------------|------------------|
 | `copy_to`        | identity         | all-reduce       |
 | `reduce_from`    | all-reduce       | identity         |
+| `count_once`     | identity         | zero, but rank 0 |
 | `scatter_to`     | keep own slice   | all-gather       |
 | `gather_from`    | all-gather       | keep own slice   |
 | `gather_shared`  | all-gather       | reduce-scatter   |
@@ -107,6 +108,11 @@ def copy_to(x: Tensor, group: Group) -> Tensor:
 
 def reduce_from(x: Tensor, group: Group) -> Tensor:
     return _apply(x, group, partial(_all_reduce, group=group), _identity)
+
+
+def count_once(x: Tensor, group: Group) -> Tensor:
+    """For a tensor that all ranks hold and use alike: the ranks' gradients then sum to the one that each got."""
+    return _apply(x, group, _identity, torch.zeros_like if group.rank() else _identity)
 
 
 def scatter_to(x: Tensor, group: Group, dim: int = 0) -> Tensor:

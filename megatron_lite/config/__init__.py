@@ -1,8 +1,8 @@
 """Typed settings and their validation. Nothing here imports torch."""
 
 from megatron_lite.architecture.config import TransformerConfig
+from megatron_lite.architecture.flops import flops_per_token
 from megatron_lite.config.batches import BatchSchedule
-from megatron_lite.config.cost import flops_per_token
 from megatron_lite.config.data import DataConfig
 from megatron_lite.config.flags import JobLike, ParsedJob, as_parsed, parse_job
 from megatron_lite.config.job import CheckpointConfig, JobConfig, LoggingConfig, TrainingConfig

@@ -12,9 +12,17 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from megatron_lite.architecture.config import TransformerConfig
+from megatron_lite.architecture.plugins import take_plugins
 from megatron_lite.config.job import JobConfig
 from megatron_lite.config.python_values import describe_stray_attributes, settle_values
-from megatron_lite.config.settings import WITHOUT_EFFECT, Setting, all_settings, explain_unknown, spellings
+from megatron_lite.config.settings import (
+    KINDS_SECTION,
+    WITHOUT_EFFECT,
+    Setting,
+    all_settings,
+    explain_unknown,
+    spellings,
+)
 from megatron_lite.config.yaml_file import Entry, read_entries
 from megatron_lite.errors import ConfigError
 
@@ -55,7 +63,7 @@ class ParsedJob:
             settle_values(config, section)
         settings = [setting for setting in all_settings() if setting.section in sections]
         given = frozenset(s.name for s in settings if vars(sections[s.section])[s.name] != s.default)
-        return cls(job, given, describe_stray_attributes(job))
+        return cls(job, given | frozenset(job.model.kind_settings), describe_stray_attributes(job))
 
 
 JobLike = JobConfig | TransformerConfig | ParsedJob | Sequence[str]
@@ -143,6 +151,7 @@ def _add_job_flags(parser: argparse.ArgumentParser) -> None:
 def parse_job(argv: Sequence[str], parser: Parser | None = None) -> ParsedJob:
     """`parser` may have flags of its own. Their values are in the result's `extras`."""
     parser = parser or Parser(prog="megatron-lite train")
+    argv = take_plugins(argv)
     _add_job_flags(parser)
     arguments, unknown = parser.parse_known_args(argv)
     if unknown and unknown[0].startswith("--"):
@@ -180,6 +189,8 @@ def _read(entries: Sequence[Entry], ignored: list[str]) -> dict[str, Any]:
             continue
         if name not in spellings():
             raise ConfigError(origin + explain_unknown(name, dashes))
+        if name == "plugin":
+            raise ConfigError(f"{origin}A settings file never loads code. Give --plugin on the command line.")
         setting, negated = spellings()[name]
         if words is None and setting.is_switch:
             raise ConfigError(f"{origin}{name} is a switch. Write '{name}: true' or '{name}: false'.")
@@ -219,6 +230,8 @@ def _build(values: dict[str, Any], notices: list[str]) -> ParsedJob:
     for setting in all_settings():
         if setting.name in values and setting.section in sections:
             setattr(sections[setting.section], setting.name, values[setting.name])
+        elif setting.name in values and setting.section == KINDS_SECTION:
+            job.model.set_setting(setting.name, values[setting.name])
     if values.get("swiglu") and not values.get("ffn_hidden_size"):
         job.model.ffn_hidden_size = max(8 * job.model.hidden_size // 3 // 64, 1) * 64
     return ParsedJob(job, frozenset(values), notices)

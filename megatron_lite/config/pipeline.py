@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from megatron_lite.architecture.config import TransformerConfig
-from megatron_lite.config.cost import embedding_flops, head_flops, layer_flops
+from megatron_lite.architecture.flops import embedding_flops, flops_by_layer, head_flops
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import balance_stages, stage_ranges
 
@@ -37,7 +37,7 @@ def plan_pipeline(model: TransformerConfig, pp: int, seq_length: int = 0, with_e
         )
     counts = _given_counts(model, pp, chunks)
     if counts is None:
-        costs = [layer_flops(model, index, seq_length) for index in range(model.num_layers)]
+        costs = flops_by_layer(model, seq_length)
         ends = (embedding_flops(model), head_flops(model)) if with_ends else (0, 0)
         counts = balance_stages(costs, pp * chunks, *ends)
     return PipelinePlan(schedule, pp, tuple(stage_ranges(counts)))

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import reprlib
+from collections.abc import Iterable
 from dataclasses import fields
 from functools import cache
 from numbers import Integral, Real
 from typing import Any
 
+from megatron_lite.architecture.config import TransformerConfig
 from megatron_lite.config.job import JobConfig
-from megatron_lite.config.settings import Setting, all_settings, explain_unknown
+from megatron_lite.config.settings import KINDS_SECTION, Setting, all_settings, explain_unknown
 from megatron_lite.errors import ConfigError
 
 _USABLE: dict[type, tuple[type, ...]] = {bool: (int,), int: (int, Integral), float: (float, int, Real)}
@@ -23,8 +25,19 @@ def _settings_of(section: str) -> tuple[Setting, ...]:
 
 def settle_values(config: object, section: str) -> None:
     """Give each value its setting's type, in place: 1e3 steps are 1000, and "false" is False. Or refuse it."""
-    values = vars(config)
-    for setting in _settings_of(section):
+    _settle(vars(config), _settings_of(section))
+    if isinstance(config, TransformerConfig) and config.kind_settings:
+        config.kinds()  # The lack of a plug-in is the better explanation of an unknown setting.
+        declared = {setting.name: setting for setting in all_settings() if setting.section == KINDS_SECTION}
+        if unknown := sorted(config.kind_settings.keys() - declared.keys()):
+            raise ConfigError(
+                f"kind_settings has {unknown[0]!r}, which no kind of layer declares. They have {', '.join(declared)}."
+            )
+        _settle(config.kind_settings, [declared[name] for name in config.kind_settings])
+
+
+def _settle(values: dict[str, Any], settings: Iterable[Setting]) -> None:
+    for setting in settings:
         value = values[setting.name]
         if value is None or value is setting.default:
             continue

@@ -7,12 +7,15 @@ import os
 import types
 import typing
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from functools import cache
+from dataclasses import Field, dataclass, fields, replace
+from functools import cache, lru_cache
 from typing import Any
 
-from megatron_lite.architecture.option import Option, flag_of, option, options_of
+from megatron_lite.architecture.option import Option, flag_of, option
+from megatron_lite.architecture.plugins import PLUGIN_HELP
+from megatron_lite.architecture.registry import Kind, all_kinds
 from megatron_lite.config.job import JobConfig
+from megatron_lite.errors import ConfigError
 
 
 @dataclass
@@ -21,6 +24,7 @@ class Shorthands:
 
     config: str | None = option(None, "A YAML file of settings. Flags override it.")
     preset: str | None = option(None, "A named model, such as gpt2 or llama3-8b. The file and flags override it.")
+    plugin: tuple[str, ...] = option((), PLUGIN_HELP)
     swiglu: bool = option(False, "A gated MLP with SiLU.")
     squared_relu: bool = option(False, "The squared ReLU activation.")
     openai_gelu: bool = option(False, "GELU in GPT-2's tanh form.")
@@ -100,12 +104,14 @@ UNSUPPORTED = {
     "use-checkpoint-opt-param-scheduler": "on resume, the command line's schedule applies. Repeat its flags",
 }
 
+KINDS_SECTION = "kinds of layer"
+
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 @dataclass(frozen=True)
 class Setting:
-    """One field of one section of a `JobConfig`, or of `Shorthands`."""
+    """One field of one section of a `JobConfig`, of `Shorthands`, or in `KINDS_SECTION` of a kind's spec."""
 
     section: str
     name: str
@@ -153,27 +159,66 @@ class Setting:
         raise ValueError("expected a whole number" if self.item_type is int else "expected a number")
 
 
-@cache
 def all_settings() -> tuple[Setting, ...]:
+    return _job_settings() + _kind_settings(all_kinds())
+
+
+def spellings() -> dict[str, tuple[Setting, bool]]:
+    """Every name of a setting, without leading dashes, and whether that name negates it."""
+    return _all_spellings(all_kinds())
+
+
+def check_new_settings(kind: Kind) -> None:
+    """Refuse a kind whose settings cannot be flags."""
+    taken = {*_spellings_of(_job_settings()), *WITHOUT_EFFECT, *UNSUPPORTED, "help"}
+    for name, (setting, _) in _spellings_of(_kind_settings((kind,))).items():
+        where = f"{kind.spec.__name__}.{setting.name}"
+        if name in taken or hasattr(JobConfig().model, setting.name):
+            raise ConfigError(
+                f"{where} would be the flag --{name}, which is taken. Rename it. To read the model's own setting of "
+                "that name, declare the field without option(...)."
+            )
+        if setting.item_type not in (bool, int, float, str) and not setting.details.parse:
+            raise ConfigError(f"{where} cannot be a flag. Make it a bool, int, float or str, or a tuple of one.")
+
+
+@cache
+def _job_settings() -> tuple[Setting, ...]:
     found = []
     for section, config in {"shorthands": Shorthands(), **JobConfig().sections()}.items():
         hints = typing.get_type_hints(type(config))
-        defaults = {entry.name: entry.default for entry in fields(typing.cast(Any, config))}
-        for name, details in options_of(config).items():
-            hint = hints[name]
-            if isinstance(hint, types.UnionType) or typing.get_origin(hint) is typing.Union:
-                hint = typing.get_args(hint)[0]
-            many = typing.get_origin(hint) is tuple and not details.parse
-            item_type = typing.get_args(hint)[0] if many else hint
-            found.append(Setting(section, name, details, defaults[name], item_type, many))
+        entries = [entry for entry in fields(typing.cast(Any, config)) if "option" in entry.metadata]
+        found += [_setting(section, entry, hints[entry.name]) for entry in entries]
     return tuple(found)
 
 
-@cache
-def spellings() -> dict[str, tuple[Setting, bool]]:
-    """Every name of a setting, without leading dashes, and whether that name negates it."""
+@lru_cache(maxsize=4)
+def _kind_settings(kinds: tuple[Kind, ...]) -> tuple[Setting, ...]:
+    found = {}
+    for kind in kinds:
+        for name, entry in kind.settings.items():
+            setting = _setting(KINDS_SECTION, entry, typing.get_type_hints(kind.spec)[name])
+            found[name] = replace(setting, details=replace(setting.details, kind="architecture"))
+    return tuple(found.values())
+
+
+def _setting(section: str, entry: Field[Any], hint: Any) -> Setting:
+    details = entry.metadata["option"]
+    if isinstance(hint, types.UnionType) or typing.get_origin(hint) is typing.Union:
+        hint = typing.get_args(hint)[0]
+    many = typing.get_origin(hint) is tuple and not details.parse
+    item_type = typing.get_args(hint)[0] if many else hint
+    return Setting(section, entry.name, details, entry.default, item_type, many)
+
+
+@lru_cache(maxsize=4)
+def _all_spellings(kinds: tuple[Kind, ...]) -> dict[str, tuple[Setting, bool]]:
+    return _spellings_of(_job_settings() + _kind_settings(kinds))
+
+
+def _spellings_of(settings: Sequence[Setting]) -> dict[str, tuple[Setting, bool]]:
     table = {}
-    for setting in all_settings():
+    for setting in settings:
         for name, negated in (
             (setting.name.replace("_", "-"), False),
             (setting.flag.removeprefix("--"), setting.details.inverted),

@@ -22,10 +22,10 @@ from megatron_lite.config.settings import all_settings
 from megatron_lite.convert.destination import check_destination, new_destination
 from megatron_lite.convert.progress import progress_bar
 from megatron_lite.layout import Box, Layout, place
-from megatron_lite.models import GPTModel
+from megatron_lite.models.build import build_stages
 from megatron_lite.models.stored import Metadata, stored_shapes
 from megatron_lite.optim import build_buckets
-from megatron_lite.tensor_parallel import Scope, sharded_tensors
+from megatron_lite.tensor_parallel import sharded_tensors
 
 # A stored chunk that straddles two reads is read twice, so a read spans many.
 _READ_BYTES = 8 * CHUNK_BYTES
@@ -82,11 +82,8 @@ def reshard_checkpoint(
 def _saved_regions(job: JobConfig, layout: Layout, rank: int) -> Iterator[tuple[str, Box]]:
     """The regions of weights that `rank` saves: its real modules and buckets, on fake groups and no memory."""
     context = ParallelContext.fake(layout, rank, torch.device("meta"))
-    plan, scope = plan_pipeline(job.model, layout.pp, job.training.seq_length or 0), Scope(context, seed=0)
-    chunks = nn.ModuleList(
-        GPTModel(job.model, vp_stage=index, layers=plan.stages[stage], scope=scope)
-        for index, stage in enumerate(plan.stages_of(context.coordinates.pp))
-    )
+    plan = plan_pipeline(job.model, layout.pp, job.training.seq_length or 0)
+    chunks = nn.ModuleList(build_stages(job.model, context, plan).values())
     tensors = list(sharded_tensors(chunks))
     trained = [(spec, tensor) for spec, tensor in tensors if tensor.requires_grad]
     optimizer = job.optimizer

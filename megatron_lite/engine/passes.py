@@ -14,7 +14,7 @@ from megatron_lite.engine.batch import LocalBatch
 from megatron_lite.engine.result import StepResult
 from megatron_lite.errors import ConfigError
 from megatron_lite.models import GPTModel
-from megatron_lite.models.vocabulary import residual_dtype
+from megatron_lite.models.embedding import residual_dtype
 from megatron_lite.optim import GradientReducer
 from megatron_lite.transformer import Frame
 

@@ -26,7 +26,7 @@ from megatron_lite.engine.state import TrainingState
 from megatron_lite.engine.tensor_checks import check_no_new_parameters, check_tensors
 from megatron_lite.engine.warm_up import warm_up
 from megatron_lite.kernels.vendor.fp8_weights import steady_weights
-from megatron_lite.models import GPTModel
+from megatron_lite.models.build import build_stages
 from megatron_lite.models.stored import TOKENIZER_FOLDER, Metadata
 from megatron_lite.notices import notify
 from megatron_lite.optim import GradientReducer, LearningRate, LossScale, Optimizer, build_buckets
@@ -35,7 +35,7 @@ from megatron_lite.resolution.changes import DATASETS, changed_settings, run_set
 from megatron_lite.resolution.job import ResolvedJob
 from megatron_lite.resolution.weight_source import Source
 from megatron_lite.schedule import build_program
-from megatron_lite.tensor_parallel import Scope, sharded_tensors
+from megatron_lite.tensor_parallel import sharded_tensors
 from megatron_lite.transformer import Router
 
 
@@ -74,12 +74,8 @@ class RankEngine:
         device = context.device
 
         self.plan = plan_pipeline(job.model, layout.pp, job.training.seq_length or 0)
-        scope = Scope(context, job.training.seed)
-        self._chunks = {
-            stage: GPTModel(job.model, vp_stage=index, layers=self.plan.stages[stage], scope=scope).to(device)
-            for index, stage in enumerate(self.plan.stages_of(context.coordinates.pp))
-        }
-        self._model = nn.ModuleList(self._chunks.values())
+        self._chunks = build_stages(job.model, context, self.plan, seed=job.training.seed)
+        self._model = nn.ModuleList(self._chunks.values()).to(device)
         for chunk in self._chunks.values():
             if head is not None:
                 chunk.replace_head(head)

@@ -1,16 +1,19 @@
-"""The keys and values of the tokens so far."""
+"""What the mixers remember of the tokens so far."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import nullcontext
+from typing import Any, TypeVar
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megatron_lite.errors import DataError
 from megatron_lite.kernels.attention import Pattern, attention
+
+State = TypeVar("State")
 
 # cuDNN's kernel makes a new plan for each length, and every step has a new length.
 _CUDA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -19,15 +22,29 @@ _CUDA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDP
 class KeyValueCache:
     """Takes a prompt in one pass, and then one token a pass. Call `advance` before each.
 
-    A layer's buffer is allocated once, as `[2, b, kv_heads, slots, d]` for this rank's heads. Under a
-    sliding window it is a ring: keys carry their positions, so their order does not matter.
+    Attention's buffer is allocated once, as `[b, kv_heads, slots, d]` for this rank's heads. Under a sliding window it
+    is a ring: keys carry their positions, so their order does not matter.
+
+    Args:
+        capacity: The most tokens that the text will have.
+        window: For layers that have none of their own.
     """
 
     def __init__(self, capacity: int, window: int | None = None) -> None:
-        self.capacity, self.window = capacity, window
-        self.slots = capacity if window is None else min(capacity, window + 1)
+        self.capacity = capacity
+        self.window = window
+        self.slots = self._slots_for(window)
         self.positions = range(0)
-        self._buffers: dict[str, Tensor] = {}
+        self._states: dict[str, Any] = {}
+
+    def _slots_for(self, window: int | None) -> int:
+        return self.capacity if window is None else min(self.capacity, window + 1)
+
+    def state(self, layer: str, make: Callable[[], State]) -> State:
+        """What the mixer `layer` keeps between passes. The first call makes it."""
+        if layer not in self._states:
+            self._states[layer] = make()
+        return self._states[layer]
 
     def advance(self, count: int) -> None:
         """The next pass brings `count` tokens. Any rows after those are padding."""
@@ -38,29 +55,38 @@ class KeyValueCache:
             raise DataError(f"{start + count} tokens do not fit a cache of {self.capacity}. Raise its capacity.")
         self.positions = range(start, start + count)
 
-    def attend(self, layer: str, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    def attend(
+        self, layer: str, q: Tensor, k: Tensor, v: Tensor, scale: float, *, window: int | None = None, **changes: Any
+    ) -> Tensor:
+        """Store the new keys and values, and attend. `changes` are `attention`'s own to the scores, such as a cap."""
         count, rows = len(self.positions), len(q)
+        window = self.window if window is None else window
         q, k, v = q[:count], k[:count], v[:count]
-        buffer = self._store(layer, k, v)
+        keys = self._store(f"{layer} keys", k, window)
+        values = self._store(f"{layer} values", v, window)
         if self.positions.start == 0:
-            out = attention(q, k, v, Pattern(count, window=self.window), scale=scale)
+            out = attention(q, k, v, Pattern(count, window=window), scale=scale, **changes)
+        elif changes:
+            known = keys.shape[2]
+            last_token = Pattern(known, ((known - 1, known),))
+            out = attention(q, keys.permute(2, 0, 1, 3), values.permute(2, 0, 1, 3), last_token, scale=scale, **changes)
         else:
-            keys, values = buffer[..., : self.positions.stop, :]
             # The query heads of one KV head become its rows, so keys are never repeated.
             grouped = q[0].unflatten(1, (keys.shape[1], -1)).contiguous()
             with sdpa_kernel(_CUDA_KERNELS) if q.is_cuda else nullcontext():
                 out = F.scaled_dot_product_attention(grouped, keys, values, scale=scale).flatten(1).unsqueeze(0)
         return out if rows == count else F.pad(out, (0, 0, 0, 0, 0, rows - count))
 
-    def _store(self, layer: str, k: Tensor, v: Tensor) -> Tensor:
-        if layer not in self._buffers:
-            _, batch_size, heads, size = k.shape
-            self._buffers[layer] = k.new_empty(2, batch_size, heads, self.slots, size)
-        buffer, kept = self._buffers[layer], self.positions[-self.slots :]
-        new = torch.stack([k[-len(kept) :], v[-len(kept) :]]).permute(0, 2, 3, 1, 4)
-        first = kept.start % self.slots
-        fitting = min(len(kept), self.slots - first)
-        buffer[..., first : first + fitting, :] = new[..., :fitting, :]
+    def _store(self, name: str, new: Tensor, window: int | None) -> Tensor:
+        """Add `[s, b, heads, d]` to a ring, and return the slots that are in use."""
+        _, batch_size, heads, size = new.shape
+        slots = self._slots_for(window)
+        ring = self.state(name, lambda: new.new_empty(batch_size, heads, slots, size))
+        kept = self.positions[-slots:]
+        new = new[-len(kept) :].permute(1, 2, 0, 3)
+        first = kept.start % slots
+        fitting = min(len(kept), slots - first)
+        ring[:, :, first : first + fitting] = new[:, :, :fitting]
         if fitting < len(kept):
-            buffer[..., : len(kept) - fitting, :] = new[..., fitting:, :]
-        return buffer
+            ring[:, :, : len(kept) - fitting] = new[:, :, fitting:]
+        return ring[:, :, : self.positions.stop]

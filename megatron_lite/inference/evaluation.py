@@ -15,7 +15,7 @@ from megatron_lite.config import TransformerConfig, validate_sequence
 from megatron_lite.errors import DataError
 from megatron_lite.inference.model import InferenceModel, as_list, check_count, check_tokens
 from megatron_lite.layout import Layout
-from megatron_lite.models.vocabulary import OutputLayer
+from megatron_lite.models.output_layer import OutputLayer
 
 # Tokens in a micro-batch: enough for the GEMMs to run at full speed.
 _MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from megatron_lite import readback
+from megatron_lite.architecture.model import EmbeddingSpec, model_spec
 from megatron_lite.config import TransformerConfig, plan_pipeline
 from megatron_lite.display import format_bytes
 from megatron_lite.errors import ConfigError, DataError
 from megatron_lite.inference.cache import KeyValueCache
 from megatron_lite.inference.model import InferenceModel, as_list, check_count, check_tokens
 from megatron_lite.inference.sampling import Sampling
-from megatron_lite.models.vocabulary import OutputLayer
+from megatron_lite.models.output_layer import OutputLayer
 
 _NOT_FINITE = -1
 
@@ -25,8 +26,8 @@ class Decoder:
 
     def __init__(self, model: InferenceModel, capacity: int) -> None:
         self.model = model
-        self.cache = KeyValueCache(capacity, model.config.window_size[0] if model.config.window_size else None)
-        _check_cache_fits(model, self.cache.slots)
+        self.cache = KeyValueCache(capacity)
+        _check_cache_fits(model, capacity)
 
     def feed(self, tokens: Sequence[int]) -> Tensor | None:
         """The logits `[V]` of the next token, on the last stage. They have no padding."""
@@ -45,7 +46,7 @@ def room_after(prompt: Sequence[int], max_new_tokens: int, config: TransformerCo
     if not len(prompt):
         raise DataError("The prompt has no tokens. Give --prompt some text.")
     check_tokens(prompt, config)
-    table = config.max_position_embeddings if config.position_embedding_type == "learned_absolute" else None
+    table = EmbeddingSpec.of(config).positions
     if table is None:
         return max_new_tokens
     if len(prompt) > table:
@@ -91,14 +92,14 @@ def generate(
         pending = [token]
 
 
-def _check_cache_fits(model: InferenceModel, slots: int) -> None:
+def _check_cache_fits(model: InferenceModel, tokens: int) -> None:
     config, layout, device = model.config, model.context.layout, model.context.device
-    layers = max(map(len, plan_pipeline(config, layout.pp).stages))
-    channels = max(config.num_query_groups // layout.tp, 1) * config.kv_channels
-    needed = 2 * layers * slots * channels * getattr(torch, config.dtype_name).itemsize
+    by_layer = [layer.mixer.sublayer.cache_elements(layout, tokens) for layer in model_spec(config).layers]
+    elements = max(sum(by_layer[stage.start : stage.stop]) for stage in plan_pipeline(config, layout.pp).stages)
+    needed = elements * getattr(torch, config.dtype_name).itemsize
     memory = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
     if needed > memory:
         raise ConfigError(
-            f"The keys and values of {slots:,} tokens take {format_bytes(needed)}, but the device has "
+            f"The keys and values of {tokens:,} tokens take {format_bytes(needed)}, but the device has "
             f"{format_bytes(memory)}. Lower --max-new-tokens, or split the model over more ranks."
         )

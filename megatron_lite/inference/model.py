@@ -20,11 +20,13 @@ from megatron_lite.errors import CheckpointError, ConfigError, DataError
 from megatron_lite.inference.cache import KeyValueCache
 from megatron_lite.layout import place
 from megatron_lite.models import GPTModel
+from megatron_lite.models.build import build_stages
+from megatron_lite.models.embedding import residual_dtype
+from megatron_lite.models.output_layer import OutputLayer
 from megatron_lite.models.stored import Metadata, account_for_tensors, stored_shapes
-from megatron_lite.models.vocabulary import OutputLayer, residual_dtype
 from megatron_lite.pipeline import run_program
 from megatron_lite.schedule import build_program
-from megatron_lite.tensor_parallel import Scope, sharded_tensors
+from megatron_lite.tensor_parallel import sharded_tensors
 from megatron_lite.transformer import Frame
 
 Head = Callable[[int, OutputLayer, Tensor], Tensor]
@@ -87,7 +89,8 @@ class InferenceModel:
         if self.config.dtype_name in ("bfloat16", "float16"):
             self.config.fp32_residual_connection = metadata.settings.get("--fp32-residual-connection") is True
         self.config.perform_initialization = False
-        self.chunk = GPTModel(self.config, scope=Scope(context, seed=0)).requires_grad_(False).eval()
+        (self.chunk,) = build_stages(self.config, context).values()
+        self.chunk.requires_grad_(False).eval()
         self._load(progress or (lambda *_: None))
 
     def _load(self, progress: Callable[[int, int], object]) -> None:

@@ -12,8 +12,9 @@ from megatron_lite import rng
 from megatron_lite.comm import autograd
 from megatron_lite.config import TransformerConfig, plan_pipeline, validate_model
 from megatron_lite.errors import ConfigError
+from megatron_lite.models.embedding import Embedding
 from megatron_lite.models.lora import add_adapters
-from megatron_lite.models.vocabulary import Embedding, OutputLayer
+from megatron_lite.models.output_layer import OutputLayer
 from megatron_lite.tensor_parallel import Scope, sharded_tensors, vocab_parallel_cross_entropy
 from megatron_lite.transformer import AttnMaskType, Frame, ParallelTransformerBlock
 from megatron_lite.transformer.frame import FramedModule

@@ -11,14 +11,15 @@ from torch import Tensor, nn
 from megatron_lite.comm import ParallelContext
 from megatron_lite.config import TransformerConfig
 from megatron_lite.layout import Layout, ParamSpec, Part, place
-from megatron_lite.models.gpt import GPTModel
-from megatron_lite.tensor_parallel import Scope, sharded_tensors
+from megatron_lite.models.build import build_stages
+from megatron_lite.tensor_parallel import sharded_tensors
 
 
 def _specs(config: TransformerConfig) -> list[tuple[ParamSpec, Tensor]]:
     config = copy.copy(config)
     config.set_layout(Layout())
-    return list(sharded_tensors(GPTModel(config, scope=Scope(ParallelContext(device=torch.device("meta")), seed=0))))
+    (model,) = build_stages(config, ParallelContext(device=torch.device("meta"))).values()
+    return list(sharded_tensors(model))
 
 
 def logical_tensors(config: TransformerConfig) -> list[Part]:

@@ -7,6 +7,7 @@ layer (Q, K and V; gate and up) share one A. B starts at zero, so training start
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -22,6 +23,7 @@ from megatron_lite.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron_lite.tensor_parallel.low_rank import LowRank
 from megatron_lite.tensor_parallel.matmul import Recompute
 from megatron_lite.transformer.moe.experts import GroupedLinear, grouped_matmul
+from megatron_lite.transformer.sublayer import Sublayer
 
 _FACTORS = (".lora_a.weight", ".lora_b.weight")
 
@@ -33,8 +35,9 @@ def is_adapter_tensor(name: str) -> bool:
 def factor_names(weight: str) -> tuple[str, str]:
     """The logical names of A and B for the logical weight `weight`."""
     part = weight.removesuffix(".weight")
-    layer, _, last = part.rpartition(".")
-    return (layer if last in ("query", "key", "value", "gate", "up") else part) + _FACTORS[0], part + _FACTORS[1]
+    layer = part.rpartition(".")[0]
+    is_fused = layer.rpartition(".")[2].startswith("linear_")  # Its parts, such as query and key, share one A.
+    return (layer if is_fused else part) + _FACTORS[0], part + _FACTORS[1]
 
 
 class Adapter(ShardedModule):
@@ -64,7 +67,7 @@ class _DenseAdapter(Adapter):
     """Gives its factors to the layer, which multiplies them together with its own weight."""
 
     def __init__(self, layer: ColumnParallelLinear | RowParallelLinear) -> None:
-        super().__init__(layer, partial_a=layer.sequence_parallel)
+        super().__init__(layer, partial_a=layer.sequence_parallel or layer.shares_input_gradient)
 
     def forward(self) -> LowRank:
         return LowRank(self.use("lora_a"), self.use("lora_b"), self.scale)
@@ -90,10 +93,21 @@ def add_adapters(model: nn.Module, config: TransformerConfig) -> None:
     """Freeze `model`, and give an adapter to each layer that `lora_target_modules` names."""
     for spec, tensor in sharded_tensors(model):
         tensor.requires_grad_(spec.vocabulary and config.lora_train_embeddings)
-    for path, layer in list(model.named_modules()):
-        if not isinstance(layer, ShardedModule) or path.rpartition(".")[2] not in config.lora_target_modules:
+    for target, layer in list(_targets(model)):
+        if not isinstance(layer, ShardedModule) or target not in config.lora_target_modules:
             continue
         if isinstance(layer, ColumnParallelLinear | RowParallelLinear):
             layer.adapter = _DenseAdapter(layer)
+        elif isinstance(layer, GroupedLinear):
+            layer.adapter = _ExpertAdapter(layer, partial_a=True)
         else:
-            layer.adapter = (_ExpertAdapter if isinstance(layer, GroupedLinear) else _WeightAdapter)(layer, True)
+            layer.adapter = _WeightAdapter(layer, partial_a=True)
+
+
+def _targets(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        if isinstance(child, Sublayer):
+            yield from child.lora_targets()
+        else:
+            yield name, child
+            yield from _targets(child)

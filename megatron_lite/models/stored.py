@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from megatron_lite.architecture.config import DTYPES
+from megatron_lite.architecture.registry import UnknownKindError
 from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.config import TransformerConfig, validate_model
 from megatron_lite.config.settings import all_settings
@@ -40,7 +41,12 @@ class Metadata:
     origin: dict[str, Any] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        values = asdict(self)
+        for setting in all_settings():
+            default = list(setting.default) if isinstance(setting.default, tuple) else setting.default
+            if setting.details.added and values["architecture"].get(setting.name) == default:
+                values["architecture"].pop(setting.name, None)
+        return values
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Metadata:
@@ -52,6 +58,8 @@ class Metadata:
             if model.num_layers > len(checkpoint.tensors) or (model.num_moe_experts or 0) > len(checkpoint.tensors):
                 raise ValueError("it has more layers or experts than tensors")
             validate_model(model, Layout())
+        except UnknownKindError as error:
+            raise CheckpointError(f"{checkpoint.path} needs a plug-in. {error}") from None
         except (TypeError, ValueError, AttributeError) as error:
             raise CheckpointError(
                 f"{checkpoint.path} does not describe a model that this release can build ({error}). "
@@ -85,7 +93,8 @@ class Metadata:
             value = self.architecture.get(setting.name, setting.default)
             kinds = (int, float) if setting.item_type is float else (setting.item_type,)
             if setting.details.parse or setting.many:
-                items, kinds = value if isinstance(value, list | tuple) else [value], (str,) if setting.many else (int,)
+                items = value if isinstance(value, list | tuple) else [value]
+                kinds = kinds if setting.many else (int,)
             else:
                 items = [value]
             wrong = any(not isinstance(item, kinds) or (isinstance(item, int) and abs(item) >= 2**40) for item in items)

@@ -13,10 +13,10 @@ import torch
 from megatron_lite.comm import ParallelContext
 from megatron_lite.config import JobConfig, TransformerConfig
 from megatron_lite.layout import Layout, ParamSpec, local_shape
-from megatron_lite.models import GPTModel
+from megatron_lite.models.build import build_chunk
 from megatron_lite.optim.buckets import Kind, bucket_length, default_bucket_size, fill_buckets
 from megatron_lite.planner.hardware import Hardware
-from megatron_lite.tensor_parallel import Scope, sharded_tensors
+from megatron_lite.tensor_parallel import sharded_tensors
 
 # Passes over a master weight's bytes: the gradient for the norm and the update, the weight both ways, and the copy.
 _UPDATE_PASSES = 5
@@ -56,12 +56,10 @@ class Inventory:
         model, small = copy.copy(self._model), Layout(tp=layout.tp, dp=layout.etp, etp=layout.etp)
         model.set_layout(small)
         model.sequence_parallel = sequence_parallel
-        scope = Scope(ParallelContext.fake(small, 0, torch.device("meta")), seed=0)
+        context = ParallelContext.fake(small, 0, torch.device("meta"))
 
         def chunk(layers: range, first: bool = False, last: bool = False) -> list[tuple[ParamSpec, torch.Tensor]]:
-            return list(
-                sharded_tensors(GPTModel(model, pre_process=first, post_process=last, layers=layers, scope=scope))
-            )
+            return list(sharded_tensors(build_chunk(model, context, layers, embedding=first, head=last)))
 
         parts = {"embedding": chunk(range(0), first=True), "head": chunk(range(0), last=True), "dense": [], "moe": []}
         if layout.pp == 1:  # A tied head is then the embedding's own parameter.

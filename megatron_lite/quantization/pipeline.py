@@ -11,7 +11,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,7 @@ from megatron_lite.convert.stored_model import StoredModel
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.inference.model import as_list, check_count, check_tokens
 from megatron_lite.models import GPTModel
+from megatron_lite.models.build import build_chunk
 from megatron_lite.quantization.layer import LayerQuantizer, SiteReport
 from megatron_lite.quantization.output import Output
 from megatron_lite.quantization.report import LayerReport, Report
@@ -33,7 +34,7 @@ from megatron_lite.quantization.statistics import calibrate
 from megatron_lite.quantization.text import LEAST_TOKENS, cut_windows
 from megatron_lite.quantization.weights import Weights
 from megatron_lite.tensor_parallel import Scope
-from megatron_lite.transformer import AttnMaskType, ParallelTransformerLayer
+from megatron_lite.transformer import ParallelTransformerLayer
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -109,13 +110,11 @@ class _Model:
         return module.requires_grad_(False).eval()
 
     def layer(self, index: int) -> ParallelTransformerLayer:
-        scope = self._scope.child(f"decoder.layers.{index}")
-        return self._loaded(ParallelTransformerLayer(self.config, index + 1, AttnMaskType.causal, scope=scope))
+        (layer,) = build_chunk(self.config, self._scope.context, range(index, index + 1)).decoder.layers
+        return self._loaded(cast(ParallelTransformerLayer, layer))
 
     def _end(self, first: bool) -> GPTModel:
-        return self._loaded(
-            GPTModel(self.config, pre_process=first, post_process=not first, layers=range(0), scope=self._scope)
-        )
+        return self._loaded(build_chunk(self.config, self._scope.context, range(0), embedding=first, head=not first))
 
     def _batches(self, windows: Tensor) -> Sequence[Tensor]:
         return windows.to(self._scope.context.device).split(max(_BATCH_TOKENS // (windows.shape[1] - 1), 1))

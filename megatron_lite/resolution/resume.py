@@ -6,9 +6,9 @@ import copy
 from collections.abc import Container
 from typing import Any
 
-from megatron_lite.architecture.option import flag_of, options_of
+from megatron_lite.architecture.differences import differing_settings
+from megatron_lite.architecture.option import flag_of
 from megatron_lite.config import JobConfig, OptimizerConfig, TransformerConfig
-from megatron_lite.config.meaning import meaning_of
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.models.stored import Metadata
 from megatron_lite.resolution.changes import shortened
@@ -25,34 +25,36 @@ def with_architecture(job: JobConfig, metadata: Metadata, keep: Container[str] =
 
 def check_architecture(model: TransformerConfig, source: Source, resume: bool) -> None:
     """A run that starts at iteration 0 may add adapters and tokens. Nothing else may differ."""
-    there, details = source.metadata.model(), options_of(model)
-    ours, theirs = meaning_of(model), meaning_of(there)
-    # A setting that only one of the two reads follows from another that differs, except for the experts' own.
-    compared = ours.keys() & theirs.keys()
-    differing = {name for name in compared if ours[name] != theirs[name]}
-    if ("num_moe_experts" in ours) != ("num_moe_experts" in theirs):
-        differing.add("num_moe_experts" if model.num_moe_experts != there.num_moe_experts else "moe_layer_freq")
+    there = source.metadata.model()
     if not resume or source.iteration == 0:
-        if not there.lora_rank:
-            differing.discard("lora_rank")
-        differing -= {
-            name for name in ("lora_train_embeddings", "vocab_size") if getattr(model, name) > getattr(there, name)
-        }
+        _allow_additions(there, model)
 
     def shown(name: str, value: Any) -> Any:
-        return ("off", "on")[value != details[name].inverted] if isinstance(value, bool) else shortened(value)
+        if isinstance(value, bool):
+            return "on" if value != model.details(name).inverted else "off"
+        return "not given" if value == [] else shortened(value)
 
-    stored = there.architecture()
+    ours, stored = model.architecture(), there.architecture()
     differences = [
-        f"{flag_of(name, details[name])} is {shown(name, value)} here but {shown(name, stored[name])} there"
-        for name, value in model.architecture().items()
-        if name in differing and value != stored[name]
+        f"{flag_of(name, model.details(name))} is {shown(name, ours.get(name))} here but "
+        f"{shown(name, stored.get(name))} there"
+        for name in differing_settings(model, there)
     ]
     if differences:
         raise ConfigError(
             f"The model differs from the one in {source.path}: {'; '.join(differences)}. A layout may change, "
             "but an architecture may not. Drop those flags and add --use-checkpoint-args, or load another checkpoint."
         )
+
+
+def _allow_additions(stored: TransformerConfig, model: TransformerConfig) -> None:
+    """Give the `stored` settings the adapters and tokens that `model` adds."""
+    if not stored.lora_rank:
+        stored.lora_rank = model.lora_rank
+        stored.lora_alpha = model.lora_alpha
+        stored.lora_target_modules = model.lora_target_modules
+    stored.lora_train_embeddings |= model.lora_train_embeddings
+    stored.vocab_size = max(stored.vocab_size, model.vocab_size)
 
 
 def check_optimizer(config: OptimizerConfig, source: Source) -> None:

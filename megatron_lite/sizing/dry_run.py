@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from megatron_lite.architecture.flops import embedding_flops, head_flops, layer_flops
 from megatron_lite.comm import ParallelContext
 from megatron_lite.config import BatchSchedule, JobConfig, ParsedJob, PipelinePlan, plan_pipeline, validate_run
-from megatron_lite.config.cost import embedding_flops, head_flops, layer_flops
 from megatron_lite.data import Splits, Tokenizer
 from megatron_lite.display import format_bytes, format_table
 from megatron_lite.engine.rank import RankEngine

@@ -17,6 +17,9 @@ from megatron_lite.tensor_parallel.module import InitMethod, Scope, ShardedModul
 
 
 class _ParallelLinear(ShardedModule):
+    shares_input_gradient = False
+    """It leaves each TP rank with a share of the input's gradient, for its caller to sum."""
+
     def __init__(
         self,
         input_size: int,

@@ -85,6 +85,11 @@ class ShardedModule(nn.Module):
         self.library = kernels.library_for(config, scope.context.device)
         self.specs: dict[str, ParamSpec] = {}
 
+    @property
+    def sums_plain_gradients(self) -> bool:
+        """Whether each TP rank computes only a share of the gradient of an ordinary parameter inside this module."""
+        return self.config.sequence_parallel and self.scope.context.layout.tp > 1
+
     def add_parameter(self, name: str, spec: ParamSpec) -> nn.Parameter:
         """Make this rank's share of `spec`. Assign the result to the attribute `name`."""
         self.specs[name] = spec
@@ -144,7 +149,7 @@ def sharded_tensors(model: nn.Module) -> Iterator[tuple[ParamSpec, Tensor]]:
             specs = module.specs
             if module.scope.name:
                 prefix = module.scope.name
-                partial = module.config.sequence_parallel and module.scope.context.layout.tp > 1
+                partial = module.sums_plain_gradients
         places[path] = prefix, partial
 
         for name, tensor in _own_tensors(module, specs).items():

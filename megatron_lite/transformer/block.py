@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from megatron_lite import rng
+from megatron_lite.architecture.model import HeadSpec
 from megatron_lite.comm import autograd
 from megatron_lite.config import TransformerConfig, plan_pipeline, validate_model
 from megatron_lite.tensor_parallel import Scope
-from megatron_lite.transformer.attention import AttnMaskType
 from megatron_lite.transformer.frame import Frame, FramedModule
 from megatron_lite.transformer.layer import ParallelTransformerLayer
+from megatron_lite.transformer.mixers.attention import AttnMaskType
 from megatron_lite.transformer.norm import Norm
 from megatron_lite.transformer.recompute import maybe_recompute
 
@@ -58,7 +59,11 @@ class ParallelTransformerBlock(FramedModule):
         self.final_layernorm = None
         if post_process and post_layer_norm:
             self.final_layernorm = Norm(
-                config, config.hidden_size, self.sequence_parallel, scope.child("final_layernorm")
+                config,
+                config.hidden_size,
+                partial=self.sequence_parallel,
+                scope=scope.child("final_layernorm"),
+                spec=HeadSpec.of(config).norm,
             )
         self._runs = _recompute_runs(config, len(layers))
         self._distribute_inputs = bool(config.distribute_saved_activations) and not self.sequence_parallel

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.comm import Group
-from megatron_lite.comm.autograd import finish, start_gather, start_reduce_scatter
+from megatron_lite.comm.autograd import finish, gather_shared, start_gather, start_reduce_scatter
 from megatron_lite.kernels.attention.function import AsyncExpansion
 
 
@@ -44,6 +44,13 @@ class KeyValueGather(AsyncExpansion):
     def start_reduce(self, grads: Tensor) -> Callable[[], tuple[Tensor, Tensor]]:
         shard = self.start_reduce_scatter(_reorder(grads, self.ranks, to_ranks=True))
         return lambda: _keys_and_values(shard())
+
+
+def gather_sequence(shard: Tensor, group: Group) -> Tensor:
+    """`[s/cp, ...] -> all-gather -> [s, ...]`, in the sequence's order. Backward reduce-scatters."""
+    if group.size() == 1:
+        return shard
+    return _reorder(gather_shared(shard, group), group.size(), to_ranks=False)
 
 
 def _reorder(tokens: Tensor, ranks: int, *, to_ranks: bool) -> Tensor:

@@ -29,11 +29,27 @@ class RouterReport(NamedTuple):
     z_loss: Tensor
 
 
-class AttentionCache(Protocol):
-    """Remembers each layer's keys and values, so that generation need not compute them again."""
+class GenerationCache(Protocol):
+    """Remembers each mixer's past, so that generation need not compute it again.
 
-    def attend(self, layer: str, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    Attributes:
+        capacity: The most tokens that the text will have.
+        positions: Of this pass's tokens: the prompt, or one new token. Any further rows of a pass are padding.
+    """
+
+    capacity: int
+    positions: range
+
+    def state(self, layer: str, make: Callable[[], Value]) -> Value:
+        """What the mixer `layer` keeps between passes. The first call makes it."""
+
+    def attend(
+        self, layer: str, q: Tensor, k: Tensor, v: Tensor, scale: float, *, window: int | None = None, **changes: Any
+    ) -> Tensor:
         """Causal attention of new tokens over the earlier ones and themselves, as `[s, b, heads * d]`."""
+
+
+AttentionCache = GenerationCache
 
 
 @dataclass(eq=False)
@@ -65,7 +81,7 @@ class Frame:
     position_ids: Tensor | None = None
     documents: tuple[tuple[int, ...], ...] | None = None
     mask: Tensor | None = None
-    cache: AttentionCache | None = None
+    cache: GenerationCache | None = None
     routing: dict[int, RouterReport] = field(default_factory=dict)
     _shared: dict[Hashable, Any] = field(default_factory=dict)
     lengths: Tensor | None = field(default=None, kw_only=True)

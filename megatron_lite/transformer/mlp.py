@@ -1,65 +1,62 @@
-"""The feed-forward sublayer."""
+"""The dense feed-forward."""
 
 from __future__ import annotations
 
-import math
 from functools import partial
+from typing import Any, Self
 
 from torch import Tensor
 
 from megatron_lite import kernels
+from megatron_lite.architecture.kinds.mlp import MLPSpec, mlp_spec
+from megatron_lite.architecture.registry import FEED_FORWARD
 from megatron_lite.config import TransformerConfig
-from megatron_lite.layout import Init
-from megatron_lite.tensor_parallel import ColumnParallelLinear, RowParallelLinear, Scope, ShardedModule
+from megatron_lite.tensor_parallel import ColumnParallelLinear, Scope
 from megatron_lite.tensor_parallel.matmul import Recompute
-from megatron_lite.tensor_parallel.module import init_rule
 from megatron_lite.transformer.compiling import compiles, maybe_compile
-
-
-def output_init(config: TransformerConfig) -> Init:
-    """Layers that write to the residual stream start smaller, so that its variance does not grow with depth."""
-    return init_rule(config.output_layer_init_method, config.init_method_std / math.sqrt(2 * config.num_layers))
-
-
-def output_projection(config: TransformerConfig, width: int, scope: Scope) -> RowParallelLinear:
-    """It returns its bias, which the layer adds together with dropout and the residual."""
-    return RowParallelLinear(
-        width,
-        config.hidden_size,
-        config=config,
-        init_method=output_init(config),
-        bias=config.add_bias_linear,
-        input_is_parallel=True,
-        skip_bias_add=True,
-        scope=scope,
-    )
+from megatron_lite.transformer.sublayer import Slot, Sublayer, output_projection, register_feed_forward
+from megatron_lite.transformer.sublayer import output_init as output_init
 
 
 def input_parts(config: TransformerConfig, width: int) -> dict[str, int]:
-    return {"gate": width, "up": width} if config.gated_linear_unit else {"": width}
+    return mlp_spec(config, width).input_parts
 
 
-class MLP(ShardedModule):
-    """`[s, b, h] -> column-parallel [gate|up] -> activation -> row-parallel -> ([s, b, h], bias)`."""
+@register_feed_forward("mlp")
+class MLP(Sublayer):
+    """`[s, b, h] -> column-parallel [gate|up] -> activation -> row-parallel -> ([s, b, h], bias)`.
 
-    def __init__(self, config: TransformerConfig, width: int, scope: Scope) -> None:
+    Without `spec`, it is the config's MLP at this `width`.
+    """
+
+    role = FEED_FORWARD
+    spec_class = MLPSpec
+    recompute_name = "mlp"
+
+    def __init__(self, config: TransformerConfig, width: int, scope: Scope, *, spec: MLPSpec | None = None) -> None:
         super().__init__(config, scope)
-        self.kind, self.gated, self.compiles = (
-            config.activation,
-            config.gated_linear_unit,
-            compiles(config, scope.context),
-        )
+        self.spec = spec = spec or mlp_spec(config, width)
+        self.kind = spec.activation
+        self.gated = spec.gated
+        self.compiles = compiles(config, scope.context)
         self.recompute_activation = config.recomputes("mlp_act")
-        parts = input_parts(config, width)
+        self.is_one_graph = not self.recompute_activation
         self.linear_fc1 = ColumnParallelLinear(
-            config.hidden_size,
-            sum(parts.values()),
+            spec.hidden_size,
+            sum(spec.input_parts.values()),
             config=config,
-            bias=config.add_bias_linear,
-            parts=parts,
+            bias=spec.bias,
+            parts=spec.input_parts,
             scope=scope.child("linear_fc1"),
         )
-        self.linear_fc2 = output_projection(config, width, scope.child("linear_fc2"))
+        self.linear_fc2 = output_projection(config, spec.width, scope.child("linear_fc2"), bias=spec.bias)
+
+    @classmethod
+    def build(cls, spec: MLPSpec, slot: Slot) -> Self:
+        return cls(slot.config, spec.width, slot.scope, spec=spec)
+
+    def run(self, x: Tensor, inputs: Any, recompute: Recompute | None) -> tuple[Tensor, Tensor | None]:
+        return self(x, recompute)
 
     def activation(self, wide: Tensor) -> Tensor:
         return maybe_compile(self.compiles, kernels.activation, wide, self.kind, self.gated)

@@ -44,12 +44,27 @@ MODEL_SWITCHES = [
     jobs.ZERO,
     "--pipeline-late-receives",
 ]
+STRUCTURES = [
+    "--norm-placement post",
+    "--norm-placement sandwich",
+    "--qk-layernorm --qk-norm-across-heads",
+    "--window-size 3,0 --window-attn-skip-freq 2",
+    "--position-embedding-type rope --no-rope-freq 2",
+    "--position-embedding-type rope --window-size 6,0 --window-attn-skip-freq 3 --window-rotary-base 50",
+    "--scale-embeddings --softmax-scale 0.3",
+    "--embedding-multiplier 3 --residual-multiplier 0.4 --logit-multiplier 0.6",
+    "--final-logit-softcapping 2",
+    "--attn-logit-softcapping 1.5",
+]
+# A layer's mixer is any of these, with the flags that it needs.
+MIXERS = {"attention": "", "gated_attention": "", "value_norm": "", "convolution": ""}
 MOE_SWITCHES = [
     "--moe-layer-freq 2",
     "--moe-router-pre-softmax",
     "--moe-router-score-function sigmoid",
     "--moe-router-enable-expert-bias --moe-router-bias-update-rate 0.05",
     "--moe-shared-expert-intermediate-size 8",
+    "--moe-shared-expert-intermediate-size 8 --moe-shared-expert-gate",
     "--moe-aux-loss-coeff 1",
     "--moe-z-loss-coeff 0.1",
     "--moe-router-load-balancing-type aux_loss",
@@ -65,16 +80,22 @@ def draw_job(random, moe):
             break
     grids = [(ep, etp) for ep in (1, 2, 4) for etp in (1, 2, 4) if (tp * cp * dp) % (ep * etp) == 0]
     ep, etp = random.choice(grids) if moe else (1, tp)
-    micro_batch = random.choice([1, 2])
+    micro_batch, layers = random.choice([1, 2]), random.choice([2, 3, 5])
     flags = [
         random.choice([jobs.GPT, jobs.LLAMA]),
         jobs.layout(tp, pp, cp, ep, etp, sp=random.random() < 0.5),
-        f"--num-layers {random.choice([2, 3, 5])} --micro-batch-size {micro_batch}",
+        f"--num-layers {layers} --micro-batch-size {micro_batch}",
         f"--global-batch-size {micro_batch * dp * random.choice([1, 2, 3, 5])}",
         f"--pipeline-schedule {random.choice(['1f1b', 'interleaved', 'zero-bubble', 'gpipe'])}",
         random.choice(RECOMPUTE),
         *(switch for switch in MODEL_SWITCHES if random.random() < 0.4),
+        *(structure for structure in STRUCTURES if random.random() < 0.2),
     ]
+    if random.random() < 0.6:
+        mixers = random.choices(list(MIXERS), k=layers)
+        flags += [jobs.PLUGINS, "--mixer", *mixers, *(MIXERS[name] for name in mixers)]
+        if not moe:
+            flags += ["--feed-forward", *random.choices(["mlp", "bilinear"], k=layers)]
     if moe:
         flags += ["--num-experts 4 --moe-ffn-hidden-size 8", *(s for s in MOE_SWITCHES if random.random() < 0.5)]
     return " ".join(" ".join(flags).split()), tp * cp * dp * pp

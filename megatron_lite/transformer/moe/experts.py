@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_lite import kernels
+from megatron_lite.architecture.kinds.mlp import MLPSpec, mlp_spec
 from megatron_lite.config import TransformerConfig
 from megatron_lite.kernels import OWN, Library, RowGroups
 from megatron_lite.kernels.grouped_gemm import accumulate_grouped_bias_grad
@@ -17,7 +18,7 @@ from megatron_lite.layout import Init, ParamSpec, Part
 from megatron_lite.tensor_parallel import Scope, ShardedModule
 from megatron_lite.tensor_parallel.matmul import Recompute
 from megatron_lite.tensor_parallel.module import init_rule
-from megatron_lite.transformer.mlp import input_parts, output_init
+from megatron_lite.transformer.sublayer import output_init
 
 
 class _GroupedMatmul(torch.autograd.Function):
@@ -103,13 +104,14 @@ class GroupedLinear(ShardedModule):
 class Experts(ShardedModule):
     """`[rows, h] -> [rows, h]`, for rows grouped by local expert."""
 
-    def __init__(self, config: TransformerConfig, scope: Scope) -> None:
+    def __init__(self, config: TransformerConfig, scope: Scope, *, spec: MLPSpec | None = None) -> None:
         super().__init__(config, scope)
-        hidden, width = config.hidden_size, config.moe_ffn_hidden_size
-        self.activation = partial(kernels.activation, kind=config.activation, gated=config.gated_linear_unit)
+        self.spec = spec = spec or mlp_spec(config, config.moe_ffn_hidden_size)
+        hidden, width = spec.hidden_size, spec.width
+        self.activation = partial(kernels.activation, kind=spec.activation, gated=spec.gated)
         self.recompute_activation = config.recomputes("moe_act")
         init, each = init_rule(config.init_method, config.init_method_std), scope.child("{expert}")
-        self.linear_fc1 = GroupedLinear(config, hidden, input_parts(config, width), 0, init, each.child("linear_fc1"))
+        self.linear_fc1 = GroupedLinear(config, hidden, spec.input_parts, 0, init, each.child("linear_fc1"))
         self.linear_fc2 = GroupedLinear(config, width, {"": hidden}, 1, output_init(config), each.child("linear_fc2"))
 
     def forward(self, rows: Tensor, groups: RowGroups) -> Tensor:

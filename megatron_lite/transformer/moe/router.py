@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
+from megatron_lite.architecture.kinds.moe import RouterSpec
 from megatron_lite.config import TransformerConfig
 from megatron_lite.kernels.routing import RouterLosses, Scoring, choose_experts, weigh_experts
 from megatron_lite.kernels.sorting import count_by_sample
@@ -26,15 +27,18 @@ class Router(ShardedModule):
 
     expert_bias: Tensor | None
 
-    def __init__(self, config: TransformerConfig, layer_number: int, scope: Scope) -> None:
+    def __init__(
+        self, config: TransformerConfig, layer_number: int, scope: Scope, *, spec: RouterSpec | None = None
+    ) -> None:
         super().__init__(config, scope)
-        self.layer_number, self.topk = layer_number, config.moe_router_topk
-        self.num_experts = experts = config.num_moe_experts or 0
-        self.sigmoid, self.pre_softmax = (config.moe_router_score_function == "sigmoid", config.moe_router_pre_softmax)
-        self.scaling_factor, self.bias_rate = (
-            config.moe_router_topk_scaling_factor,
-            config.moe_router_bias_update_rate,
-        )
+        self.spec = spec = spec or RouterSpec.of(config)
+        self.layer_number = layer_number
+        self.topk = spec.topk
+        self.num_experts = experts = spec.experts
+        self.sigmoid = spec.sigmoid
+        self.pre_softmax = spec.pre_softmax
+        self.scaling_factor = spec.scale
+        self.bias_rate = config.moe_router_bias_update_rate
         self.balancing = config.moe_router_load_balancing_type
         self.balancing_weight = config.moe_aux_loss_coeff if self.balancing != "none" else 0.0
         self.z_weight = config.moe_z_loss_coeff or 0.0
@@ -44,9 +48,9 @@ class Router(ShardedModule):
         weight = Part(scope.qualify("weight"), (experts, config.hidden_size), init)
         self.weight = self.add_parameter("weight", ParamSpec((weight,), partial=scope.context.layout.tp > 1))
         self.adapter: nn.Module | None = None
-        if config.moe_router_enable_expert_bias:
-            spec = ParamSpec((Part(scope.qualify("expert_bias"), (experts,)),))
-            self.add_buffer("expert_bias", spec, torch.promote_types(self.weight.dtype, torch.float32))
+        if spec.balancing_bias:
+            bias = ParamSpec((Part(scope.qualify("expert_bias"), (experts,)),))
+            self.add_buffer("expert_bias", bias, torch.promote_types(self.weight.dtype, torch.float32))
         else:
             self.expert_bias = None
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from megatron_lite import kernels, rng
+from megatron_lite.architecture.kinds.attention import AttentionSpec
+from megatron_lite.architecture.registry import MIXER
 from megatron_lite.comm import autograd
 from megatron_lite.config import TransformerConfig
 from megatron_lite.errors import ConfigError
@@ -20,15 +22,15 @@ from megatron_lite.kernels.attention.heads import SplitHeadsFirst
 from megatron_lite.kernels.attention.products import sequence_first
 from megatron_lite.kernels.attention.qk_norm import NormedSplit, fuses_qk_norm
 from megatron_lite.kernels.attention.whole import sdpa
-from megatron_lite.tensor_parallel import ColumnParallelLinear, Scope, ShardedModule
+from megatron_lite.tensor_parallel import ColumnParallelLinear, Scope
 from megatron_lite.tensor_parallel.matmul import Recompute
-from megatron_lite.transformer.compiling import compiles, maybe_compile
+from megatron_lite.transformer.compiling import compiles, maybe_compile, with_tensor_key
 from megatron_lite.transformer.context_parallel import KeyValueGather
 from megatron_lite.transformer.frame import Frame
-from megatron_lite.transformer.mlp import output_projection
-from megatron_lite.transformer.norm import Norm
+from megatron_lite.transformer.norm import Norm, SplitNorm
 from megatron_lite.transformer.recompute import maybe_recompute
 from megatron_lite.transformer.rotary import RotaryTable
+from megatron_lite.transformer.sublayer import Slot, Sublayer, output_projection, register_mixer
 
 
 class AttnMaskType(Enum):
@@ -47,59 +49,95 @@ class AttentionInputs(NamedTuple):
     frame: Frame | None
 
 
-class SelfAttention(ShardedModule):
+def is_causal(mask_type: AttnMaskType | str) -> bool:
+    name = getattr(mask_type, "name", mask_type)
+    if name not in AttnMaskType.__members__:
+        raise ConfigError(f"The mask type is {mask_type!r}. Use one of {list(AttnMaskType.__members__)}.")
+    return name == "causal"
+
+
+@register_mixer("attention")
+class SelfAttention(Sublayer):
     """`[s, b, h] -> [Q|K|V] of heads/tp -> attention -> row-parallel projection -> ([s, b, h], bias)`.
 
     With more TP ranks than KV heads, the ranks that need a head each hold a slice of its channels, and
     exchange the activations. No weight is replicated, so no gradient is left partial.
+
+    Without `spec`, it is the attention of the config's first layer.
     """
 
-    def __init__(self, config: TransformerConfig, attn_mask_type: AttnMaskType | str, scope: Scope) -> None:
+    role = MIXER
+    spec_class = AttentionSpec
+    is_one_graph = True
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        attn_mask_type: AttnMaskType | str,
+        scope: Scope,
+        *,
+        spec: AttentionSpec | None = None,
+    ) -> None:
         super().__init__(config, scope)
-        context, size = scope.context, config.kv_channels
+        self.spec = spec = spec or AttentionSpec.of(config, 0, "attention")
+        context, layout = scope.context, scope.context.layout
         self.tp_group = context.group("tp")
-        tp = self.tp_group.size()
-        self.all_heads, self.heads = config.num_attention_heads, config.num_attention_heads // tp
-        self.kv_heads, self.kv_sharers = (max(config.num_query_groups // tp, 1), max(tp // config.num_query_groups, 1))
-        self.head_size, self.dropout, self.fused = size, config.attention_dropout, config.fused_attention
-        mask_name = getattr(attn_mask_type, "name", attn_mask_type)
-        if mask_name not in AttnMaskType.__members__:
-            raise ConfigError(f"The mask type is {attn_mask_type!r}. Use one of {list(AttnMaskType.__members__)}.")
-        self.causal = mask_name == "causal"
-        self.window = config.window_size[0] if config.window_size else None
+        self.all_heads = spec.heads
+        self.heads = spec.heads // layout.tp
+        self.kv_heads = spec.local_kv_heads(layout)
+        self.kv_sharers = max(layout.tp // spec.kv_heads, 1)
+        self.head_size = spec.head_size
+        self.dropout = config.attention_dropout
+        self.fused = config.fused_attention
+        self.causal = is_causal(attn_mask_type)
+        self.window = spec.window
         if self.window is not None and not self.causal:
             raise ConfigError("window_size needs causal attention. Pass self_attn_mask_type='causal'.")
-        self.rotary = RotaryTable.of(config) if config.rotary_channels else None
+        self.rotary = None if spec.rotary is None else RotaryTable.of_spec(spec.rotary)
         # Layers share the table's angles. A string keeps its hash, while the table would hash every frequency.
         self._rotary_key = repr(self.rotary)
-        self.expand = KeyValueGather(context.group("cp")) if context.layout.cp > 1 else None
+        self.expand = KeyValueGather(context.group("cp")) if layout.cp > 1 else None
         self.recompute_core = config.recomputes("core_attn")
         self.compiles = compiles(config, context)
-        self._scale = self.head_size**-0.5
+        self._scale = spec.scale
+        self._norms_each_head = spec.qk_norm == "head"
+        self._norms_all_heads = spec.qk_norm == "all heads"
         self._kernel_choice = _kernel_choice(config)
-        self._may_fuse_norms = config.normalization == "RMSNorm" and self.library.norm is kernels.norm
+        self._score_changes: dict[str, Any] = {} if spec.softcap is None else {"softcap": spec.softcap}
+        self._may_fuse_norms = spec.norm.rms and self.library.norm is kernels.norm
         self._may_take_shortcut = (
             self.fused
             and self.causal
             and type(self).core_attention is SelfAttention.core_attention
-            and not (self._kernel_choice or self.recompute_core or self.compiles or config.qk_layernorm)
+            and not (self._kernel_choice or self._score_changes)
+            and not (self.recompute_core or self.compiles or self._norms_each_head)
         )
 
-        shared = config.num_query_groups * size
-        parts = {"query": self.all_heads * size, "key": shared, "value": shared}
+        key_width = spec.kv_heads * spec.head_size
+        parts = {"query": spec.heads * spec.head_size, "key": key_width, "value": key_width}
         self.linear_qkv = ColumnParallelLinear(
-            config.hidden_size,
+            spec.hidden_size,
             sum(parts.values()),
             config=config,
-            bias=config.add_bias_linear or config.add_qkv_bias,
+            bias=spec.qkv_bias,
             parts=parts,
             scope=scope.child("linear_qkv"),
         )
-        self.q_layernorm, self.k_layernorm = (
-            Norm(config, size, tp > 1, scope.child(name)) if config.qk_layernorm else None
-            for name in ("q_layernorm", "k_layernorm")
-        )
-        self.linear_proj = output_projection(config, parts["query"], scope.child("linear_proj"))
+        self.q_layernorm = self._qk_norm("q_layernorm", parts["query"])
+        self.k_layernorm = self._qk_norm("k_layernorm", parts["key"])
+        self.linear_proj = output_projection(config, parts["query"], scope.child("linear_proj"), bias=spec.output_bias)
+
+    @classmethod
+    def build(cls, spec: AttentionSpec, slot: Slot) -> Self:
+        return cls(slot.config, AttnMaskType.causal if slot.causal else AttnMaskType.padding, slot.scope, spec=spec)
+
+    def _qk_norm(self, name: str, width_of_all_heads: int) -> Norm | None:
+        spec, scope = self.spec, self.scope.child(name)
+        if self._norms_all_heads:
+            return SplitNorm(self.config, width_of_all_heads, scope, spec=spec.norm)
+        if self._norms_each_head:
+            return Norm(self.config, spec.head_size, partial=self.tp_group.size() > 1, scope=scope, spec=spec.norm)
+        return None
 
     def inputs(self, frame: Frame) -> AttentionInputs:
         table = self.rotary
@@ -108,8 +146,14 @@ class SelfAttention(ShardedModule):
             rotary = frame.once(self._rotary_key, lambda: table.at(frame.positions, self.linear_proj.weight.dtype))
         return AttentionInputs(rotary, self._dropout(frame) if self.training and self.dropout else None, frame)
 
+    def graph_inputs(self, frame: Frame) -> AttentionInputs:
+        rotary, dropout, _ = self.inputs(frame)
+        return AttentionInputs(rotary, with_tensor_key(dropout), frame=None)
+
     def is_traceable(self, frame: Frame) -> bool:
         """Whether `traceable.attention` computes what this frame asks for."""
+        if self._score_changes:
+            return False
         if frame.device.type == "cuda":
             drops = self.training and self.dropout > 0
             if drops or not self.fused or self._kernel_choice:
@@ -121,9 +165,7 @@ class SelfAttention(ShardedModule):
     def forward(
         self, x: Tensor, inputs: AttentionInputs, recompute: Recompute | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        qkv, _ = self.linear_qkv(x, recompute=recompute)
-        if self.kv_sharers > 1:
-            qkv = self._complete_kv_head(qkv)
+        qkv = self._project(x, recompute)
         rotary, dropout, frame = inputs
         if self._may_take_shortcut and dropout is None and self._is_usual(frame):
             # Host time counts here: this is what `core_attention` would run, with fewer steps on the way.
@@ -135,9 +177,20 @@ class SelfAttention(ShardedModule):
             q, k, v = maybe_compile(self.compiles, SelfAttention._split_heads, self, qkv, rotary)
         return self.linear_proj(maybe_recompute(self.recompute_core, self.core_attention, q, k, v, frame, dropout))
 
+    def _project(self, x: Tensor, recompute: Recompute | None) -> Tensor:
+        """`[Q|K|V]`, of this rank's query heads and of the whole KV heads that they use."""
+        qkv, _ = self.linear_qkv(x, recompute=recompute)
+        if self._norms_all_heads:
+            # Before KV heads are shared, while each channel is on exactly one rank.
+            assert self.q_layernorm is not None and self.k_layernorm is not None
+            key_width = len(self.k_layernorm.weight)
+            q, k, v = qkv.split([len(self.q_layernorm.weight), key_width, key_width], dim=-1)
+            qkv = torch.cat([self.q_layernorm(q), self.k_layernorm(k), v], dim=-1)
+        return self._complete_kv_head(qkv) if self.kv_sharers > 1 else qkv
+
     def _split_heads(self, qkv: Tensor, rotary: Rotary | None) -> tuple[Tensor, Tensor, Tensor]:
         q_norm, k_norm = self.q_layernorm, self.k_layernorm
-        if q_norm is None or k_norm is None:
+        if q_norm is None or k_norm is None or self._norms_all_heads:
             return kernels.split_qkv(qkv, self.heads, self.kv_heads, rotary)
         if self._may_fuse_norms and not is_dynamo_compiling() and rotary and fuses_qk_norm(qkv, q_norm.weight, rotary):
             weights = q_norm.use("weight"), k_norm.use("weight")
@@ -162,11 +215,14 @@ class SelfAttention(ShardedModule):
         if frame is None:
             return traceable.attention(q, k, v, self.causal, self._scale, dropout)
         if frame.cache is not None:
-            return frame.cache.attend(self.scope.name, q, k, v, self._scale)
-        # Another library's kernels make no promise to repeat.
-        attend = attention if "deterministic" in self._kernel_choice else self.library.attention
+            return frame.cache.attend(self.scope.name, q, k, v, self._scale, window=self.window, **self._score_changes)
+        # Another library's kernels make no promise to repeat, and change no scores.
+        own_kernels = "deterministic" in self._kernel_choice or self._score_changes
+        attend = attention if own_kernels else self.library.attention
         options: dict[str, Any] = {"mask": frame.mask, "dropout": dropout, "fused": self.fused, "expand": self.expand}
-        return attend(q, k, v, self._pattern(frame), scale=self._scale, **options, **self._kernel_choice)
+        return attend(
+            q, k, v, self._pattern(frame), scale=self._scale, **options, **self._kernel_choice, **self._score_changes
+        )
 
     def _is_plain(self, frame: Frame) -> bool:
         """Whether this rank's queries see whole sequences, with nothing hidden but by `causal`."""

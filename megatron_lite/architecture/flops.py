@@ -1,0 +1,54 @@
+"""The arithmetic that a model costs, per token: forward and backward, and never recompute."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from megatron_lite.architecture.config import TransformerConfig
+from megatron_lite.architecture.model import AdapterSpec, BranchSpec, model_spec
+
+
+def flops_per_token(model: TransformerConfig, seq_length: int) -> int:
+    """What MFU counts. Windows shorten attention, causal attention is halved, and frozen weights have no gradient."""
+    return sum(flops_by_layer(model, seq_length)) + head_flops(model)
+
+
+def flops_by_layer(model: TransformerConfig, seq_length: int) -> list[int]:
+    spec = model_spec(model)
+    distinct = [
+        sum(branch_flops(model, branch, seq_length) for branch in layer.branches) for layer in spec.distinct_layers
+    ]
+    return [distinct[place] for place in spec.layer_types]
+
+
+def layer_flops(model: TransformerConfig, index: int, seq_length: int) -> int:
+    return sum(branch_flops(model, branch, seq_length) for branch in model_spec(model).layers[index].branches)
+
+
+def branch_flops(model: TransformerConfig, branch: BranchSpec, seq_length: int) -> int:
+    adapters = AdapterSpec.of(model)
+    if branch.kind.built_in:
+        return branch.sublayer.flops(seq_length, partial(_linear_flops, adapters))
+    return int(branch.kind.module.measure_flops(branch.sublayer, model, seq_length))
+
+
+def head_flops(model: TransformerConfig) -> int:
+    adapters = AdapterSpec.of(model)
+    if adapters and adapters.trains_embeddings:
+        adapters = None
+    return _linear_flops(adapters, "output_layer", model.hidden_size, model.vocab_size)
+
+
+def embedding_flops(model: TransformerConfig) -> int:
+    """A lookup has no products; this counts its additions, for balancing stages."""
+    return 2 * model.hidden_size
+
+
+def _linear_flops(adapters: AdapterSpec | None, name: str, inputs: int, outputs: int) -> int:
+    """2 for each weight in forward, 2 for the input's gradient, and 2 for the weight's unless it is frozen."""
+    if adapters is None:
+        return 6 * inputs * outputs
+    total = 4 * inputs * outputs
+    if name in adapters.targets:
+        total += 6 * adapters.rank * (inputs + outputs)
+    return total

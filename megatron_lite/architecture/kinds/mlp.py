@@ -1,0 +1,55 @@
+"""The feed-forward `mlp`: two linear layers around an activation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_lite.architecture.config import TransformerConfig
+from megatron_lite.architecture.registry import FEED_FORWARD, Kind, register
+from megatron_lite.architecture.requirements import TP_FLAG, require_divides
+from megatron_lite.architecture.sublayer import LinearFlops, NormSpec, SublayerSpec
+from megatron_lite.layout import Layout
+
+
+@dataclass(frozen=True, kw_only=True)
+class MLPSpec(SublayerSpec):
+    """`gated` multiplies the activation by a second projection."""
+
+    width: int
+    activation: str
+    gated: bool
+    bias: bool
+
+    @classmethod
+    def derive(cls, model: TransformerConfig, layer: int) -> dict[str, Any]:
+        return {
+            "width": model.ffn_hidden_size,
+            "activation": model.activation,
+            "gated": bool(model.gated_linear_unit),
+            "bias": bool(model.add_bias_linear),
+        }
+
+    @property
+    def input_parts(self) -> dict[str, int]:
+        """The outputs of the first linear layer, by their names in a checkpoint."""
+        return {"gate": self.width, "up": self.width} if self.gated else {"": self.width}
+
+    def check(self, layout: Layout) -> None:
+        require_divides(TP_FLAG, layout.tp, "--ffn-hidden-size", self.width)
+
+    def matrix_widths(self, layout: Layout) -> dict[str, int]:
+        return {"--ffn-hidden-size": self.width // layout.tp}
+
+    def flops(self, seq_length: int, linear: LinearFlops) -> int:
+        first = linear("linear_fc1", self.hidden_size, sum(self.input_parts.values()))
+        return first + linear("linear_fc2", self.width, self.hidden_size)
+
+
+def mlp_spec(model: TransformerConfig, width: int) -> MLPSpec:
+    """The model's MLP at another width, as an expert is."""
+    values = MLPSpec.derive(model, 0) | {"width": width}
+    return MLPSpec(kind="mlp", hidden_size=model.hidden_size, norm=NormSpec.of(model), **values)
+
+
+register(Kind(role=FEED_FORWARD, name="mlp", spec=MLPSpec, built_in=True))

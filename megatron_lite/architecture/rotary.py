@@ -1,0 +1,68 @@
+"""The frequencies of rotary position embeddings (RoPE)."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from megatron_lite.architecture.config import TransformerConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class RotarySpec:
+    """Pair j of a head turns by `position x frequencies[j]`, and is scaled by `gain`."""
+
+    frequencies: tuple[float, ...]
+    gain: float
+    interleaved: bool
+
+    @property
+    def channels(self) -> int:
+        return 2 * len(self.frequencies)
+
+
+def rotary_spec(
+    model: TransformerConfig, channels: int, *, base: float | None = None, stretched: bool = True
+) -> RotarySpec:
+    """The model's RoPE over `channels` of a head. A layer may have its own `base`, or go without the scaling."""
+    base = base or model.rotary_base
+    scaling = model.rope_scaling_type if stretched else "none"
+    factor = model.rope_scaling_factor
+    pairs = channels // 2
+    frequencies = []
+    for pair in range(pairs):
+        frequency = base ** (-pair / pairs)
+        if scaling == "none" or factor == 1:
+            kept = 1.0
+        elif scaling == "llama3":
+            kept = _llama3_ramp(model, frequency)
+        elif scaling == "yarn":
+            kept = _yarn_ramp(model, pair, channels, base)
+        else:
+            kept = 0.0
+        kept = min(max(kept, 0.0), 1.0)
+        frequencies.append(frequency * (kept + (1 - kept) / factor))
+    gain = 1.0
+    if scaling == "yarn":
+        gain = model.yarn_attention_factor or 1 + 0.1 * math.log(factor)
+    return RotarySpec(frequencies=tuple(frequencies), gain=gain, interleaved=model.rotary_interleaved)
+
+
+# A ramp is 1 or more where a pair keeps its frequency, and 0 or less where it is slowed by the whole factor.
+
+
+def _llama3_ramp(model: TransformerConfig, frequency: float) -> float:
+    turns = model.rope_original_max_position_embeddings * frequency / math.tau
+    return (turns - model.rope_low_freq_factor) / (model.rope_high_freq_factor - model.rope_low_freq_factor)
+
+
+def _yarn_ramp(model: TransformerConfig, pair: int, channels: int, base: float) -> float:
+    """arXiv 2309.00071."""
+
+    def pair_that_turns(turns: float) -> float:
+        length = model.rope_original_max_position_embeddings
+        return channels * math.log(length / (turns * math.tau)) / (2 * math.log(base))
+
+    first = max(math.floor(pair_that_turns(model.yarn_beta_fast)), 0)
+    last = min(math.ceil(pair_that_turns(model.yarn_beta_slow)), channels - 1)
+    return 1 - (pair - first) / ((last - first) or 1e-3)

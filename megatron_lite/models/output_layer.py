@@ -1,0 +1,73 @@
+"""The head of a language model: hidden states to logits, or to their loss."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from megatron_lite.architecture.model import HeadSpec
+from megatron_lite.comm import autograd
+from megatron_lite.config import TransformerConfig
+from megatron_lite.models.embedding import Embedding, vocabulary_padding
+from megatron_lite.tensor_parallel import Scope, ShardedModule, linear_cross_entropy
+from megatron_lite.tensor_parallel.embedding import vocabulary_spec
+from megatron_lite.tensor_parallel.matmul import parallel_matmul
+from megatron_lite.tensor_parallel.module import init_rule
+
+
+class OutputLayer(ShardedModule):
+    """`[s, b, h] -> [s, b, V/tp]`, a column-parallel layer over the padded vocabulary.
+
+    A tied head takes the embedding's parameter if it is on this stage. Otherwise it holds a copy under
+    the embedding's name, so that both start equal and share one gradient and one checkpoint entry.
+    """
+
+    def __init__(self, config: TransformerConfig, embedding: Embedding | None, root: Scope) -> None:
+        super().__init__(config, root.child("output_layer"))
+        self.tp_group, self.vocab_size = root.context.group("tp"), config.vocab_size
+        self.sequence_parallel = config.sequence_parallel and self.tp_group.size() > 1
+        self.label_smoothing = config.label_smoothing
+        self.adapter: nn.Module | None = None
+        self.spec = HeadSpec.of(config)
+        tied = self.spec.tied
+        if tied and embedding is not None:
+            self.weight = embedding.word_embeddings.weight
+            return
+        name = root.qualify("embedding.word_embeddings.weight") if tied else self.scope.qualify("weight")
+        init = init_rule(config.init_method, config.init_method_std)
+        spec = vocabulary_spec(name, (config.vocab_size, config.hidden_size), init, vocabulary_padding(config), tied)
+        self.weight = self.add_parameter("weight", spec)
+
+    def _adapted_weight(self) -> Tensor:
+        return self.weight if self.adapter is None else self.adapter(self.weight)
+
+    def _multiplied(self, hidden: Tensor) -> Tensor:
+        """The logits' multiplier costs far less here than on the logits."""
+        return hidden if self.spec.multiplier == 1 else hidden * self.spec.multiplier
+
+    def forward(self, hidden: Tensor, gather: bool) -> Tensor:
+        """Gathered logits have no padding. In a shard, the padding is -inf."""
+        weight = self._adapted_weight()
+        logits = parallel_matmul(self._multiplied(hidden), weight, None, self.tp_group, self.sequence_parallel)
+        if cap := self.spec.softcap:
+            logits = (logits / cap).tanh() * cap
+        if gather or self.tp_group.size() == 1:
+            return autograd.gather_from(logits, self.tp_group, dim=-1)[..., : self.vocab_size]
+        width, real = len(self.weight), self.vocab_size - self.tp_group.rank() * len(self.weight)
+        if real >= width:
+            return logits
+        return logits.masked_fill(torch.arange(width, device=logits.device) >= real, -torch.inf)
+
+    def loss(self, hidden: Tensor, labels: Tensor, token_weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The fused projection and cross-entropy; see `linear_cross_entropy`."""
+        return linear_cross_entropy(
+            self._multiplied(hidden),
+            self._adapted_weight(),
+            labels,
+            token_weights,
+            group=self.tp_group,
+            vocab_size=self.vocab_size,
+            sequence_parallel=self.sequence_parallel,
+            label_smoothing=self.label_smoothing if self.training else 0.0,
+            softcap=self.spec.softcap,
+        )

@@ -13,6 +13,8 @@ GPT = """--num-layers 3 --hidden-size 16 --num-attention-heads 4 --vocab-size 10
 LLAMA = f"""{GPT} --swiglu --ffn-hidden-size 24 --normalization RMSNorm --position-embedding-type rope
     --group-query-attention --num-query-groups 2 --disable-bias-linear --untie-embeddings-and-output-weights"""
 MOE = f"{LLAMA} --num-experts 4 --moe-ffn-hidden-size 8"
+DELTA_NET = """--linear-num-key-heads 4 --linear-num-value-heads 8 --linear-key-head-dim 3 --linear-value-head-dim 5
+    --linear-conv-kernel-dim 4"""
 NO_DROPOUT = "--hidden-dropout 0 --attention-dropout 0"
 ZERO = "--use-distributed-optimizer --overlap-param-gather"
 PACKED = "--reset-attention-mask --reset-position-ids --eod-mask-loss"

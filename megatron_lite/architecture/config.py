@@ -18,7 +18,17 @@ from megatron_lite.schedule import SCHEDULES
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "relu", "squared_relu")
 DTYPES = ("float32", "bfloat16", "float16", "float64")
-RECOMPUTE_MODULES = ("core_attn", "layernorm", "mlp", "mlp_act", "moe", "moe_act", "shared_experts")
+RECOMPUTE_MODULES = (
+    "core_attn",
+    "layernorm",
+    "mlp",
+    "mlp_act",
+    "moe",
+    "moe_act",
+    "shared_experts",
+    "gdn",
+    "gdn_norm_out",
+)
 LORA_TARGETS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2", "router", "output_layer")
 
 _architecture = partial(option, kind="architecture")
@@ -259,7 +269,22 @@ class TransformerConfig:
         None, "RoPE's base in layers with a window. Default: --rotary-base.", minimum=2
     )
     window_rope_scaling: bool = _added(True, "Apply --rope-scaling-type in layers with a window too.")
+    attention_output_gate: bool = _added(False, "Multiply attention's heads by a learned sigmoid of each token.")
+    experimental_attention_variant: str | None = _added(
+        None,
+        "Put gated delta nets in the layers that --linear-attention-freq gives.",
+        choices=("gdn", "gated_delta_net"),
+    )
+    linear_attention_freq: int | tuple[int, ...] | None = _added(
+        None, "Every N-th layer keeps attention; or one value per layer, 1 for a delta net.", parse=parse_layer_pattern
+    )
     moe_shared_expert_gate: bool = _added(False, "Weigh the shared expert by a learned sigmoid of each token.")
+    linear_cp_mode: str = _layout(
+        "headwise",
+        "How CP splits a delta net: by heads, exchanging tokens; or by tokens, exchanging states.",
+        choices=("headwise", "chunkwise"),
+        added=True,
+    )
 
     # Multipliers and caps
     softmax_scale: float | None = _added(

@@ -113,6 +113,9 @@ class SublayerSpec:
         """Whether Megatron-LM's flags put this kind in `layer`, where --mixer or --feed-forward names none."""
         return False
 
+    def check_run(self, model: TransformerConfig, layout: Layout) -> None:
+        """`check`, for what also depends on the settings of the run."""
+
     def flops(self, seq_length: int, linear: LinearFlops) -> int:
         """For one token, forward and backward. A test compares this formula with the module."""
         raise NotImplementedError

@@ -51,6 +51,7 @@ def validate_model(model: TransformerConfig, layout: Layout) -> None:
     for branch in spec.distinct_branches:
         _check_axes(branch, model, layout)
         branch.sublayer.check(layout)
+        branch.sublayer.check_run(model, layout)
     _check_recompute(model)
     _check_lora(model)
     _check_back_ends(model, spec, layout)
@@ -91,6 +92,7 @@ def _check_patterns(model: TransformerConfig) -> None:
         "--moe-layer-freq": model.moe_layer_freq if model.num_moe_experts else None,
         "--window-attn-skip-freq": model.window_attn_skip_freq,
         "--no-rope-freq": model.no_rope_freq,
+        "--linear-attention-freq": model.linear_attention_freq,
     }
     for flag, pattern in patterns.items():
         if pattern is None:
@@ -101,9 +103,12 @@ def _check_patterns(model: TransformerConfig) -> None:
 
 def _check_nothing_is_idle(model: TransformerConfig) -> None:
     rope = model.position_embedding_type == "rope"
+    variant, has_linear_layers = model.experimental_attention_variant, model.linear_attention_freq is not None
     for flag, is_set, needed, is_there in (
         ("--qk-norm-across-heads", model.qk_norm_across_heads, "--qk-layernorm", model.qk_layernorm),
         ("--window-attn-skip-freq", model.window_attn_skip_freq, "--window-size", model.window_size),
+        ("--experimental-attention-variant", variant, "--linear-attention-freq", has_linear_layers),
+        ("--linear-attention-freq", has_linear_layers, "--experimental-attention-variant gdn", variant),
         ("--no-rope-freq", model.no_rope_freq, "--position-embedding-type rope", rope),
         ("--window-rotary-base", model.window_rotary_base, "--window-size and RoPE", model.window_size and rope),
         (
@@ -125,6 +130,10 @@ def _check_nothing_is_idle(model: TransformerConfig) -> None:
         not (model.apply_residual_connection_post_layernorm and model.norm_placement == "post"),
         "--apply-residual-connection-post-layernorm takes the residual from the norm before a sublayer, but "
         "--norm-placement post has none there. Keep one of them.",
+    )
+    require(
+        not (model.mixer and variant),
+        "--mixer and --experimental-attention-variant each say which layers are delta nets. Keep one of them.",
     )
     if model.feed_forward and model.num_moe_experts:
         require(

@@ -39,10 +39,10 @@ class KeyValueGather(AsyncExpansion):
 
     def start_gather(self, k: Tensor, v: Tensor) -> Callable[[], tuple[Tensor, Tensor]]:
         by_rank = self.start_all_gather(torch.stack([k, v], dim=1))
-        return lambda: _keys_and_values(_reorder(by_rank(), self.ranks, to_ranks=False))
+        return lambda: _keys_and_values(reorder_runs(by_rank(), self.ranks, to_ranks=False))
 
     def start_reduce(self, grads: Tensor) -> Callable[[], tuple[Tensor, Tensor]]:
-        shard = self.start_reduce_scatter(_reorder(grads, self.ranks, to_ranks=True))
+        shard = self.start_reduce_scatter(reorder_runs(grads, self.ranks, to_ranks=True))
         return lambda: _keys_and_values(shard())
 
 
@@ -50,10 +50,10 @@ def gather_sequence(shard: Tensor, group: Group) -> Tensor:
     """`[s/cp, ...] -> all-gather -> [s, ...]`, in the sequence's order. Backward reduce-scatters."""
     if group.size() == 1:
         return shard
-    return _reorder(gather_shared(shard, group), group.size(), to_ranks=False)
+    return reorder_runs(gather_shared(shard, group), group.size(), to_ranks=False)
 
 
-def _reorder(tokens: Tensor, ranks: int, *, to_ranks: bool) -> Tensor:
+def reorder_runs(tokens: Tensor, ranks: int, *, to_ranks: bool) -> Tensor:
     """From the sequence's order to the ranks', or back. It is one kernel, where `cat` would copy run by run."""
     runs = tokens.unflatten(0, (2 * ranks, -1))
     return runs.index_select(0, _run_order(ranks, tokens.device, to_ranks=to_ranks)).flatten(0, 1)

@@ -25,6 +25,8 @@ RECOMPUTE = [
     "--recompute-activations --recompute-modules mlp moe",
     "--recompute-activations --recompute-modules core_attn layernorm mlp shared_experts",
     "--recompute-activations --recompute-modules layernorm moe",
+    "--recompute-activations --recompute-modules layernorm gdn",
+    "--recompute-activations --recompute-modules core_attn gdn_norm_out",
 ]
 MODEL_SWITCHES = [
     "--qk-layernorm",
@@ -55,9 +57,16 @@ STRUCTURES = [
     "--embedding-multiplier 3 --residual-multiplier 0.4 --logit-multiplier 0.6",
     "--final-logit-softcapping 2",
     "--attn-logit-softcapping 1.5",
+    "--attention-output-gate",
 ]
 # A layer's mixer is any of these, with the flags that it needs.
-MIXERS = {"attention": "", "gated_attention": "", "value_norm": "", "convolution": ""}
+MIXERS = {
+    "attention": "",
+    "gated_attention": "",
+    "value_norm": "",
+    "convolution": "",
+    "gated_delta_net": jobs.DELTA_NET,
+}
 MOE_SWITCHES = [
     "--moe-layer-freq 2",
     "--moe-router-pre-softmax",
@@ -94,6 +103,8 @@ def draw_job(random, moe):
     if random.random() < 0.6:
         mixers = random.choices(list(MIXERS), k=layers)
         flags += [jobs.PLUGINS, "--mixer", *mixers, *(MIXERS[name] for name in mixers)]
+        if "gated_delta_net" in mixers and (tp * cp > 4 or random.random() < 0.3):
+            flags.append("--linear-cp-mode chunkwise")
         if not moe:
             flags += ["--feed-forward", *random.choices(["mlp", "bilinear"], k=layers)]
     if moe:

@@ -23,6 +23,7 @@ class AttentionSpec(SublayerSpec):
         scale: Multiplies the scores.
         softcap: Scores become `softcap x tanh(score / softcap)`.
         window: How many earlier tokens a token sees, or None for all.
+        output_gate: The QKV projection also gives a gate for each channel of the heads' results.
     """
 
     heads: int
@@ -35,6 +36,7 @@ class AttentionSpec(SublayerSpec):
     softcap: float | None
     window: int | None
     rotary: RotarySpec | None
+    output_gate: bool = False
 
     @classmethod
     def derive(cls, model: TransformerConfig, layer: int) -> dict[str, Any]:
@@ -55,7 +57,17 @@ class AttentionSpec(SublayerSpec):
             "softcap": model.attn_logit_softcapping,
             "window": model.window_of(layer),
             "rotary": _rotary_of(model, layer),
+            "output_gate": bool(model.attention_output_gate),
         }
+
+    @property
+    def input_parts(self) -> dict[str, int]:
+        """The widths of what the QKV projection gives."""
+        key = self.kv_heads * self.head_size
+        parts = {"query": self.heads * self.head_size, "key": key, "value": key}
+        if self.output_gate:
+            parts["output_gate"] = parts["query"]
+        return parts
 
     def check(self, layout: Layout) -> None:
         tp, groups = layout.tp, self.kv_heads
@@ -77,7 +89,7 @@ class AttentionSpec(SublayerSpec):
     def matrix_widths(self, layout: Layout) -> dict[str, int]:
         return {
             "attention's output": self.heads * self.head_size // layout.tp,
-            "the QKV projection": (self.heads + 2 * self.kv_heads) * self.head_size // layout.tp,
+            "the QKV projection": sum(self.input_parts.values()) // layout.tp,
         }
 
     @classmethod
@@ -89,8 +101,8 @@ class AttentionSpec(SublayerSpec):
 
     def flops(self, seq_length: int, linear: LinearFlops) -> int:
         query = self.heads * self.head_size
-        key = self.kv_heads * self.head_size
-        total = linear("linear_qkv", self.hidden_size, query + 2 * key) + linear("linear_proj", query, self.hidden_size)
+        total = linear("linear_qkv", self.hidden_size, sum(self.input_parts.values()))
+        total += linear("linear_proj", query, self.hidden_size)
         # Two products, each done three times, of two operations for each channel and visible key.
         return total + round(12 * mean_visible_keys(seq_length, self.window) * query)
 

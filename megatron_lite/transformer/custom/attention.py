@@ -50,8 +50,9 @@ class Attention(CustomSublayer, SelfAttention):
         self, x: Tensor, inputs: AttentionInputs, recompute: Recompute | None = None
     ) -> tuple[Tensor, Tensor | None]:
         rotary, dropout, frame = inputs
-        q, k, v = self._split_heads(self._project(x, recompute), rotary)
+        qkv, gate = self._project(x, recompute)
+        q, k, v = self._split_heads(qkv, rotary)
         x = self._enter(x)
         q, k, v = self.before_attention(x, q, k, v)
         heads = maybe_recompute(self.recompute_core, self.core_attention, q, k, v, frame, dropout)
-        return self.linear_proj(self.after_attention(x, heads))
+        return self.linear_proj(self.after_attention(x, self._gated(heads, gate)))

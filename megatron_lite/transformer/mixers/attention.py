@@ -113,8 +113,7 @@ class SelfAttention(Sublayer):
             and not (self.recompute_core or self.compiles or self._norms_each_head)
         )
 
-        key_width = spec.kv_heads * spec.head_size
-        parts = {"query": spec.heads * spec.head_size, "key": key_width, "value": key_width}
+        parts = spec.input_parts
         self.linear_qkv = ColumnParallelLinear(
             spec.hidden_size,
             sum(parts.values()),
@@ -165,28 +164,39 @@ class SelfAttention(Sublayer):
     def forward(
         self, x: Tensor, inputs: AttentionInputs, recompute: Recompute | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        qkv = self._project(x, recompute)
+        qkv, gate = self._project(x, recompute)
         rotary, dropout, frame = inputs
         if self._may_take_shortcut and dropout is None and self._is_usual(frame):
             # Host time counts here: this is what `core_attention` would run, with fewer steps on the way.
             q, k, v = SplitHeadsFirst.apply(qkv, self.heads, self.kv_heads, rotary)
             if q.is_cpu or has_cuda_flash(q):
-                return self.linear_proj(sdpa(q, k, v, self._scale, causal=self.causal))
+                return self.linear_proj(self._gated(sdpa(q, k, v, self._scale, causal=self.causal), gate))
             q, k, v = map(sequence_first, (q, k, v))
         else:
             q, k, v = maybe_compile(self.compiles, SelfAttention._split_heads, self, qkv, rotary)
-        return self.linear_proj(maybe_recompute(self.recompute_core, self.core_attention, q, k, v, frame, dropout))
+        heads = maybe_recompute(self.recompute_core, self.core_attention, q, k, v, frame, dropout)
+        return self.linear_proj(self._gated(heads, gate))
 
-    def _project(self, x: Tensor, recompute: Recompute | None) -> Tensor:
-        """`[Q|K|V]`, of this rank's query heads and of the whole KV heads that they use."""
+    def _project(self, x: Tensor, recompute: Recompute | None) -> tuple[Tensor, Tensor | None]:
+        """`[Q|K|V]`, of this rank's query heads and of the whole KV heads that they use; and the output's gate."""
         qkv, _ = self.linear_qkv(x, recompute=recompute)
+        gate = None
+        if self.spec.output_gate:
+            width = self.heads * self.head_size
+            qkv, gate = qkv.split([qkv.shape[-1] - width, width], dim=-1)
+            # A view that is saved for backward would keep the gate's columns alive too.
+            qkv = qkv.contiguous()
         if self._norms_all_heads:
             # Before KV heads are shared, while each channel is on exactly one rank.
             assert self.q_layernorm is not None and self.k_layernorm is not None
             key_width = len(self.k_layernorm.weight)
             q, k, v = qkv.split([len(self.q_layernorm.weight), key_width, key_width], dim=-1)
             qkv = torch.cat([self.q_layernorm(q), self.k_layernorm(k), v], dim=-1)
-        return self._complete_kv_head(qkv) if self.kv_sharers > 1 else qkv
+        return self._complete_kv_head(qkv) if self.kv_sharers > 1 else qkv, gate
+
+    @staticmethod
+    def _gated(heads: Tensor, gate: Tensor | None) -> Tensor:
+        return heads if gate is None else heads * gate.sigmoid()
 
     def _split_heads(self, qkv: Tensor, rotary: Rotary | None) -> tuple[Tensor, Tensor, Tensor]:
         q_norm, k_norm = self.q_layernorm, self.k_layernorm

@@ -15,6 +15,11 @@ LLAMA = f"""{GPT} --swiglu --ffn-hidden-size 24 --normalization RMSNorm --positi
 MOE = f"{LLAMA} --num-experts 4 --moe-ffn-hidden-size 8"
 DELTA_NET = """--linear-num-key-heads 4 --linear-num-value-heads 8 --linear-key-head-dim 3 --linear-value-head-dim 5
     --linear-conv-kernel-dim 4"""
+GPT_OSS = f"""{GPT} --quick-geglu --glu-linear-offset 1 --activation-func-clamp-value 0.6 --ffn-hidden-size 12
+    --normalization RMSNorm --group-query-attention --num-query-groups 2 --softmax-type learnable --window-size 4,0
+    --window-attn-skip-freq 2 --position-embedding-type rope --rope-scaling-type yarn --kv-channels 8
+    --rope-original-max-position-embeddings 64 --no-yarn-correction-range-round-to-int
+    --untie-embeddings-and-output-weights --num-experts 4 --add-router-bias"""
 NO_DROPOUT = "--hidden-dropout 0 --attention-dropout 0"
 ZERO = "--use-distributed-optimizer --overlap-param-gather"
 PACKED = "--reset-attention-mask --reset-position-ids --eod-mask-loss"

@@ -16,7 +16,7 @@ from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
 from megatron_lite.schedule import SCHEDULES
 
-ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "relu", "squared_relu")
+ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "relu", "squared_relu", "quick_gelu")
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 RECOMPUTE_MODULES = (
     "core_attn",
@@ -285,6 +285,19 @@ class TransformerConfig:
         choices=("headwise", "chunkwise"),
         added=True,
     )
+
+    # What gpt-oss adds
+    softmax_type: str = _added(
+        "vanilla",
+        "Give attention's softmax a sink, a logit with no value: 0 (off-by-one), or learned for each head.",
+        choices=("vanilla", "off-by-one", "learnable"),
+    )
+    activation_func_clamp_value: float | None = _added(
+        None, "In a gated MLP, limit the gate from above and the other half on both sides.", minimum=1e-9
+    )
+    glu_linear_offset: float = _added(0.0, "In a gated MLP, add this to the half that has no activation.")
+    add_router_bias: bool = _added(False, "Give each router's logits a trained bias.")
+    yarn_correction_range_round_to_int: bool = _added(True, "yarn: begin and end the ramp at whole channels.")
 
     # Multipliers and caps
     softmax_scale: float | None = _added(

@@ -63,6 +63,9 @@ def _yarn_ramp(model: TransformerConfig, pair: int, channels: int, base: float) 
         length = model.rope_original_max_position_embeddings
         return channels * math.log(length / (turns * math.tau)) / (2 * math.log(base))
 
-    first = max(math.floor(pair_that_turns(model.yarn_beta_fast)), 0)
-    last = min(math.ceil(pair_that_turns(model.yarn_beta_slow)), channels - 1)
+    first = max(pair_that_turns(model.yarn_beta_fast), 0)
+    last = min(pair_that_turns(model.yarn_beta_slow), channels - 1)
+    if model.yarn_correction_range_round_to_int:
+        first = math.floor(first)
+        last = math.ceil(last)
     return 1 - (pair - first) / ((last - first) or 1e-3)

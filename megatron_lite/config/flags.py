@@ -31,6 +31,7 @@ _PRESETS = Path(__file__).parent / "presets"
 # What each shorthand sets when it is on, and when it is off.
 _EXPANSIONS: dict[str, dict[str, tuple[Any, Any]]] = {
     "swiglu": {"activation_func": ("silu", "gelu"), "gated_linear_unit": (True, False)},
+    "quick_geglu": {"activation_func": ("quick_gelu", "gelu"), "gated_linear_unit": (True, False)},
     "squared_relu": {"activation_func": ("squared_relu", "gelu")},
     "openai_gelu": {"activation_func": ("gelu_tanh", "gelu")},
     "use_rotary_position_embeddings": {"position_embedding_type": ("rope", "learned_absolute")},

@@ -52,6 +52,10 @@ def validate_model(model: TransformerConfig, layout: Layout) -> None:
         _check_axes(branch, model, layout)
         branch.sublayer.check(layout)
         branch.sublayer.check_run(model, layout)
+    require(
+        model.softmax_type == "vanilla" or any(hasattr(one.sublayer, "softmax_type") for one in spec.distinct_branches),
+        f"--softmax-type {model.softmax_type} is a setting of the mixer attention, which no layer has. Drop it.",
+    )
     _check_recompute(model)
     _check_lora(model)
     _check_back_ends(model, spec, layout)
@@ -104,6 +108,7 @@ def _check_patterns(model: TransformerConfig) -> None:
 def _check_nothing_is_idle(model: TransformerConfig) -> None:
     rope = model.position_embedding_type == "rope"
     variant, has_linear_layers = model.experimental_attention_variant, model.linear_attention_freq is not None
+    gates = "a gated MLP (--quick-geglu or --swiglu)"
     for flag, is_set, needed, is_there in (
         ("--qk-norm-across-heads", model.qk_norm_across_heads, "--qk-layernorm", model.qk_layernorm),
         ("--window-attn-skip-freq", model.window_attn_skip_freq, "--window-size", model.window_size),
@@ -116,6 +121,15 @@ def _check_nothing_is_idle(model: TransformerConfig) -> None:
             not model.window_rope_scaling,
             "--window-size and RoPE",
             model.window_size and rope,
+        ),
+        ("--activation-func-clamp-value", model.activation_func_clamp_value, gates, model.gated_linear_unit),
+        ("--glu-linear-offset", model.glu_linear_offset, gates, model.gated_linear_unit),
+        ("--add-router-bias", model.add_router_bias, "--num-experts", model.num_moe_experts),
+        (
+            "--no-yarn-correction-range-round-to-int",
+            not model.yarn_correction_range_round_to_int,
+            "RoPE with --rope-scaling-type yarn",
+            rope and model.rope_scaling_type == "yarn",
         ),
         (
             "--moe-shared-expert-gate",

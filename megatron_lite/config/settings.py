@@ -28,6 +28,7 @@ class Shorthands:
     swiglu: bool = option(False, "A gated MLP with SiLU.")
     squared_relu: bool = option(False, "The squared ReLU activation.")
     openai_gelu: bool = option(False, "GELU in GPT-2's tanh form.")
+    quick_geglu: bool = option(False, "A gated MLP with x sigmoid(1.702 x), as in gpt-oss.")
     group_query_attention: bool = option(False, "Use --num-query-groups key-value heads (default 1).")
     use_rotary_position_embeddings: bool = option(False, "The same as --position-embedding-type rope.")
     use_rope_scaling: bool = option(False, "The same as --rope-scaling-type llama3.")

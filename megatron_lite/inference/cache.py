@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megatron_lite.errors import DataError
 from megatron_lite.kernels.attention import Pattern, attention
+from megatron_lite.kernels.attention.decode import decode_attention
 
 State = TypeVar("State")
-
-# cuDNN's kernel makes a new plan for each length, and every step has a new length.
-_CUDA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class KeyValueCache:
@@ -58,7 +54,7 @@ class KeyValueCache:
     def attend(
         self, layer: str, q: Tensor, k: Tensor, v: Tensor, scale: float, *, window: int | None = None, **changes: Any
     ) -> Tensor:
-        """Store the new keys and values, and attend. `changes` are `attention`'s own to the scores, such as a cap."""
+        """Store the new keys and values, and attend. `changes` are `attention`'s `softcap` and `sinks`."""
         count, rows = len(self.positions), len(q)
         window = self.window if window is None else window
         q, k, v = q[:count], k[:count], v[:count]
@@ -66,15 +62,8 @@ class KeyValueCache:
         values = self._store(f"{layer} values", v, window)
         if self.positions.start == 0:
             out = attention(q, k, v, Pattern(count, window=window), scale=scale, **changes)
-        elif changes:
-            known = keys.shape[2]
-            last_token = Pattern(known, ((known - 1, known),))
-            out = attention(q, keys.permute(2, 0, 1, 3), values.permute(2, 0, 1, 3), last_token, scale=scale, **changes)
         else:
-            # The query heads of one KV head become its rows, so keys are never repeated.
-            grouped = q[0].unflatten(1, (keys.shape[1], -1)).contiguous()
-            with sdpa_kernel(_CUDA_KERNELS) if q.is_cuda else nullcontext():
-                out = F.scaled_dot_product_attention(grouped, keys, values, scale=scale).flatten(1).unsqueeze(0)
+            out = decode_attention(q, keys, values, scale=scale, **changes)
         return out if rows == count else F.pad(out, (0, 0, 0, 0, 0, rows - count))
 
     def _store(self, name: str, new: Tensor, window: int | None) -> Tensor:

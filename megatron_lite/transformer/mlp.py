@@ -22,6 +22,11 @@ def input_parts(config: TransformerConfig, width: int) -> dict[str, int]:
     return mlp_spec(config, width).input_parts
 
 
+def activate(wide: Tensor, spec: MLPSpec) -> Tensor:
+    """From the first linear layer's output to the second's input."""
+    return kernels.activation(wide, spec.activation, spec.gated, clamp=spec.clamp, offset=spec.offset)
+
+
 @register_feed_forward("mlp")
 class MLP(Sublayer):
     """`[s, b, h] -> column-parallel [gate|up] -> activation -> row-parallel -> ([s, b, h], bias)`.
@@ -59,7 +64,7 @@ class MLP(Sublayer):
         return self(x, recompute)
 
     def activation(self, wide: Tensor) -> Tensor:
-        return maybe_compile(self.compiles, kernels.activation, wide, self.kind, self.gated)
+        return maybe_compile(self.compiles, activate, wide, self.spec)
 
     def forward(self, x: Tensor, recompute: Recompute | None = None) -> tuple[Tensor, Tensor | None]:
         wide, _ = self.linear_fc1(x, recompute=recompute)

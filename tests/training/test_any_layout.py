@@ -58,6 +58,7 @@ STRUCTURES = [
     "--final-logit-softcapping 2",
     "--attn-logit-softcapping 1.5",
     "--attention-output-gate",
+    "--quick-geglu --glu-linear-offset 1 --activation-func-clamp-value 0.5",
 ]
 # A layer's mixer is any of these, with the flags that it needs.
 MIXERS = {
@@ -76,6 +77,7 @@ MOE_SWITCHES = [
     "--moe-shared-expert-intermediate-size 8 --moe-shared-expert-gate",
     "--moe-aux-loss-coeff 1",
     "--moe-z-loss-coeff 0.1",
+    "--add-router-bias",
     "--moe-router-load-balancing-type aux_loss",
     "--moe-router-topk 3",
 ]
@@ -100,6 +102,7 @@ def draw_job(random, moe):
         *(switch for switch in MODEL_SWITCHES if random.random() < 0.4),
         *(structure for structure in STRUCTURES if random.random() < 0.2),
     ]
+    mixers = ["attention"]
     if random.random() < 0.6:
         mixers = random.choices(list(MIXERS), k=layers)
         flags += [jobs.PLUGINS, "--mixer", *mixers, *(MIXERS[name] for name in mixers)]
@@ -107,6 +110,8 @@ def draw_job(random, moe):
             flags.append("--linear-cp-mode chunkwise")
         if not moe:
             flags += ["--feed-forward", *random.choices(["mlp", "bilinear"], k=layers)]
+    if "attention" in mixers:
+        flags += ["--softmax-type", random.choice(["vanilla", "vanilla", "learnable", "off-by-one"])]
     if moe:
         flags += ["--num-experts 4 --moe-ffn-hidden-size 8", *(s for s in MOE_SWITCHES if random.random() < 0.5)]
     return " ".join(" ".join(flags).split()), tp * cp * dp * pp

@@ -22,6 +22,7 @@ class AttentionSpec(SublayerSpec):
         qk_norm: What one norm of the queries, or of the keys, spans: "head", "all heads", or None for no norm.
         scale: Multiplies the scores.
         softcap: Scores become `softcap x tanh(score / softcap)`.
+        softmax_type: "vanilla", or the kind of sink in each head's softmax: "off-by-one" (0) or "learnable".
         window: How many earlier tokens a token sees, or None for all.
         output_gate: The QKV projection also gives a gate for each channel of the heads' results.
     """
@@ -34,6 +35,7 @@ class AttentionSpec(SublayerSpec):
     qk_norm: str | None
     scale: float
     softcap: float | None
+    softmax_type: str
     window: int | None
     rotary: RotarySpec | None
     output_gate: bool = False

@@ -14,11 +14,17 @@ from megatron_lite.layout import Layout
 
 @dataclass(frozen=True, kw_only=True)
 class MLPSpec(SublayerSpec):
-    """`gated` multiplies the activation by a second projection."""
+    """With `gated`, the first layer gives a gate and an up, and the second takes `act(gate) x (up + offset)`.
+
+    Attributes:
+        clamp: First limits the gate from above, and the up on both sides.
+    """
 
     width: int
     activation: str
     gated: bool
+    clamp: float | None
+    offset: float
     bias: bool
 
     @classmethod
@@ -27,6 +33,8 @@ class MLPSpec(SublayerSpec):
             "width": model.ffn_hidden_size,
             "activation": model.activation,
             "gated": bool(model.gated_linear_unit),
+            "clamp": model.activation_func_clamp_value,
+            "offset": model.glu_linear_offset,
             "bias": bool(model.add_bias_linear),
         }
 

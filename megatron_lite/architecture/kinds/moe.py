@@ -21,6 +21,7 @@ class RouterSpec:
         sigmoid: Scores are sigmoids, not a softmax.
         pre_softmax: The softmax is over all experts, not over the chosen ones.
         scale: Multiplies the weights.
+        trained_bias: The logits have an ordinary bias, which shifts both the choice and the weights.
         balancing_bias: A bias, which follows the loads and has no gradient, shifts the choice.
     """
 
@@ -29,6 +30,7 @@ class RouterSpec:
     sigmoid: bool
     pre_softmax: bool
     scale: float
+    trained_bias: bool
     balancing_bias: bool
 
     @classmethod
@@ -40,6 +42,7 @@ class RouterSpec:
             sigmoid=sigmoid,
             pre_softmax=model.moe_router_pre_softmax and not sigmoid,
             scale=model.moe_router_topk_scaling_factor or 1.0,
+            trained_bias=bool(model.add_router_bias),
             balancing_bias=bool(model.moe_router_enable_expert_bias),
         )
 

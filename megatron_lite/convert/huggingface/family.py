@@ -98,6 +98,7 @@ class Activation:
 
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "relu": "relu", "relu2": "squared_relu"}
+_ACTIVATIONS |= {"quick_gelu": "quick_gelu"}
 _ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh")
 
 

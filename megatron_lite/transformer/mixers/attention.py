@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from megatron_lite import kernels, rng
@@ -22,8 +22,10 @@ from megatron_lite.kernels.attention.heads import SplitHeadsFirst
 from megatron_lite.kernels.attention.products import sequence_first
 from megatron_lite.kernels.attention.qk_norm import NormedSplit, fuses_qk_norm
 from megatron_lite.kernels.attention.whole import sdpa
+from megatron_lite.layout import ParamSpec, Part
 from megatron_lite.tensor_parallel import ColumnParallelLinear, Scope
 from megatron_lite.tensor_parallel.matmul import Recompute
+from megatron_lite.tensor_parallel.module import init_rule
 from megatron_lite.transformer.compiling import compiles, maybe_compile, with_tensor_key
 from megatron_lite.transformer.context_parallel import KeyValueGather
 from megatron_lite.transformer.frame import Frame
@@ -103,13 +105,14 @@ class SelfAttention(Sublayer):
         self._norms_each_head = spec.qk_norm == "head"
         self._norms_all_heads = spec.qk_norm == "all heads"
         self._kernel_choice = _kernel_choice(config)
-        self._score_changes: dict[str, Any] = {} if spec.softcap is None else {"softcap": spec.softcap}
+        self._has_plain_softmax = spec.softcap is None and spec.softmax_type == "vanilla"
         self._may_fuse_norms = spec.norm.rms and self.library.norm is kernels.norm
         self._may_take_shortcut = (
             self.fused
             and self.causal
             and type(self).core_attention is SelfAttention.core_attention
-            and not (self._kernel_choice or self._score_changes)
+            and self._has_plain_softmax
+            and not self._kernel_choice
             and not (self.recompute_core or self.compiles or self._norms_each_head)
         )
 
@@ -124,6 +127,11 @@ class SelfAttention(Sublayer):
         )
         self.q_layernorm = self._qk_norm("q_layernorm", parts["query"])
         self.k_layernorm = self._qk_norm("k_layernorm", parts["key"])
+        self.softmax_offset: nn.Parameter | None = None
+        if spec.softmax_type == "learnable":
+            init = init_rule(config.init_method, config.init_method_std)
+            sinks = Part(scope.qualify("softmax_offset"), (spec.heads,), init)
+            self.softmax_offset = self.add_parameter("softmax_offset", ParamSpec((sinks,), split_dim=0))
         self.linear_proj = output_projection(config, parts["query"], scope.child("linear_proj"), bias=spec.output_bias)
 
     @classmethod
@@ -151,7 +159,7 @@ class SelfAttention(Sublayer):
 
     def is_traceable(self, frame: Frame) -> bool:
         """Whether `traceable.attention` computes what this frame asks for."""
-        if self._score_changes:
+        if not self._has_plain_softmax:
             return False
         if frame.device.type == "cuda":
             drops = self.training and self.dropout > 0
@@ -224,15 +232,25 @@ class SelfAttention(Sublayer):
     ) -> Tensor:
         if frame is None:
             return traceable.attention(q, k, v, self.causal, self._scale, dropout)
+        changes = self._softmax_changes(q)
         if frame.cache is not None:
-            return frame.cache.attend(self.scope.name, q, k, v, self._scale, window=self.window, **self._score_changes)
+            return frame.cache.attend(self.scope.name, q, k, v, self._scale, window=self.window, **changes)
         # Another library's kernels make no promise to repeat, and change no scores.
-        own_kernels = "deterministic" in self._kernel_choice or self._score_changes
+        own_kernels = "deterministic" in self._kernel_choice or changes
         attend = attention if own_kernels else self.library.attention
         options: dict[str, Any] = {"mask": frame.mask, "dropout": dropout, "fused": self.fused, "expand": self.expand}
-        return attend(
-            q, k, v, self._pattern(frame), scale=self._scale, **options, **self._kernel_choice, **self._score_changes
-        )
+        return attend(q, k, v, self._pattern(frame), scale=self._scale, **options, **self._kernel_choice, **changes)
+
+    def _softmax_changes(self, q: Tensor) -> dict[str, Any]:
+        """The cap and the sinks, if there are any, as arguments of `attention`."""
+        changes: dict[str, Any] = {}
+        if self.spec.softcap is not None:
+            changes["softcap"] = self.spec.softcap
+        if self.spec.softmax_type == "learnable":
+            changes["sinks"] = self.softmax_offset
+        elif self.spec.softmax_type == "off-by-one":
+            changes["sinks"] = q.new_zeros(self.heads)
+        return changes
 
     def _is_plain(self, frame: Frame) -> bool:
         """Whether this rank's queries see whole sequences, with nothing hidden but by `causal`."""

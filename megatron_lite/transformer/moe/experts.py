@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_lite import kernels
 from megatron_lite.architecture.kinds.mlp import MLPSpec, mlp_spec
 from megatron_lite.config import TransformerConfig
 from megatron_lite.kernels import OWN, Library, RowGroups
@@ -18,6 +17,7 @@ from megatron_lite.layout import Init, ParamSpec, Part
 from megatron_lite.tensor_parallel import Scope, ShardedModule
 from megatron_lite.tensor_parallel.matmul import Recompute
 from megatron_lite.tensor_parallel.module import init_rule
+from megatron_lite.transformer.mlp import activate
 from megatron_lite.transformer.sublayer import output_init
 
 
@@ -108,7 +108,7 @@ class Experts(ShardedModule):
         super().__init__(config, scope)
         self.spec = spec = spec or mlp_spec(config, config.moe_ffn_hidden_size)
         hidden, width = spec.hidden_size, spec.width
-        self.activation = partial(kernels.activation, kind=spec.activation, gated=spec.gated)
+        self.activation = partial(activate, spec=spec)
         self.recompute_activation = config.recomputes("moe_act")
         init, each = init_rule(config.init_method, config.init_method_std), scope.child("{expert}")
         self.linear_fc1 = GroupedLinear(config, hidden, spec.input_parts, 0, init, each.child("linear_fc1"))

@@ -47,6 +47,10 @@ class Router(ShardedModule):
         init = init_rule(config.init_method, config.init_method_std)
         weight = Part(scope.qualify("weight"), (experts, config.hidden_size), init)
         self.weight = self.add_parameter("weight", ParamSpec((weight,), partial=scope.context.layout.tp > 1))
+        self.bias: nn.Parameter | None = None
+        if spec.trained_bias:
+            offsets = Part(scope.qualify("bias"), (experts,))
+            self.bias = self.add_parameter("bias", ParamSpec((offsets,), partial=scope.context.layout.tp > 1))
         self.adapter: nn.Module | None = None
         if spec.balancing_bias:
             bias = ParamSpec((Part(scope.qualify("expert_bias"), (experts,)),))
@@ -56,6 +60,8 @@ class Router(ShardedModule):
 
     def forward(self, x: Tensor, frame: Frame) -> tuple[Tensor, Tensor]:
         logits = router_logits(x, self.use("weight") if self.adapter is None else self.adapter(self.weight))
+        if self.bias is not None:
+            logits = logits + self.use("bias")
         experts = choose_experts(logits, self.expert_bias, self.topk, sigmoid=self.sigmoid)
         scoring = Scoring(sigmoid=self.sigmoid, pre_softmax=self.pre_softmax, scale=self.scaling_factor or 1.0)
         if not self.training:

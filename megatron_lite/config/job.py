@@ -93,6 +93,9 @@ class CheckpointConfig:
     leave_out: tuple[str, ...] = option(
         (), "Globs of stored tensors that the model has no place for, such as 'head.*', to go on without."
     )
+    add_weights: tuple[str, ...] = option(
+        (), "Globs of tensors that the pretrained model lacks, such as '*.gate.*', to start from their initial values."
+    )
 
 
 @dataclass

@@ -22,6 +22,11 @@ def state_prefix(name: str) -> str:
     return f"optimizer.{name}."
 
 
+def has_new_tokens(name: str, stored: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    """Whether `shape` is the `stored` one of an embedding or a head, with more rows."""
+    return name in _VOCABULARY and stored[0] < shape[0] and stored[1] == shape[1]
+
+
 @dataclass(frozen=True)
 class TrainingState:
     """Shards are views, so writing to them changes the engine.
@@ -58,7 +63,8 @@ class TrainingState:
 
     def bytes_held(self) -> tuple[int, int, int]:
         """By this rank's weights, its gradients, and its optimizer with the master weights."""
-        buckets, masters = self.optimizer.buckets, self.optimizer.masters
+        buckets = self.optimizer.buckets
+        masters = self.optimizer.masters
         copies = [master for master, bucket in zip(masters, buckets, strict=True) if master.dtype != bucket.kind.dtype]
         return (
             sum(bucket.params.nbytes for bucket in buckets) + sum(tensor.nbytes for _, tensor in self.fixed),
@@ -90,7 +96,7 @@ class TrainingState:
         }
         for name, shape in needed.items():
             stored = source.shapes.get(name)
-            grown = stored and name in _VOCABULARY and stored[0] < shape[0] and stored[1] == shape[1]
+            grown = stored and has_new_tokens(name, stored, shape)
             if stored != shape and not grown and not (stored is None and is_new(name)):
                 found = "no such tensor" if stored is None else f"the shape {list(stored)}"
                 raise CheckpointError(
@@ -113,7 +119,8 @@ class TrainingState:
 
     def gather(self, shards: Iterator[Shard]) -> dict[str, Tensor]:
         """Whole tensors on every rank, from `unique` shards. For models that fit on one device."""
-        world, mine = self.context.world, list(shards)
+        world = self.context.world
+        mine = list(shards)
         described = {shard.name: [shard.shape, str(shard.tensor.dtype)] for shard in mine}
         everyone = {name: entry for found in world.all_gather_json(described) for name, entry in found.items()}
         whole = {

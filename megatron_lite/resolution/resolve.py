@@ -66,10 +66,13 @@ def resolve_job(
     _settle_layout(job, world_size)
 
     if source:
-        check_architecture(job.model, source, start.resume)
+        changes = check_architecture(job.model, source, start.resume, add_weights=job.checkpoint.add_weights)
+        if job.training.dry_run:  # Otherwise the engine gives them, as it loads.
+            notices += changes
         if start.resume and job.checkpoint.load_optim:
             check_optimizer(job.optimizer, source)
-        job.model.perform_initialization = False  # Loading would overwrite it all.
+        # Loading overwrites all but the added weights.
+        job.model.perform_initialization = bool(job.checkpoint.add_weights) and not start.under_way
     notices += _likely_slips(job, given, source, under_way=start.under_way)
 
     splits = open_data(job, start.tokenizer, notices) if open_data else None
@@ -148,5 +151,7 @@ def _likely_slips(job: JobConfig, given: frozenset[str], source: Source | None, 
             "Dropout is at its default of 0.1. For a model that was trained without, add --hidden-dropout 0 "
             "--attention-dropout 0."
         )
+    if not source and job.checkpoint.add_weights:
+        yield "--add-weights changes nothing, since all weights are new. Did you mean to give --pretrained-checkpoint?"
     if not source and job.model.lora_rank:
         yield "LoRA freezes a model that is still random. Did you mean to give --pretrained-checkpoint?"

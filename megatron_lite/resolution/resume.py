@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any
 
 from megatron_lite.architecture.differences import differing_settings
 from megatron_lite.architecture.option import flag_of
 from megatron_lite.config import JobConfig, OptimizerConfig, TransformerConfig
 from megatron_lite.errors import CheckpointError, ConfigError
+from megatron_lite.models.lora import is_adapter_tensor
+from megatron_lite.models.omissions import describe_names
 from megatron_lite.models.stored import Metadata
 from megatron_lite.resolution.changes import shortened
+from megatron_lite.resolution.new_weights import extended, flag_for, matching, tensor_shapes
 from megatron_lite.resolution.weight_source import Source
 
 
@@ -23,28 +26,65 @@ def with_architecture(job: JobConfig, metadata: Metadata, keep: Container[str] =
     return job
 
 
-def check_architecture(model: TransformerConfig, source: Source, resume: bool) -> None:
-    """A run that starts at iteration 0 may add adapters and tokens. Nothing else may differ."""
-    there = source.metadata.model()
-    if not resume or source.iteration == 0:
-        _allow_additions(there, model)
+def check_architecture(
+    model: TransformerConfig, source: Source, resume: bool, *, add_weights: Sequence[str] = ()
+) -> list[str]:
+    """Refuse a model that is not the source's. Returns a notice for each setting that `add_weights` lets differ.
 
+    A run that starts at iteration 0 may add adapters and tokens, and the tensors that match a glob of `add_weights`.
+    """
+    stored = source.metadata.model()
+    fresh = not resume or source.iteration == 0
+    if fresh:
+        _allow_additions(stored, model)
+    if not differing_settings(model, stored):
+        return []
+    grown = extended(stored, model) if fresh else stored
+    if remaining := differing_settings(model, grown):
+        names = remaining if add_weights else differing_settings(model, stored)
+        way_out = "Drop those flags and add --use-checkpoint-args, or load another checkpoint."
+        if add_weights and fresh:
+            way_out = f"--add-weights allows only what adds tensors or swaps a kind of layer. {way_out}"
+        elif add_weights:
+            way_out = "To add weights, start a new run from it, with --pretrained-checkpoint and another --save."
+        raise ConfigError(
+            f"The model differs from the one in {source.path}: {_describe(names, model, stored)}. A layout may change, "
+            f"but an architecture may not. {way_out}"
+        )
+
+    had = tensor_shapes(stored)
+    new = [name for name, shape in tensor_shapes(model).items() if had.get(name) != shape]
+    new = [name for name in new if not is_adapter_tensor(name)]
+    allowed = set(matching(new, add_weights))
+    refused = [name for name in new if name not in allowed]
+    if refused or not add_weights:
+        lacking = f" That lacks {describe_names(refused)}." if refused else ""
+        raise ConfigError(
+            f"The model differs from the one in {source.path}: "
+            f"{_describe(differing_settings(model, stored), model, stored)}.{lacking} To start what is new from its "
+            f"initial values, give {flag_for(new)}. Or drop those flags and add --use-checkpoint-args."
+        )
+    ours = model.architecture()
+    theirs = stored.architecture()
+    changed = [name for name in ours if ours[name] != theirs.get(name)]
+    return [f"Changed from the pretrained model: {_describe([name], model, stored)}." for name in changed]
+
+
+def _describe(names: Sequence[str], model: TransformerConfig, stored: TransformerConfig) -> str:
     def shown(name: str, value: Any) -> Any:
         if isinstance(value, bool):
             return "on" if value != model.details(name).inverted else "off"
-        return "not given" if value == [] else shortened(value)
+        if value == [] or (value is None and name not in model.core_architecture()):
+            return "not given"
+        return shortened(value)
 
-    ours, stored = model.architecture(), there.architecture()
-    differences = [
+    ours = model.architecture()
+    theirs = stored.architecture()
+    return "; ".join(
         f"{flag_of(name, model.details(name))} is {shown(name, ours.get(name))} here but "
-        f"{shown(name, stored.get(name))} there"
-        for name in differing_settings(model, there)
-    ]
-    if differences:
-        raise ConfigError(
-            f"The model differs from the one in {source.path}: {'; '.join(differences)}. A layout may change, "
-            "but an architecture may not. Drop those flags and add --use-checkpoint-args, or load another checkpoint."
-        )
+        f"{shown(name, theirs.get(name))} there"
+        for name in names
+    )
 
 
 def _allow_additions(stored: TransformerConfig, model: TransformerConfig) -> None:

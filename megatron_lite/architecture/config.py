@@ -93,11 +93,11 @@ class TransformerConfig:
     rotary_percent: float = _architecture(1.0, "The share of each head that RoPE rotates.", minimum=0)
     rotary_interleaved: bool = _architecture(False, "Rotate neighbouring channels instead of halves.")
     rope_scaling_type: str = _architecture(
-        "none", "How RoPE stretches to long sequences.", choices=("none", "linear", "llama3", "yarn")
+        "none", "How RoPE stretches to long sequences.", choices=("none", "linear", "llama3", "yarn", "longrope")
     )
     rope_scaling_factor: float = _architecture(8.0, "How far RoPE is stretched.", minimum=1)
     rope_original_max_position_embeddings: int = _architecture(
-        8192, "llama3 and yarn scaling: the length before stretching.", minimum=1
+        8192, "llama3, yarn and longrope: the length before stretching.", minimum=1
     )
     rope_low_freq_factor: float = _architecture(
         1.0, "llama3 scaling: channels with fewer turns in the original length are stretched.", minimum=0
@@ -298,6 +298,15 @@ class TransformerConfig:
     glu_linear_offset: float = _added(0.0, "In a gated MLP, add this to the half that has no activation.")
     add_router_bias: bool = _added(False, "Give each router's logits a trained bias.")
     yarn_correction_range_round_to_int: bool = _added(True, "yarn: begin and end the ramp at whole channels.")
+
+    # LongRoPE
+    longrope_short_factors: tuple[float, ...] = _added(
+        (), "longrope: slows each pair of channels, in a sequence of up to the original length.", minimum=1e-9
+    )
+    longrope_long_factors: tuple[float, ...] = _added((), "longrope: the same, in a longer sequence.", minimum=1e-9)
+    longrope_attention_factor: float | None = _added(
+        None, "longrope: scales queries and keys. Default: sqrt(1 + ln(factor) / ln(original length)).", minimum=1e-9
+    )
 
     # Multipliers and caps
     softmax_scale: float | None = _added(

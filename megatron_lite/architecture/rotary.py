@@ -6,15 +6,21 @@ import math
 from dataclasses import dataclass
 
 from megatron_lite.architecture.config import TransformerConfig
+from megatron_lite.architecture.requirements import require
 
 
 @dataclass(frozen=True, kw_only=True)
 class RotarySpec:
-    """Pair j of a head turns by `position x frequencies[j]`, and is scaled by `gain`."""
+    """Pair j of a head turns by `position x frequencies[j]`, and is scaled by `gain`.
+
+    With LongRoPE, every token of a sequence that is longer than `short_length` has `long_frequencies` instead.
+    """
 
     frequencies: tuple[float, ...]
     gain: float
     interleaved: bool
+    long_frequencies: tuple[float, ...] = ()
+    short_length: int | None = None
 
     @property
     def channels(self) -> int:
@@ -27,6 +33,8 @@ def rotary_spec(
     """The model's RoPE over `channels` of a head. A layer may have its own `base`, or go without the scaling."""
     base = base or model.rotary_base
     scaling = model.rope_scaling_type if stretched else "none"
+    if scaling == "longrope":
+        return _longrope_spec(model, channels, base)
     factor = model.rope_scaling_factor
     pairs = channels // 2
     frequencies = []
@@ -46,6 +54,29 @@ def rotary_spec(
     if scaling == "yarn":
         gain = model.yarn_attention_factor or 1 + 0.1 * math.log(factor)
     return RotarySpec(frequencies=tuple(frequencies), gain=gain, interleaved=model.rotary_interleaved)
+
+
+def _longrope_spec(model: TransformerConfig, channels: int, base: float) -> RotarySpec:
+    """arXiv 2402.13753."""
+    pairs = channels // 2
+    length = model.rope_original_max_position_embeddings
+    require(length > 1, "With longrope, --rope-original-max-position-embeddings must be at least 2.")
+
+    def slowed(flag: str, factors: tuple[float, ...]) -> tuple[float, ...]:
+        require(
+            len(factors) == pairs,
+            f"{flag} has {len(factors)} numbers. Give one for each of the {pairs} pairs of channels that RoPE rotates.",
+        )
+        return tuple(base ** (-pair / pairs) / factor for pair, factor in enumerate(factors))
+
+    usual_gain = math.sqrt(1 + math.log(model.rope_scaling_factor) / math.log(length))
+    return RotarySpec(
+        frequencies=slowed("--longrope-short-factors", model.longrope_short_factors),
+        long_frequencies=slowed("--longrope-long-factors", model.longrope_long_factors),
+        short_length=length,
+        gain=model.longrope_attention_factor or usual_gain,
+        interleaved=model.rotary_interleaved,
+    )
 
 
 # A ramp is 1 or more where a pair keeps its frequency, and 0 or less where it is slowed by the whole factor.

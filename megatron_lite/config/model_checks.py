@@ -109,6 +109,7 @@ def _check_nothing_is_idle(model: TransformerConfig) -> None:
     rope = model.position_embedding_type == "rope"
     variant, has_linear_layers = model.experimental_attention_variant, model.linear_attention_freq is not None
     gates = "a gated MLP (--quick-geglu or --swiglu)"
+    longrope = rope and model.rope_scaling_type == "longrope"
     for flag, is_set, needed, is_there in (
         ("--qk-norm-across-heads", model.qk_norm_across_heads, "--qk-layernorm", model.qk_layernorm),
         ("--window-attn-skip-freq", model.window_attn_skip_freq, "--window-size", model.window_size),
@@ -131,6 +132,9 @@ def _check_nothing_is_idle(model: TransformerConfig) -> None:
             "RoPE with --rope-scaling-type yarn",
             rope and model.rope_scaling_type == "yarn",
         ),
+        ("--longrope-short-factors", model.longrope_short_factors, "--rope-scaling-type longrope", longrope),
+        ("--longrope-long-factors", model.longrope_long_factors, "--rope-scaling-type longrope", longrope),
+        ("--longrope-attention-factor", model.longrope_attention_factor, "--rope-scaling-type longrope", longrope),
         (
             "--moe-shared-expert-gate",
             model.moe_shared_expert_gate,

@@ -9,7 +9,7 @@ A format is a folder of `convert`, and has that folder's name. It is found by it
     SINGLE_FILE = True              optional: `target` is a file, which `write` creates
     TAKES_INT4 = True               optional: `model` may be a `QuantizedModel`
     SETTINGS                        optional: the model's settings that it accounts for, beyond `COMMON_SETTINGS`.
-                                    Any other is refused unless it has its default. None leaves all that to `check`
+                                    Any other is refused if it changes the model. None leaves all that to `check`
 """
 
 from __future__ import annotations

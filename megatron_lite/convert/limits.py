@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from megatron_lite.architecture.differences import differing_settings
 from megatron_lite.config import TransformerConfig
 from megatron_lite.errors import ConfigError
 
@@ -25,6 +26,13 @@ COMMON_SETTINGS = frozenset(
 )
 """What every format writes, folds into the weights or refuses. A new setting goes in the `SETTINGS` of each format
 that learns it, so that the others go on refusing it."""
+_COMMON_SCALINGS = ("none", "linear", "llama3", "yarn")
+_STANDARD_KINDS = ("attention", "mlp", "moe")
+
+
+def has_only_standard_kinds(config: TransformerConfig) -> bool:
+    """Whether every layer is one whose tensors the formats know by name."""
+    return all(kind.name in _STANDARD_KINDS for kind in config.kinds())
 
 
 @dataclass(frozen=True)
@@ -48,16 +56,20 @@ class Limits:
                 self.refuse(setting, f"it needs {' or '.join(map(json.dumps, values))}")
 
     def require_known(self, more: Collection[str] = ()) -> None:
-        """Each setting that is neither in `COMMON_SETTINGS` nor in `more` must have its default."""
+        """The model must be what `COMMON_SETTINGS` and `more` alone make of it."""
         values = self.config.architecture()
-        known = {name: value for name, value in values.items() if name in COMMON_SETTINGS or name in more}
-        # Some defaults follow the sizes.
-        neutral = TransformerConfig()
-        neutral.adopt_architecture(known)
-        for name, default in neutral.architecture().items():
-            if values[name] != default:
-                way_out = f"Try another format, or a model with {json.dumps(default)}."
-                self.refuse(name, "it does not know this setting", way_out)
+        known = TransformerConfig()
+        known.adopt_architecture({name: values[name] for name in values if name in COMMON_SETTINGS or name in more})
+        if self.config.position_embedding_type == "rope" and self.config.rope_scaling_type not in _COMMON_SCALINGS:
+            self.refuse("rope_scaling_type", "it does not know this scaling", "Try --format hf.")
+        for kind in self.config.kinds():
+            if kind.name not in _STANDARD_KINDS:
+                raise ConfigError(
+                    f"{self.engine} cannot express the {kind.role} {kind.name}. Try --format hf, if a family has it."
+                )
+        for name in differing_settings(self.config, known):
+            way_out = f"Try --format hf, or a model with {json.dumps(known.setting(name))}."
+            self.refuse(name, "it does not know this setting", way_out)
 
     def require_plain_attention(self) -> None:
         self.require(apply_residual_connection_post_layernorm=(False,))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from megatron_lite.architecture.model import model_spec
 from megatron_lite.config import TransformerConfig
 from megatron_lite.convert.megatron.arguments import padded_vocabulary, unrestored_flags
 
@@ -15,6 +16,7 @@ class Exported:
 
     Attributes:
         family: The `model_type` in its config.json, or TurboMind's layout.
+        common: The family is one of those that the servers' code was read for. Others have code of their own there.
         biases: The groups of linear layers that have a bias.
         replaces_tokenizer: `AutoTokenizer` loads another class than its files ask for.
         text_steps: The types of its tokenizer's normalisers and splitters.
@@ -30,6 +32,7 @@ class Exported:
     adapts_experts: bool = False
     saves_embeddings: bool = False
     base_length: int | None = None
+    common: bool = field(default=True, kw_only=True)
 
     @property
     def length(self) -> int:
@@ -37,11 +40,11 @@ class Exported:
 
     @property
     def experts(self) -> bool:
-        return any(map(self.config.is_moe_layer, range(self.config.num_layers)))
+        return model_spec(self.config).has_experts
 
     @property
     def dense_layers(self) -> bool:
-        return not all(map(self.config.is_moe_layer, range(self.config.num_layers)))
+        return not all(layer.feed_forward.sublayer.has_experts for layer in model_spec(self.config).distinct_layers)
 
     @property
     def gated_without_silu(self) -> bool:
@@ -107,14 +110,14 @@ LIMITS = (
         reader="vLLM and SGLang",
         effect="use SiLU in",
         model="experts with another activation",
-        applies=lambda export: export.gated_without_silu and export.experts,
+        applies=lambda export: export.common and export.gated_without_silu and export.experts,
     ),
     Limit(
         formats=_FOLDERS,
         reader="vLLM and SGLang",
         effect="refuse",
         model="a dense gated MLP with another activation than SiLU",
-        applies=lambda export: export.gated_without_silu and export.dense_layers,
+        applies=lambda export: export.common and export.gated_without_silu and export.dense_layers,
     ),
     Limit(
         formats=_FOLDERS,
@@ -144,7 +147,7 @@ LIMITS = (
         reader="SGLang",
         effect="ignores",
         model="a sliding window",
-        applies=lambda export: export.short_window,
+        applies=lambda export: export.common and export.short_window,
         way_out="Keep --context-length within the window, or run it with vLLM or transformers.",
     ),
     Limit(
@@ -160,7 +163,7 @@ LIMITS = (
         reader="SGLang",
         effect="ignores",
         model="--yarn-attention-factor",
-        applies=lambda export: export.scaling == "yarn" and export.config.yarn_attention_factor,
+        applies=lambda export: export.common and export.scaling == "yarn" and export.config.yarn_attention_factor,
         way_out=_USE_VLLM,
     ),
     Limit(
@@ -184,7 +187,9 @@ LIMITS = (
         reader="SGLang",
         effect="leaves the head unloaded in",
         model="a mixtral or qwen3_moe model with tied embeddings",
-        applies=lambda export: export.experts and export.config.share_embeddings_and_output_weights,
+        applies=lambda export: (
+            export.family in ("mixtral", "qwen3_moe") and export.config.share_embeddings_and_output_weights
+        ),
         way_out=_USE_VLLM,
     ),
     Limit(
@@ -305,7 +310,8 @@ LIMITS = (
         formats=("megatron",),
         reader="Megatron-LM's --use-checkpoint-args",
         effect="does not restore",
-        model="the norms' epsilon or 1p form, RoPE scaling, QK-norm, a window or the exact GELU",
+        model="the norms' epsilon or 1p form, RoPE scaling, QK-norm, a window, layers without RoPE, "
+        "a softmax scale, a shared expert's gate or the exact GELU",
         applies=lambda export: unrestored_flags(export.config),
         way_out="Pass these flags too.",
         values=lambda export: " ".join(unrestored_flags(export.config)),

@@ -26,6 +26,7 @@ class Decoder:
 
     def __init__(self, model: InferenceModel, capacity: int) -> None:
         self.model = model
+        self._tokens: list[int] = []
         self.cache = KeyValueCache(capacity)
         _check_cache_fits(model, capacity)
 
@@ -37,6 +38,14 @@ class Decoder:
 
         check_tokens(tokens, self.model.config)
         self.cache.advance(len(tokens))
+        known = len(self._tokens)
+        self._tokens += tokens
+        config = self.model.config
+        if config.rope_scaling_type == "longrope" and known == config.rope_original_max_position_embeddings:
+            # From here on every token has other angles, so all that the layers remember is stale.
+            tokens = self._tokens
+            self.cache = KeyValueCache(self.cache.capacity, self.cache.window)
+            self.cache.advance(len(tokens))
         return next(iter(self.model.run(torch.tensor([[list(tokens)]]), last_logits, self.cache)), None)
 
 

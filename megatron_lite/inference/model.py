@@ -145,6 +145,7 @@ class _ForwardPasses:
             step_samples=batch_size,
             position_ids=positions.unsqueeze(1),
             cache=cache,
+            tokens_so_far=start + self._length,
         )
 
     def new_buffer(self) -> Tensor:

@@ -68,6 +68,7 @@ class Frame:
         cache: In generation, the tokens that came before these.
         routing: Filled by the routers, by layer. Recompute overwrites an entry, so none counts twice.
         lengths: `[b]`: where each sample's padding starts, if any has some.
+        tokens_so_far: In inference, the number of real tokens up to this pass's last.
     """
 
     context: ParallelContext
@@ -85,6 +86,12 @@ class Frame:
     routing: dict[int, RouterReport] = field(default_factory=dict)
     _shared: dict[Hashable, Any] = field(default_factory=dict)
     lengths: Tensor | None = field(default=None, kw_only=True)
+    tokens_so_far: int | None = field(default=None, kw_only=True)
+
+    @property
+    def text_length(self) -> int:
+        """Of the whole text, on every rank: with its cached tokens, and without the padding that inference adds."""
+        return self.tokens_so_far or self.seq_length
 
     @cached_property
     def spans(self) -> tuple[tuple[int, int], ...]:

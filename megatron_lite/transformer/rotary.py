@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
 
 import torch
@@ -15,11 +15,14 @@ from megatron_lite.kernels import Rotary
 
 @dataclass(frozen=True)
 class RotaryTable:
-    """Pair j of a head turns by `position x frequencies[j]`, and is scaled by `gain`."""
+    """Pair j of a head turns by `position x frequencies[j]`, and is scaled by `gain`. See `RotarySpec`."""
 
     frequencies: tuple[float, ...]
     gain: float
     interleaved: bool
+    _: KW_ONLY
+    long_frequencies: tuple[float, ...] = ()
+    short_length: int | None = None
 
     @classmethod
     def of(cls, config: TransformerConfig) -> RotaryTable:
@@ -28,11 +31,21 @@ class RotaryTable:
 
     @classmethod
     def of_spec(cls, spec: RotarySpec) -> RotaryTable:
-        return cls(spec.frequencies, spec.gain, spec.interleaved)
+        return cls(
+            spec.frequencies,
+            spec.gain,
+            spec.interleaved,
+            long_frequencies=spec.long_frequencies,
+            short_length=spec.short_length,
+        )
 
-    def at(self, positions: Tensor, dtype: torch.dtype) -> Rotary:
+    def at(self, positions: Tensor, dtype: torch.dtype, *, text_length: int = 0) -> Rotary:
+        """LongRoPE goes by `Frame.text_length`. The greatest of `positions` would depend on the layout."""
+        frequencies = self.frequencies
+        if self.short_length is not None and text_length > self.short_length:
+            frequencies = self.long_frequencies
         precise = torch.promote_types(dtype, torch.float32)
-        angles = positions.unsqueeze(-1).to(precise) * _on_device(self.frequencies, precise, positions.device)
+        angles = positions.unsqueeze(-1).to(precise) * _on_device(frequencies, precise, positions.device)
         return Rotary(angles.cos().mul_(self.gain), angles.sin_().mul_(self.gain), self.interleaved)
 
 

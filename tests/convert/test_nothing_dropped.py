@@ -1,12 +1,13 @@
 """Every tensor and setting of a checkpoint is used, or named."""
 
 import json
-from dataclasses import fields, make_dataclass
+from dataclasses import fields, make_dataclass, replace
 
 import gguf
 import pytest
 import torch
 
+from megatron_lite.architecture.model import HeadSpec
 from megatron_lite.architecture.option import option
 from megatron_lite.checkpoint import Checkpoint, CheckpointWriter, Shard
 from megatron_lite.cli import main
@@ -101,6 +102,9 @@ def test_a_new_architecture_setting_is_refused_unless_it_is_neutral(writer, name
     (new,) = fields(make_dataclass("New", [(name, float, option(0.0, "Caps something.", kind="architecture"))]))
     monkeypatch.setitem(TransformerConfig.__dataclass_fields__, name, new)
     monkeypatch.setattr(TransformerConfig, name, 30.0, raising=False)
+    head_of = HeadSpec.of  # A setting has an effect only through the specs.
+    monkeypatch.setattr(HeadSpec, "of", lambda model: replace(head_of(model), softcap=getattr(model, name) or None))
+    monkeypatch.setattr("megatron_lite.architecture.model._trees", {})
     capped = save_with(tmp_path / "capped")
     monkeypatch.setattr(TransformerConfig, name, 0.0)
     with pytest.raises(UserError, match=name.replace("_", "[-_]")):

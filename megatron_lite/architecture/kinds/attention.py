@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Any
 
 from megatron_lite.architecture.config import TransformerConfig
@@ -96,9 +97,14 @@ class AttentionSpec(SublayerSpec):
 
     @classmethod
     def small_settings(cls, model: TransformerConfig, layout: Layout) -> dict[str, Any]:
+        head_size = math.lcm(8, max(layout.tp // model.num_query_groups, 1))
+        share = 1.0 if model.rotary_percent == 1 else 0.5
+        pairs = int(head_size * share) // 2
         return {
-            "kv_channels": math.lcm(8, max(layout.tp // model.num_query_groups, 1)),
-            "rotary_percent": 1.0 if model.rotary_percent == 1 else 0.5,
+            "kv_channels": head_size,
+            "rotary_percent": share,
+            "longrope_short_factors": tuple(islice(cycle(model.longrope_short_factors), pairs)),
+            "longrope_long_factors": tuple(islice(cycle(model.longrope_long_factors), pairs)),
         }
 
     def flops(self, seq_length: int, linear: LinearFlops) -> int:

@@ -70,6 +70,11 @@ class _PackedSource(HuggingFaceSource):
     def identify(self, address: Any) -> None:
         """No adapter is ever trained on it."""
 
+    def own_rows(self, name: str, packed: FileTensor) -> Tensor:
+        """Of the codes or the scales of a linear layer, which may hold several of our tensors."""
+        shape = (self.shapes[name][0], packed.layout.shape[1])
+        return self._places[name][1].read(packed.read, Box.whole(shape))
+
     def files(self) -> dict[str, FileTensor]:
         found = find_tensors(self.path)
         self.packed: dict[str, list[FileTensor]] = {}
@@ -105,7 +110,7 @@ class QuantizedModel(StoredModel):
         """A linear's codes, from -8 to 7, and its scales."""
         if (parts := self._source.packed.get(self._source.their_name(name))) is None:
             raise CheckpointError(f"{self._source.name} holds {name} unquantised. Quantise every linear but the head.")
-        words, scales = (part.read(Box.whole(part.layout.shape)) for part in parts)
+        words, scales = (self._source.own_rows(name, part) for part in parts)
         self.on_read(8 * words.numel())
         return Quantized(unpack_nibbles(words).to(torch.int8) - 8, scales)
 

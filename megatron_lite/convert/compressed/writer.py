@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from megatron_lite.convert.compressed.opt import POSITION_OFFSET, POSITIONS, opt
 from megatron_lite.convert.compressed.schemes import Quantized, Scheme, pack
 from megatron_lite.convert.engine_weights import require_finite
 from megatron_lite.convert.huggingface.config_file import CONFIG_FILE, GENERATION_FILE, json_bytes
+from megatron_lite.convert.huggingface.location import Location
 from megatron_lite.convert.huggingface.target import HuggingFaceTarget
 from megatron_lite.convert.huggingface.tokenizer import write_tokenizer_files
 from megatron_lite.convert.huggingface.weight_files import INDEX_SUFFIX, SAFETENSORS_FILE
@@ -43,20 +45,24 @@ class CompressedWriter:
         if self.as_opt:
             self._config, self.names = opt_config(self._config, model.config), {n: opt_name(n) for n in self.names}
         else:
-            self._refuse_joined_tensors()
+            self._refuse_rearranged_tensors()
         self._missing = dict.fromkeys(self.names)
+        self._waiting: dict[str, Quantized] = {}
         self._pending: dict[str, Tensor] = {}
         self._files: list[list[str]] = []
         self._bytes = 0
 
-    def _refuse_joined_tensors(self) -> None:
-        """Each of our tensors is quantised and stored by itself."""
+    def _refuse_rearranged_tensors(self) -> None:
+        """Codes and scales belong to a linear layer's rows. So those may be joined, and nothing else."""
         for theirs, parts in self._target.tensors.items():
-            if any(location.shape != location.our_shape or location.transposed for location in parts.values()):
-                raise ConfigError(
-                    f"A quantised folder cannot hold this {self._target.family.model_type} model, whose {theirs} "
-                    "joins or rearranges weights. Export it with --format hf, and quantise that with another tool."
-                )
+            for name, location in parts.items():
+                is_linear = ".linear_" in name and name.endswith(".weight")
+                is_rearranged = location.transposed or location.unit_dim or location.expert is not None
+                if is_rearranged or (len(parts) > 1 and not is_linear):
+                    raise ConfigError(
+                        f"A quantised folder cannot hold this {self._target.family.model_type} model, whose {theirs} "
+                        "is not a plain linear layer's. Export it with --format hf, and quantise that elsewhere."
+                    )
 
     def notices(self) -> list[str]:
         """What a user of the folder must be told."""
@@ -81,6 +87,15 @@ class CompressedWriter:
             return
         scheme = self._scheme.for_experts() if ".experts." in name else self._scheme
         codes, scales = (self._target.in_their_order(name, part) for part in tensor[:2])
+        tensor = Quantized(codes, scales, tensor.input_scale)
+        siblings = self._target.tensors.get(theirs, {})
+        if len(siblings) > 1:
+            self._waiting[name] = tensor
+            if not self._waiting.keys() >= siblings.keys():
+                del self._missing[name]
+                return
+            tensor = _joined([(location, self._waiting.pop(part)) for part, location in siblings.items()])
+        codes, scales, _ = tensor
         parts, bits = {f"{theirs}_scale": scales.to(self.dtype)}, scheme.weights.bits
         if scheme.format == "pack-quantized":
             parts[f"{theirs}_packed"] = pack(codes + 2 ** (bits - 1), bits)
@@ -93,6 +108,7 @@ class CompressedWriter:
 
     def finish(self, folder: Path) -> None:
         """Whatever was not added is copied from the checkpoint."""
+        assert not self._waiting, "the parts of a fused linear layer are quantised together"
         for name in list(self._missing):
             tensor = torch.empty(self._target.shapes[name], dtype=self.dtype, device="cpu")
             self._target.read(name, tensor)
@@ -117,6 +133,8 @@ class CompressedWriter:
         groups, ignored = {"group_0": self._scheme.as_json(["Linear"])}, ["lm_head"]
         if self._model.config.num_moe_experts:
             ignored.append(r"re:.*\.gate$")  # The routers.
+            if self._model.config.moe_shared_expert_gate:
+                ignored.append(r"re:.*\.shared_expert_gate$")
             # vLLM has no kernel for FP8 experts of weights alone, so those stay in the first group.
             if self._scheme.activations and not self._scheme.weights.floating:
                 groups["group_1"] = self._scheme.for_experts().as_json([r"re:.*\.experts\..*"])
@@ -145,3 +163,15 @@ class CompressedWriter:
             path = folder / str(len(self._files))
             path.write_bytes(save(self._pending, {"format": "pt"}))
             self._pending = {}
+
+
+def _joined(parts: list[tuple[Location, Quantized]]) -> Quantized:
+    """One linear layer from several that read the same input, and so have the same input scale."""
+    location, first = parts[0]
+    rows = location.shape[0]
+    codes = first.codes.new_empty(rows, first.codes.shape[1])
+    scales = first.scales.new_empty(rows, first.scales.shape[1])
+    for location, part in parts:
+        for whole, values in ((codes, part.codes), (scales, part.scales)):
+            replace(location, our_shape=tuple(values.shape)).fill(whole, partial(Tensor.copy_, other=values))
+    return Quantized(codes, scales, first.input_scale)

@@ -62,7 +62,9 @@ class Same:
 
     def write(self, config: TransformerConfig) -> Values:
         value = config.architecture().get(self.ours)
-        return {self.theirs: self.default if value is None else value}
+        if self.kind is float and value is not None:  # `transformers` refuses 30 for 30.0.
+            value = float(value)
+        return {self.theirs: self.default if value is None and not self.nullable else value}
 
 
 @dataclass(frozen=True)
@@ -167,6 +169,9 @@ class Family:
         forced_tokenizer: The class that `AutoTokenizer` uses for this family, whatever the files ask for.
         preference: Of the families that fit a model equally well, export takes the one with the highest.
         common: Nearly every reader has it, so export takes it before any family that is not.
+        biased_by_default: The keys of `biases` are true where they are absent.
+        ignored: Keys that its class in `transformers` takes and does not apply. Import drops them, with a notice.
+        published_class: An `auto_map` may name this class, for which `transformers` now has its own.
         wrappers: The multimodal models whose text model is of this family, unless their `text_config` names another.
     """
 
@@ -182,9 +187,13 @@ class Family:
     preference: int = 0
     _: KW_ONLY
     common: bool = False
+    biased_by_default: bool = False
+    ignored: tuple[str, ...] = ()
+    published_class: str | None = None
     wrappers: tuple[Wrapper, ...] = ()
 
     def read(self, file: ConfigFile) -> TransformerConfig:
+        self._refuse_own_code(file)
         ours = dict(self.fixed)
         for setting in (*_EVERY_FAMILY, *self.settings):
             ours |= setting.read(file, ours)
@@ -206,14 +215,16 @@ class Family:
     def keys(self, config: TransformerConfig) -> set[str]:
         """Those of config.json that its rows read."""
         checked = {setting.theirs for setting in (*_EVERY_FAMILY, *self.settings) if isinstance(setting, Only)}
-        return {*self.write(config, set()), *checked, *self.other_spellings()}
+        return {*self.write(config, set()), *checked, "auto_map", *self.other_spellings()}
 
     def other_spellings(self) -> set[str]:
         """Keys that its rows read but do not write. An export drops them, lest they override what it writes."""
         return {key for setting in self.settings for key in getattr(setting, "also_reads", ())}
 
     def bias_groups(self, file: ConfigFile) -> set[str]:
-        return {group for group, key in self.biases.items() if key is None or file.get(key, bool, False)}
+        return {
+            group for group, key in self.biases.items() if key is None or file.get(key, bool, self.biased_by_default)
+        }
 
     def locations(
         self, name: str, shapes: Mapping[str, tuple[int, ...]], config: TransformerConfig
@@ -244,6 +255,15 @@ class Family:
     def has_place_for(self, name: str) -> bool:
         return _NUMBER.sub("{}", name) in self._rows
 
+    def _refuse_own_code(self, file: ConfigFile) -> None:
+        classes = file.values.get("auto_map")
+        if classes is None or classes == {}:
+            return
+        # The class may be in another repository, as in "owner/name--module.Class".
+        named = str(classes.get("AutoModelForCausalLM")).rpartition("--")[2] if isinstance(classes, dict) else ""
+        if named != self.published_class:
+            file.refuse("auto_map", "The model's own code is never run. If it is the standard model, remove this key.")
+
     @cached_property
     def _rows(self) -> dict[str, list[Weight]]:
         return {row.ours: [other for other in self.weights if other.ours == row.ours] for row in self.weights}
@@ -252,7 +272,6 @@ class Family:
 _NUMBER = re.compile(r"(?<=\.)[0-9]+(?=\.)")
 _EVERY_FAMILY = (
     Only("quantization_config", {}, "Import the model that this one was quantized from."),
-    Only("auto_map", {}, "The model's own code is never run. If it is the standard model, remove this key."),
     Only("is_causal", True),
     Only("add_cross_attention", False),
     Only("pruned_heads", {}),

@@ -156,6 +156,12 @@ class HuggingFaceSource:
                 f"not apply to a {self._family.model_type} model. Nor does this one.",
                 stacklevel=2,
             )
+        if file.values.get("auto_map"):
+            warnings.warn(
+                f"{file.name} names the model's own code, which is never run. It is read as transformers reads a "
+                f"{self._family.model_type} model without trust_remote_code.",
+                stacklevel=2,
+            )
         dropped = {*keys.unknown, *keys.of_other_families}
         return {key: value for key, value in file.values.items() if key not in dropped}
 

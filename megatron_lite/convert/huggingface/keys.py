@@ -85,7 +85,7 @@ def sort_keys(values: Mapping[str, Any], family: Family, config: TransformerConf
     """`config` is what `family` read from `values`."""
     own = family.keys(config)
     of_any_family = {key for other in all_families().values() if other.common for key in other.keys(config)}
-    of_any_family |= _FOR_OTHER_ENGINES
+    of_any_family |= {*_FOR_OTHER_ENGINES, *family.ignored}
     # Some files repeat, under another name, what their family has anyway.
     neutral = _NEUTRAL | dict.fromkeys(("use_qk_norm", "qk_norm"), config.qk_layernorm)
     neutral |= dict.fromkeys(("bias", "qkv_bias"), config.add_qkv_bias or config.add_bias_linear)

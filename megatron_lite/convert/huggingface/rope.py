@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from megatron_lite.config import TransformerConfig
 from megatron_lite.convert.huggingface.config_file import ConfigFile
 from megatron_lite.convert.huggingface.family import Only, Same, Values
 
 _LENGTH = "original_max_position_embeddings"
+_SHARE = "partial_rotary_factor"
 _FACTOR = Same("factor", "rope_scaling_factor", float)
 _ORIGINAL = Same(_LENGTH, "rope_original_max_position_embeddings", int)
 
@@ -36,9 +37,15 @@ _KNOWN |= {"finetuned", *(row.theirs for rows in SCALINGS.values() for row in ro
 
 @dataclass(frozen=True)
 class Rope:
-    """Where the spellings disagree, the one that transformers 5 takes wins. Export writes both."""
+    """Where the spellings disagree, the one that transformers 5 takes wins. Export writes both.
+
+    Attributes:
+        default_share: The default of `partial_rotary_factor`, in a family that can rotate a part of each head.
+    """
 
     default_base: float = 10000.0
+    _: KW_ONLY
+    default_share: float | None = None
 
     def read(self, file: ConfigFile, ours: Values) -> Values:
         key = "rope_scaling" if file.values.get("rope_scaling") else "rope_parameters"
@@ -50,13 +57,16 @@ class Rope:
             rope.refuse(type_key, "The kinds of RoPE are default, linear, llama3 and yarn.")
         for unknown in sorted(rope.values.keys() - _KNOWN):
             rope.refuse(unknown, "If it has no effect on the model, remove it.")
-        for place in (file, rope):
-            Only("partial_rotary_factor", 1.0).read(place, ours)
         Only("rope_interleaved", False).read(file, ours)
         Only("truncate", True).read(rope, ours)
 
         base = rope.get("rope_theta", float, file.get("rope_theta", float, self.default_base))
         values: Values = {"rotary_base": base, "rope_scaling_type": kind}
+        if self.default_share is None:
+            for place in (file, rope):
+                Only(_SHARE, 1.0).read(place, ours)
+        else:
+            values["rotary_percent"] = rope.get(_SHARE, float, file.get(_SHARE, float, self.default_share))
         for row in SCALINGS[kind]:
             values |= row.read(rope, ours)
         if _ORIGINAL.ours in values:
@@ -71,14 +81,17 @@ class Rope:
         return values
 
     def write(self, config: TransformerConfig) -> Values:
-        kind, base = config.rope_scaling_type, float(config.rotary_base)
+        kind = config.rope_scaling_type if config.rope_scaling_type in SCALINGS else "none"
+        base = float(config.rotary_base)
         scaling: Values = {"rope_type": "default" if kind == "none" else kind}
         for row in SCALINGS[kind]:
             scaling |= {key: value for key, value in row.write(config).items() if value is not None}
+        share = {} if self.default_share is None else {_SHARE: float(config.rotary_percent)}
         return {
+            **share,
             "rope_theta": base,
             "rope_scaling": None if kind == "none" else scaling,
-            "rope_parameters": {**scaling, "rope_theta": base},
+            "rope_parameters": {**scaling, **share, "rope_theta": base},
         }
 
 

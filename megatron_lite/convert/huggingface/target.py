@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron_lite.architecture.option import flag_of, options_of
-from megatron_lite.config import TransformerConfig
+from megatron_lite.architecture.model import model_spec
 from megatron_lite.convert.engine_weights import reorder_rope, require_finite
-from megatron_lite.convert.huggingface.config_file import ConfigFile
 from megatron_lite.convert.huggingface.families import all_families
 from megatron_lite.convert.huggingface.family import Family, Values, bias_group
+from megatron_lite.convert.huggingface.fit import Fit, all_fits
 from megatron_lite.convert.huggingface.keys import sort_keys
 from megatron_lite.convert.huggingface.location import Location
-from megatron_lite.convert.huggingface.rope import SCALINGS
 from megatron_lite.convert.huggingface.tokenizer import tokenizer_class
-from megatron_lite.convert.limits import COMMON_SETTINGS
 from megatron_lite.convert.readers import Exported, reader_notices
 from megatron_lite.convert.special_tokens import reply_terminator
 from megatron_lite.convert.stored_model import ORIGIN_KEY, StoredModel
@@ -34,19 +29,6 @@ _STALE = {"_name_or_path", "transformers_version", "transformers_weights", "laye
 _STALE |= {"original_max_position_embeddings"}
 # GPT-2's key for a wider dtype in attention. vLLM and SGLang refuse a model that has it.
 _STALE |= {"reorder_and_upcast_attn"}
-# What an export expresses in the weights instead of the config.
-_IN_WEIGHTS = {"add_bias_linear", "add_qkv_bias", "layernorm_zero_centered_gamma", "rotary_interleaved"}
-
-
-@dataclass(frozen=True)
-class _Fit:
-    """How well a family holds a model. `config` is what its keys say when they are read back."""
-
-    family: Family
-    keys: Values
-    config: TransformerConfig
-    biases: set[str]
-    homeless: list[str]
 
 
 class HuggingFaceTarget:
@@ -67,6 +49,7 @@ class HuggingFaceTarget:
         self._fit = fit = self._choose_family()
         self.family = fit.family
         self.shapes = {part.name: tuple(part.shape) for part in logical_tensors(fit.config)}
+        self._check_tensors()
         self.tensors: dict[str, dict[str, Location]] = {}
         for name in self.shapes:
             if bias_group(name) in (None, *fit.biases):
@@ -147,10 +130,11 @@ class HuggingFaceTarget:
         keys = sort_keys(self._original(), self.family, self._fit.config)
         return sorted({*keys.unknown, *keys.of_other_families} - _STALE)
 
-    def _exported(self, fit: _Fit) -> Exported:
+    def _exported(self, fit: Fit) -> Exported:
         return Exported(
             self._model.config,
             family=fit.family.model_type,
+            common=fit.family.common,
             biases=frozenset(self._biases),
             replaces_tokenizer=self._replaces_tokenizer(fit.family),
         )
@@ -177,28 +161,42 @@ class HuggingFaceTarget:
             return values
         return values | {"eos_token_id": stops if len(stops) > 1 else stops[0]}
 
-    def _choose_family(self) -> _Fit:
+    def _choose_family(self) -> Fit:
         config = self._model.config
-        original = self._brought.get("config", {}).get("model_type")
-        best = min(
-            _fits(config, self._biases),
-            key=lambda fit: (
-                _has_experts(fit.config) != _has_experts(config),
-                len(fit.homeless),
-                fit.family.model_type != original,
-                not fit.family.common,
-                len(reader_notices("hf", self._exported(fit))) if not fit.homeless else 0,
-                len(fit.biases),
-                -fit.family.preference,
-            ),
+        fits = list(all_fits(config, self._biases))
+        if exact := [fit for fit in fits if fit.is_exact]:
+            return min(exact, key=self._rank)
+        has_experts = model_spec(config).has_experts
+        alike = [fit for fit in fits if model_spec(fit.config).has_experts == has_experts] or fits
+        closest = min(alike, key=lambda fit: (fit.distance, self._rank(fit)))
+        raise ConfigError(
+            f"No Hugging Face family can express this model. The closest, {closest.family.model_type}, has no "
+            f"place for {'; '.join(closest.homeless)}. Try --format megatron, add a family with --plugin, or train "
+            f"with settings that one of {', '.join(all_families())} has."
         )
-        if best.homeless:
+
+    def _rank(self, fit: Fit) -> tuple[int, ...]:
+        """The lowest is best."""
+        return (
+            fit.family.model_type != self._brought.get("config", {}).get("model_type"),
+            not fit.family.common,
+            len(reader_notices("hf", self._exported(fit))) if fit.is_exact else 0,
+            len(fit.biases),
+            -fit.family.preference,
+        )
+
+    def _check_tensors(self) -> None:
+        """Equal specs have equal tensors, but for biases. A plug-in's table may still lack a row."""
+        stored = self._model.shapes.keys()
+        misplaced = {name for name in stored ^ self.shapes.keys() if not bias_group(name)}
+        for name in self.shapes:
+            if bias_group(name) in (None, *self._fit.biases) and not self.family.has_place_for(name):
+                misplaced.add(name)
+        if misplaced:
             raise ConfigError(
-                f"No Hugging Face family can express this model. The closest, {best.family.model_type}, has no "
-                f"place for {'; '.join(best.homeless)}. Export it with --format megatron, or train with settings "
-                f"that one of {', '.join(all_families())} has."
+                f"The family {self.family.model_type} fits this model's settings, but not its tensors "
+                f"{describe_names(sorted(misplaced))}. Add rows for them to its table."
             )
-        return best
 
     def _replaces_tokenizer(self, family: Family) -> bool:
         forced = family.forced_tokenizer
@@ -217,50 +215,3 @@ class HuggingFaceTarget:
 def huggingface_config(model: StoredModel, dtype: str | None = None) -> dict[str, Any]:
     """The config.json of this model's `hf` export."""
     return HuggingFaceTarget(model, dtype).config()
-
-
-def _fits(config: TransformerConfig, biases: set[str]) -> Iterator[_Fit]:
-    """Write each family's keys and read them back. Whatever changed on the way has no place in that family."""
-    wanted, options = _meaningful(config), options_of(config)
-    for family in all_families().values():
-        try:
-            file = ConfigFile(family.write(config, biases), family.model_type)
-            read_back = family.read(file)
-        except ConfigError:  # The family's own rules exclude these sizes.
-            continue
-        got, homeless = _meaningful(read_back), []
-        for name, value in wanted.items():
-            if got.get(name, value) != value:
-                flag = flag_of(name, options[name])
-                if isinstance(value, bool):
-                    homeless.append(flag if value != options[name].inverted else f"the lack of {flag}")
-                else:
-                    homeless.append(f"{flag} {value}" if value is not None else f"the lack of {flag}")
-        groups = family.bias_groups(file)
-        if lost := sorted(biases - groups):
-            homeless.append(f"its {' and '.join(lost)} biases (see --disable-bias-linear)")
-        yield _Fit(family, dict(file.values), read_back, groups, homeless)
-
-
-def _has_experts(config: TransformerConfig) -> bool:
-    return any(map(config.is_moe_layer, range(config.num_layers)))
-
-
-def _meaningful(config: TransformerConfig) -> Values:
-    """The architecture, less what has no effect on this model, and with one spelling for each value."""
-    values = config.architecture()
-    pattern = [int(config.is_moe_layer(layer)) for layer in range(config.num_layers)]
-    values |= {"moe_layer_freq": pattern, "moe_router_topk_scaling_factor": config.moe_router_topk_scaling_factor or 1}
-    idle = set(_IN_WEIGHTS)
-    if not any(pattern):
-        values["num_moe_experts"] = None
-        idle |= {name for name in COMMON_SETTINGS if name.startswith("moe_")}
-    if all(pattern):
-        idle.add("ffn_hidden_size")
-    if config.max_position_embeddings is None:
-        idle.add("max_position_embeddings")
-    if config.position_embedding_type != "rope":
-        idle |= {"rotary_base", "rotary_percent", "rope_scaling_type"}
-    used = SCALINGS[config.rope_scaling_type] if config.position_embedding_type == "rope" else ()
-    idle |= {row.ours for rows in SCALINGS.values() for row in rows if row not in used}
-    return {name: value for name, value in values.items() if name not in idle}

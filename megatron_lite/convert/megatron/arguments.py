@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import reprlib
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ _SHARED: list[tuple[str, type, tuple[str, ...]]] = [
     ("add_bias_linear", bool, ()),
     ("add_qkv_bias", bool, ()),
     ("qk_layernorm", bool, ()),
+    ("softmax_scale", float, ()),
     ("window_size", tuple, ()),
     ("position_embedding_type", str, ()),
     ("max_position_embeddings", int, ()),
@@ -41,6 +43,7 @@ _SHARED: list[tuple[str, type, tuple[str, ...]]] = [
     ("num_moe_experts", int, ("num_experts",)),
     ("moe_ffn_hidden_size", int, ()),
     ("moe_shared_expert_intermediate_size", int, ()),
+    ("moe_shared_expert_gate", bool, ()),
     ("moe_router_topk", int, ()),
     ("moe_router_score_function", str, ()),
     ("moe_router_pre_softmax", bool, ()),
@@ -54,7 +57,7 @@ _READ |= {"group_query_attention", "num_query_groups", "untie_embeddings_and_out
 _READ |= {"use_legacy_models", "use_mcore_models", "apply_residual_connection_post_layernorm", "disable_bias_linear"}
 _READ |= {"activation_func", "gated_linear_unit", "swiglu", "squared_relu", "openai_gelu", "use_te_activation_func"}
 _READ |= {"use_rotary_position_embeddings", "add_position_embedding", "use_rope_scaling"}
-_READ |= {"rotary_seq_len_interpolation_factor"}
+_READ |= {"rotary_seq_len_interpolation_factor", "window_attn_skip_freq", "no_rope_freq"}
 
 _ACTIVATIONS = {name: name for name in ("gelu", "silu", "relu", "squared_relu")} | {"fast_gelu": "gelu_tanh"}
 # The others, such as Sinkhorn's, choose other experts.
@@ -66,10 +69,7 @@ _UNSUPPORTED = {
     "experimental_attention_variant": "another kind of attention",
     "linear_attention_type": "linear attention",
     "attention_output_gate": "gated attention",
-    "softmax_scale": "another scale on attention scores",
     "qk_l2_norm": "L2-normalised queries and keys",
-    "no_rope_freq": "layers without RoPE",
-    "window_attn_skip_freq": "a window in only some layers",
     "mtp_num_layers": "multi-token prediction",
     "is_hybrid_model": "Mamba layers",
     "hybrid_override_pattern": "Mamba layers",
@@ -83,7 +83,6 @@ _UNSUPPORTED = {
     "quick_geglu": "the quick GeGLU activation",
     "glu_linear_offset": "an offset in the gated activation",
     "activation_func_clamp_value": "a clamped activation",
-    "moe_shared_expert_gate": "a gate on the shared expert",
     "moe_router_group_topk": "routing within groups of experts",
     "moe_router_topk_limited_devices": "routing within groups of experts",
     "moe_expert_capacity_factor": "experts that drop tokens",
@@ -164,7 +163,11 @@ class Arguments:
         if get("group_query_attention", bool):
             config.num_query_groups = get("num_query_groups", int, 1)
         config.share_embeddings_and_output_weights = not get("untie_embeddings_and_output_weights", bool)
-        config.moe_layer_freq = self._layer_pattern()
+        config.moe_layer_freq = self._layer_pattern("moe_layer_freq", default=1)
+        config.window_attn_skip_freq = self._layer_pattern("window_attn_skip_freq") if config.window_size else None
+        config.no_rope_freq = self._layer_pattern("no_rope_freq") or None
+        if not config.moe_shared_expert_intermediate_size:
+            config.moe_shared_expert_gate = False
         self._read_positions(config)
 
         # megatron-core accepts --openai-gelu and --apply-residual-connection-post-layernorm, and ignores both.
@@ -233,14 +236,14 @@ class Arguments:
             return "gelu_tanh"
         return _ACTIVATIONS[name]
 
-    def _layer_pattern(self) -> int | tuple[int, ...]:
-        pattern = self._values.get("moe_layer_freq")
+    def _layer_pattern(self, name: str, default: int | None = None) -> Any:
+        pattern = self._values.get(name)
         if not isinstance(pattern, str):
-            return self.get("moe_layer_freq", tuple if isinstance(pattern, list | tuple) else int, 1)
+            return self.get(name, tuple if isinstance(pattern, list | tuple) else int, default)
         try:
             return parse_layer_pattern(pattern)
         except ValueError:
-            raise self._refuse("moe_layer_freq", "that form of pattern") from None
+            raise self._refuse(name, "that form of pattern") from None
 
     def _read_positions(self, config: TransformerConfig) -> None:
         if self.get("use_rotary_position_embeddings", bool):
@@ -295,6 +298,13 @@ def unrestored_flags(config: TransformerConfig) -> list[str]:
         flags.append("--qk-layernorm")
     if config.window_size:
         flags.append(f"--window-size {config.window_size[0]},0")
+    for name, pattern in _layer_patterns(config).items():
+        if pattern:
+            flags.append(f"--{name.replace('_', '-')} {shlex.quote(str(pattern).replace(' ', ''))}")
+    if config.softmax_scale:
+        flags.append(f"--softmax-scale {config.softmax_scale}")
+    if config.moe_shared_expert_gate:
+        flags.append("--moe-shared-expert-gate")
     if config.activation == "gelu" and config.add_bias_linear:
         flags.append("--no-bias-gelu-fusion")
     scaling, factor = config.rope_scaling_type, config.rope_scaling_factor
@@ -305,12 +315,21 @@ def unrestored_flags(config: TransformerConfig) -> list[str]:
     return flags
 
 
+def _layer_patterns(config: TransformerConfig) -> dict[str, int | list[int] | None]:
+    patterns = {name: config.architecture()[name] for name in ("window_attn_skip_freq", "no_rope_freq")}
+    # Megatron wants this period to divide the number of layers.
+    if isinstance(config.no_rope_freq, int) and config.num_layers % config.no_rope_freq:
+        patterns["no_rope_freq"] = [int(not config.has_rope(layer)) for layer in range(config.num_layers)]
+    return patterns
+
+
 def arguments_of(config: TransformerConfig) -> dict[str, Any]:
     """The `args` of a model that `inexpressible` passes."""
     values = {name: getattr(config, field) for field, _, names in _SHARED for name in names or [field]}
     pattern = config.moe_layer_freq if config.num_moe_experts else 1
     linear = config.rope_scaling_type == "linear"
     return values | {
+        **_layer_patterns(config),
         "group_query_attention": config.num_query_groups != config.num_attention_heads,
         "num_query_groups": config.num_query_groups,
         "untie_embeddings_and_output_weights": not config.share_embeddings_and_output_weights,

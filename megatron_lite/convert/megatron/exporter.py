@@ -17,7 +17,17 @@ from megatron_lite.convert.export_options import FLOAT_DTYPES, ExportOptions
 from megatron_lite.convert.megatron import folders
 from megatron_lite.convert.megatron.arguments import arguments_of, inexpressible, padded_vocabulary
 from megatron_lite.convert.megatron.dist_writer import DATA_FILE, DistWriter
-from megatron_lite.convert.megatron.names import EMBEDDING, EXPERT, FUSED_NORMS, HEAD, LAYER, Weight, weights_of
+from megatron_lite.convert.megatron.names import (
+    EMBEDDING,
+    EXPERT,
+    FUSED_NORMS,
+    HEAD,
+    LAYER,
+    SHARED_GATE,
+    THEIR_SHARED_GATE,
+    Weight,
+    weights_of,
+)
 from megatron_lite.convert.readers import Exported, reader_notices
 from megatron_lite.convert.stored_model import StoredModel
 from megatron_lite.data import NullTokenizer
@@ -25,6 +35,7 @@ from megatron_lite.errors import CheckpointError
 
 OPTIONS = ("dtype", "tensor_model_parallel_size")
 DTYPES = FLOAT_DTYPES
+SETTINGS = ("window_attn_skip_freq", "no_rope_freq", "softmax_scale", "moe_shared_expert_gate")
 
 _BACKENDS = {
     "sharded_backend": "torch_dist",
@@ -92,7 +103,7 @@ def _write_weight(
     writer: DistWriter, model: StoredModel, name: str, weight: Weight, dtype: torch.dtype, args: dict[str, Any]
 ) -> None:
     key, index, counts = _stacked(name, args)
-    keys = [key]
+    keys = [key.replace(SHARED_GATE, THEIR_SHARED_GATE)]
     for plain, fused in FUSED_NORMS.items():
         if plain in key:
             keys = [key.replace(plain, fused)]
@@ -118,7 +129,7 @@ def _write_weight(
     # Loading asks for the FP8 state of each linear, and with Transformer Engine of norms and attention too.
     module = key.rpartition(".")[0]
     shard = f"shard_{'.'.join(map(str, index or [0]))}_{'.'.join(map(str, counts or [1]))}"
-    if key.startswith("decoder.") and not module.endswith((".router", ".input_layernorm")):
+    if key.startswith("decoder.") and not module.endswith((".router", ".input_layernorm", ".shared_expert_gate")):
         writer.add_none(f"{module}._extra_state/{shard}")
     if module.endswith(".linear_qkv"):
         writer.add_none(f"{module.removesuffix('linear_qkv')}core_attention._extra_state/{shard}")

@@ -16,6 +16,9 @@ from megatron_lite.models import logical_tensors
 
 EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 
+SHARED_GATE = ".shared_expert_gate.weight"
+THEIR_SHARED_GATE = ".shared_experts.gate_weight"
+
 # Transformer Engine fuses each norm into the next linear. torch_dist uses these names for every spec.
 FUSED_NORMS = {
     "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
@@ -44,6 +47,7 @@ _RENAMES = [
         # Transformer Engine
         *((re.escape(fused), plain) for plain, fused in FUSED_NORMS.items()),
         (r"\.experts\.(linear_fc[12]\.(?:weight|bias))(\d+)$", r".experts.\2.\1"),
+        (re.escape(THEIR_SHARED_GATE), SHARED_GATE),
         # Experts, numbered or stacked
         (r"\.experts\.(local_)?experts\.", ".experts."),
     )

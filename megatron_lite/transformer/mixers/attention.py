@@ -150,7 +150,10 @@ class SelfAttention(Sublayer):
         table = self.rotary
         rotary = None
         if table is not None:
-            rotary = frame.once(self._rotary_key, lambda: table.at(frame.positions, self.linear_proj.weight.dtype))
+            rotary = frame.once(
+                self._rotary_key,
+                lambda: table.at(frame.positions, self.linear_proj.weight.dtype, text_length=frame.text_length),
+            )
         return AttentionInputs(rotary, self._dropout(frame) if self.training and self.dropout else None, frame)
 
     def graph_inputs(self, frame: Frame) -> AttentionInputs:

@@ -33,6 +33,11 @@ _GPT2 |= {"layer_norm_epsilon": 3e-2, "bos_token_id": 100, "eos_token_id": 100}
 _STRETCH = {"factor": 4.0, "original_max_position_embeddings": 32}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
 _WINDOW = {"use_sliding_window": True, "sliding_window": 7}
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+# `transformers` gives the padding token's row of the embedding no gradient.
+_NO_SPECIAL_TOKENS = {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
+_GEMMA = {**_NO_SPECIAL_TOKENS, "hidden_size": 20, "sliding_window": 6, "query_pre_attn_scalar": 3}
+_GEMMA |= {"final_logit_softcapping": 2.5}
 
 MODELS = {
     "gpt2": ("gpt2", {}),
@@ -60,6 +65,48 @@ MODELS = {
     "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 3, "sliding_window": 9}),
     "qwen3_moe": ("qwen3_moe", {**_EXPERTS, **_WINDOW, "norm_topk_prob": True, "mlp_only_layers": [1]}),
     "qwen3_moe sparse": ("qwen3_moe", {**_EXPERTS, "decoder_sparse_step": 2}),
+    "qwen2 later windows": ("qwen2", {**_WINDOW, "max_window_layers": 1}),
+    "qwen3 listed windows": ("qwen3", {**_WINDOW, "layer_types": [_SLIDING, _FULL, _SLIDING]}),
+    "gemma2": ("gemma2", {**_GEMMA, "attn_logit_softcapping": 1.5}),
+    "gemma3_text": (
+        "gemma3_text",
+        {
+            **_GEMMA,
+            "sliding_window_pattern": 2,
+            "rope_local_base_freq": 40.0,
+            "rope_scaling": {"rope_type": "linear", "factor": 3.0},
+        },
+    ),
+    "olmo3": (
+        "olmo3",
+        {
+            **_NO_SPECIAL_TOKENS,
+            "sliding_window": 6,
+            "layer_types": [_FULL, _SLIDING, _SLIDING],
+            "rope_scaling": {"rope_type": "yarn", "attention_factor": 1.3, **_STRETCH},
+            "attention_bias": True,
+        },
+    ),
+    "phi3": ("phi3", {**_NO_SPECIAL_TOKENS, "partial_rotary_factor": 0.75, "sliding_window": 11}),
+    "phi3 longrope": (
+        "phi3",
+        {
+            **_NO_SPECIAL_TOKENS,
+            "hidden_size": 32,
+            "partial_rotary_factor": 0.75,
+            "original_max_position_embeddings": 14,
+            "rope_scaling": {"type": "longrope", "short_factor": [1.1, 1.5, 2], "long_factor": [1.7, 4.0, 9.5]},
+        },
+    ),
+    "smollm3": ("smollm3", {**_NO_SPECIAL_TOKENS, **_WINDOW, "no_rope_layers": [0, 1, 1], "mlp_bias": True}),
+    "granite": (
+        "granite",
+        {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.7, "logits_scaling": 0.9},
+    ),
+    "qwen2_moe": (
+        "qwen2_moe",
+        {**_EXPERTS, **_WINDOW, "max_window_layers": 2, "shared_expert_intermediate_size": 20, "mlp_only_layers": [1]},
+    ),
 }
 
 

@@ -127,7 +127,7 @@ def test_mixed_dtypes_come_back_bit_for_bit(folder, tmp_path):
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"num_key_value_heads": 3}, "cannot be built"),
         ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
-        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, "max_window_layers"),
+        ({"model_type": "qwen2", "use_sliding_window": True, "layer_types": ["full_attention"]}, "each of the 3"),
         ({"model_type": "mistral", "layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ({"model_type": "mixtral", "num_experts_per_tok": 1}, "num_experts_per_tok"),
         ({"intermediate_size": 32}, r"gate_proj\.weight of shape \[24, 16\].*\[32, 16\]"),

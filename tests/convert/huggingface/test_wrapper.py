@@ -15,6 +15,7 @@ VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num
 VISION |= {"image_size": 8, "patch_size": 4}
 # The name in `hf.MODELS` of the text model, the vision tower's type, and the wrapper's own settings.
 WRAPPED = {
+    "gemma3": ("gemma3_text", "siglip_vision_model", {"mm_tokens_per_image": 4}),
     "llava": ("llama", "clip_vision_model", {}),
     "llava_next": ("mistral", "clip_vision_model", {}),
     "llava_onevision": ("qwen2", "siglip_vision_model", {}),
@@ -28,7 +29,7 @@ def wrapped_model(model_type):
     text, tower, settings = WRAPPED[model_type]
     config = transformers.AutoConfig.for_model(
         model_type,
-        text_config=hf.config_of(text).to_dict(),
+        text_config=hf.config_of(text).to_dict() | {"final_logit_softcapping": None},
         vision_config={"model_type": tower, **VISION},
         **settings,
     )

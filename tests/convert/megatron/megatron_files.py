@@ -45,6 +45,8 @@ def fused(config, weights):
             result[name.replace("gate.", "")] = torch.cat([tensor, weights[name.replace("gate", "up")]])
         elif "word_embeddings" in name or "output_layer" in name:
             result[name] = torch.cat([tensor, torch.full((PADDED - len(tensor), tensor.shape[1]), 9).to(tensor)])
+        elif ".shared_expert_gate." in name:
+            result[name.replace("shared_expert_gate.weight", "shared_experts.gate_weight")] = tensor
         elif not re.search(r"\.(key|value|up)\.", name):
             result[name] = tensor
         if name.endswith("router.weight") and config.add_bias_linear:

@@ -48,6 +48,15 @@ ARGS = {
         "rotary_seq_len_interpolation_factor": 2,
     },
     "moe": _MOE,
+    "uneven": _MOE
+    | {
+        "window_size": (3, 0),
+        "window_attn_skip_freq": 3,
+        "no_rope_freq": [0, 1, 0, 0],
+        "softmax_scale": 0.7,
+        "moe_shared_expert_intermediate_size": 12,
+        "moe_shared_expert_gate": True,
+    },
     "biased_moe": _MOE | {"add_bias_linear": True, "moe_router_pre_softmax": True},
     "mixed": _MOE
     | {
@@ -61,6 +70,8 @@ ARGS = {
 _OUR_FLAGS = {
     "bias_gelu_fusion": "--openai-gelu",
     "rotary_seq_len_interpolation_factor": "--rope-scaling-type linear --rope-scaling-factor 2",
+    "window_size": "--window-size 3,0",
+    "no_rope_freq": "--no-rope-freq [0,1,0,0]",
     "moe_layer_freq": "--moe-layer-freq [0,1,1,0]",
 }
 

@@ -23,6 +23,7 @@ _AXES = {
 CASES = [
     *("gpt-tp", "gpt-pp", "llama-tp", "llama-pp", "one_kv_head-tp"),
     *("moe-tp", "moe-ep", "mixed-pp", "mixed-ep", "moe-ep-singleton", "biased_moe-ep"),
+    *("uneven-tp", "uneven-pp"),
 ]
 
 

@@ -1,25 +1,8 @@
 """Qwen3-MoE: a Qwen3 with experts in some or all layers."""
 
-from megatron_lite.config import TransformerConfig
 from megatron_lite.convert.huggingface import decoder
-from megatron_lite.convert.huggingface.config_file import ConfigFile
-from megatron_lite.convert.huggingface.family import Family, Same, Values
-
-
-class ExpertLayers:
-    """Their period counts layers from 1, and ours from 0, so both sides list the layers instead."""
-
-    def read(self, file: ConfigFile, ours: Values) -> Values:
-        step, dense = file.get("decoder_sparse_step", int, 1), file.get("mlp_only_layers", list, [])
-        if step == 0:
-            file.refuse("decoder_sparse_step", "It must be at least 1.")
-        pattern = tuple(int(layer not in dense and (layer + 1) % step == 0) for layer in range(ours["num_layers"]))
-        return {"moe_layer_freq": 1 if all(pattern) else pattern}
-
-    def write(self, config: TransformerConfig) -> Values:
-        dense = [layer for layer in range(config.num_layers) if not config.is_moe_layer(layer)]
-        return {"decoder_sparse_step": 1, "mlp_only_layers": dense}
-
+from megatron_lite.convert.huggingface.decoder import ExpertLayers
+from megatron_lite.convert.huggingface.family import Family, Same
 
 FAMILY = Family(
     "qwen3_moe",

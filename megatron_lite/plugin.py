@@ -20,6 +20,9 @@ from megatron_lite.architecture.kinds.attention import AttentionSpec
 from megatron_lite.architecture.option import option
 from megatron_lite.architecture.plugins import load_plugin
 from megatron_lite.architecture.sublayer import SublayerSpec
+from megatron_lite.convert.huggingface import decoder
+from megatron_lite.convert.huggingface.families import register_family
+from megatron_lite.convert.huggingface.family import Family, Only, Same, Weight
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Init
 from megatron_lite.transformer.custom.attention import Attention
@@ -30,12 +33,18 @@ __all__ = [
     "Attention",
     "AttentionSpec",
     "ConfigError",
+    "Family",
     "FeedForward",
     "Init",
     "Mixer",
+    "Only",
+    "Same",
     "SublayerSpec",
+    "Weight",
+    "decoder",
     "load_plugin",
     "option",
+    "register_family",
     "register_feed_forward",
     "register_mixer",
 ]

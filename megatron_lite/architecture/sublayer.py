@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass, fields
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from megatron_lite.architecture.config import TransformerConfig
 from megatron_lite.architecture.option import options_of
@@ -40,6 +40,24 @@ class NormSpec:
             epsilon=model.layernorm_epsilon,
             zero_centered=model.layernorm_zero_centered_gamma,
         )
+
+
+class SmoothingSite(NamedTuple):
+    """Inside a sublayer: the input of the linear layer `reader`, whose range quantisation would like to even out.
+
+    Attributes:
+        source: The linear layer whose output channels it is proportional to, if there is one.
+        degree: Multiplying the source's outputs by c > 0 multiplies this input by c^degree.
+        takes_shift: Adding to the source's outputs adds the same to this input.
+        sharers: How many heads of `head_size` channels repeat each head of the source.
+    """
+
+    reader: str
+    source: str | None
+    degree: int = 1
+    takes_shift: bool = False
+    sharers: int = 1
+    head_size: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,6 +137,10 @@ class SublayerSpec:
     def flops(self, seq_length: int, linear: LinearFlops) -> int:
         """For one token, forward and backward. A test compares this formula with the module."""
         raise NotImplementedError
+
+    def smoothing_sites(self) -> list[SmoothingSite] | None:
+        """One for each linear layer that does not read the sublayer's input. With None, `quantize` refuses the kind."""
+        return None
 
 
 _ARCHITECTURE = {name for name, details in options_of(TransformerConfig).items() if details.kind == "architecture"}

@@ -26,7 +26,10 @@ Tensors = Sequence[tuple[ParamSpec, Tensor]]
 
 # Of the gradient's norm. Whole gradients differ between ranks by rounding at most, and shares of one by about 1.
 _SAME_GRADIENT = 1e-2
-_DECLARE = "Declare it in a ShardedModule, whose ParamSpec says with `partial` whether the ranks' gradients are summed."
+_DECLARE = (
+    "Build the layer on megatron_lite.plugin's classes, which get this right. Or declare it in a ShardedModule, "
+    "whose ParamSpec says with `partial` whether the ranks' gradients are summed."
+)
 
 
 def check_tensors(chunks: Sequence[GPTModel], tensors: Tensors, context: ParallelContext) -> None:

@@ -20,6 +20,7 @@ from megatron_lite.transformer import ParallelTransformerLayer
 
 # The search for scales looks at no more than this many of the readers' rows, evenly spaced.
 _SEARCHED_ROWS = 8192
+_NEVER_ROUNDED = (".router", ".shared_expert_gate")
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,13 @@ class LayerQuantizer:
         return self._scheme.for_experts() if ".experts." in name or name.endswith(".mlp") else self._scheme
 
     def _stacked(self, linears: tuple[str, ...], most_rows: int | None = None) -> Tensor:
-        names = [f"{name}.weight" for name in linears if not name.endswith(".router")]
+        names = [f"{name}.weight" for name in linears if not name.endswith(_NEVER_ROUNDED)]
         step = -(-sum(self.weights.shapes[name][0] for name in names) // most_rows) if most_rows else 1
         return torch.cat([self.weights.whole(name)[::step].contiguous() for name in names])
 
     def smooth(self, held: Container[str], shift: bool = True, smooth: bool = True) -> list[SiteReport]:
         """The function stays the same. Later sites go first, since they rescale rows that earlier ones read."""
-        sites = find_sites(self.layer.scope.name, self.weights, self.layer.config, held)
+        sites = find_sites(self.layer.scope.name, self.weights, self.layer.spec, held)
         return [self._smooth_site(site, shift, smooth) for site in reversed(sites)][::-1]
 
     def _smooth_site(self, site: Site, shift: bool, smooth: bool) -> SiteReport:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_lite import parallel_state
+from megatron_lite.architecture.model import model_spec
 from megatron_lite.comm import ParallelContext
 from megatron_lite.config import TransformerConfig, validate_model, validate_sequence
 from megatron_lite.convert.compressed.schemes import SCHEMES, Scheme
@@ -30,6 +31,7 @@ from megatron_lite.models.build import build_chunk
 from megatron_lite.quantization.layer import LayerQuantizer, SiteReport
 from megatron_lite.quantization.output import Output
 from megatron_lite.quantization.report import LayerReport, Report
+from megatron_lite.quantization.sites import check_quantizable
 from megatron_lite.quantization.statistics import calibrate
 from megatron_lite.quantization.text import LEAST_TOKENS, cut_windows
 from megatron_lite.quantization.weights import Weights
@@ -41,6 +43,7 @@ Module = TypeVar("Module", bound=nn.Module)
 # The sizes that inference engines have kernels for.
 GROUP_SIZES = (128, 64, 32)
 _WINDOW, _BATCH_TOKENS = 512, 1024
+_SMOOTHING_ERROR = 1e-6
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,7 @@ class _Model:
         self.config.set_layout(layout)
         self.config.params_dtype, self.config.perform_initialization = "float64", False
         validate_model(self.config, layout)
+        check_quantizable(model_spec(self.config).distinct_layers)
 
     def _loaded(self, module: Module) -> Module:
         Weights(module, self._scope.context).load(self._stored.read_into)
@@ -140,6 +144,12 @@ def _relative_error(got: list[Tensor], expected: list[Tensor]) -> float:
         (a - b).square().sum(-1) / b.square().sum(-1).clamp(min=1e-30) for a, b in zip(got, expected, strict=False)
     ]
     return float(torch.cat([ratio.flatten() for ratio in ratios]).mean().sqrt())
+
+
+def _check_unchanged(layer: ParallelTransformerLayer, hidden: Tensor, expected: Tensor) -> None:
+    """Smoothing moves scales between weights. If a layer's sites were stated wrongly, that would be another model."""
+    if _relative_error([layer(hidden[:, :1])], [expected[:, :1]]) > _SMOOTHING_ERROR:
+        raise ConfigError(f"Smoothing changes what {layer.scope.name} computes. Add --no-shift --no-smooth.")
 
 
 @torch.no_grad()
@@ -188,6 +198,7 @@ def quantize_checkpoint(
             probe, exact = exact[:1], [layer(hidden) for hidden in exact]
             quantizer = LayerQuantizer(layer, statistics, scheme)
             sites = quantizer.smooth(writer.names, options.shift, options.smooth)
+            _check_unchanged(layer, probe[0], exact[0])
             output.add(quantizer.round(writer.dtype))
             rounded = quantizer.simulate(rounded)
             errors = _relative_error(quantizer.simulate(probe), exact), _relative_error(rounded, exact)
@@ -208,6 +219,7 @@ def shift_and_smooth(model: GPTModel, ids: Tensor, scheme: str = "w8a8") -> list
     layout = model.scope.context.layout
     if model.training or model.embedding is None or model.config.lora_rank or layout.pp * layout.cp * layout.ep > 1:
         raise ConfigError("shift_and_smooth needs a model in eval() mode, with no LoRA, PP, CP or EP.")
+    check_quantizable(model_spec(model.config).distinct_layers)
     batches, reports = [model.embedding(ids, model.new_frame(ids.shape[1], len(ids), ids.device))], []
     for index in range(len(model.decoder.layers)):
         layer = model.decoder._get_layer(index)

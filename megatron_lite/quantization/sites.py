@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from megatron_lite.config import TransformerConfig
+from megatron_lite.architecture.model import LayerSpec
+from megatron_lite.errors import ConfigError
 from megatron_lite.quantization.weights import Weights
-
-# An activation f with f(c x) = c^degree f(x), for c > 0.
-_DEGREES = {"relu": 1, "squared_relu": 2}
 
 
 @dataclass(frozen=True)
@@ -63,36 +61,43 @@ def linears_under(prefix: str, weights: Weights) -> tuple[str, ...]:
     return tuple(name for name in matrices if f"{name}.".startswith(f"{prefix}."))
 
 
-def find_sites(layer: str, weights: Weights, config: TransformerConfig, held: Container[str]) -> list[Site]:
-    """`held` has the names of the tensors that the target format has room for."""
+def check_quantizable(layers: Iterable[LayerSpec]) -> None:
+    for layer in layers:
+        for branch in layer.branches:
+            if not branch.kind.built_in or branch.sublayer.smoothing_sites() is None:
+                raise ConfigError(
+                    f"Quantisation does not know this model's {branch.role}, {branch.sublayer.kind}. Export the model "
+                    "with --format hf if a family can express it, and quantise that with another tool."
+                )
 
-    def site(name: str, readers: tuple[str, ...], source: str | None, additive: bool = True, **details: int) -> Site:
-        lacking = [
-            module
-            for module in (source, *readers)
-            if f"{module}.bias" not in weights.shapes or f"{module}.bias" not in held
-        ]
-        reason = f"{str(lacking[0]).removeprefix(layer + '.')} has no bias" if lacking else None
-        return Site(
-            name, readers, source, reason if additive and source else "an activation function comes between", **details
-        )
 
-    def norm(name: str) -> str | None:
-        return None if config.apply_residual_connection_post_layernorm else f"{layer}.{name}"
+def find_sites(layer: str, weights: Weights, spec: LayerSpec, held: Container[str]) -> list[Site]:
+    """In forward order. `held` has the names of the tensors that the target format has room for."""
 
-    qkv, projection, mlp = f"{layer}.self_attention.linear_qkv", f"{layer}.self_attention.linear_proj", f"{layer}.mlp"
-    firsts = tuple(name for name in linears_under(mlp, weights) if not name.endswith("linear_fc2"))
-    sharers = config.num_attention_heads // config.num_query_groups
-    sites = [
-        site(qkv, linears_under(qkv, weights), norm("input_layernorm")),
-        # Attention's weights sum to 1, so it passes a shift of the values on.
-        site(projection, (projection,), f"{qkv}.value", sharers=sharers, head_size=config.kv_channels),
-        site(mlp if f"{mlp}.router" in firsts else f"{mlp}.linear_fc1", firsts, norm("pre_mlp_layernorm")),
-    ]
-    for second in [name for name in linears_under(mlp, weights) if name not in firsts]:
-        first, gated = second.removesuffix("2") + "1", config.gated_linear_unit
-        degree = 1 if gated else _DEGREES.get(config.activation, 0)
-        sites.append(
-            site(second, (second,), f"{first}.up" if gated else first if degree else None, False, degree=degree)
-        )
+    def why_no_shift(source: str | None, readers: tuple[str, ...]) -> str | None:
+        if source is None:
+            return "no norm comes before it"
+        for module in (source, *readers):
+            if f"{module}.bias" not in weights.shapes or f"{module}.bias" not in held:
+                return f"{module.removeprefix(layer + '.')} has no bias"
+        return None
+
+    sites = []
+    for branch, name, norm in (
+        (spec.mixer, f"{layer}.self_attention", f"{layer}.input_layernorm"),
+        (spec.feed_forward, f"{layer}.mlp", f"{layer}.pre_mlp_layernorm"),
+    ):
+        inner = branch.sublayer.smoothing_sites() or []
+        later = {f"{name}.{site.reader}" for site in inner}
+        readers = tuple(linear for linear in linears_under(name, weights) if linear not in later)
+        # The site has the name of the one module that takes this input: a fused linear layer, or else the sublayer.
+        modules = {reader.removeprefix(f"{name}.").partition(".")[0] for reader in readers}
+        entry = f"{name}.{modules.pop()}" if len(modules) == 1 else name
+        source = None if branch.norm_before is None or spec.residual_after_norm else norm
+        sites.append(Site(entry, readers, source, why_no_shift(source, readers)))
+        for site in inner:
+            reader = f"{name}.{site.reader}"
+            source = site.source and f"{name}.{site.source}"
+            no_shift = why_no_shift(source, (reader,)) if site.takes_shift else "an activation function comes between"
+            sites.append(Site(reader, (reader,), source, no_shift, site.degree, site.sharers, site.head_size))
     return sites

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from megatron_lite.architecture.option import options_of
+from megatron_lite.architecture.shrinking import keep_each_sort_of_layer, narrow
 from megatron_lite.comm import Group, ParallelContext
 from megatron_lite.config import (
     BatchSchedule,
@@ -90,6 +91,10 @@ def selfcheck(config: JobLike, world: Group, say: Callable[[str], None]) -> Verd
     verdict = Verdict(layout, count_parameters(model), shrunk, differences[0])
     verdict.failures = [difference for difference in differences if difference.error > TOLERANCE]
     for axis, variant in _one_axis_at_a_time(job):
+        try:
+            validate_job(variant, world.size())
+        except ConfigError:  # A layer may refuse the data parallelism that fills the other ranks.
+            continue
         say(f"They differ. Trying {axis} alone.")
         if _compare(variant, world, reference)[0].error > TOLERANCE:
             verdict.axes.append(axis)
@@ -128,22 +133,14 @@ def _shrink(job: JobConfig, layout: Layout) -> None:
     """Keep what the layout depends on: heads, experts, stages and every switch. Cut the widths."""
     model = job.model
     plan = plan_pipeline(model, layout.pp)
-    mixed = not all(map(model.is_moe_layer, range(model.num_layers)))
-    model.num_layers = min(model.num_layers, max(len(plan.stages), 2))
-    model.moe_layer_freq = 2 if mixed else 1
-    model.num_layers_per_virtual_pipeline_stage, model.pipeline_split = None, ()
-    model.decoder_first_pipeline_num_layers = model.decoder_last_pipeline_num_layers = None
+    job.training.seq_length = math.lcm(32, 2 * layout.tp * layout.cp)
+    keep_each_sort_of_layer(model, least=max(len(plan.stages), 2))
+    narrow(model, layout, job.training.seq_length)
+    model.pipeline_split = ()
+    model.num_layers_per_virtual_pipeline_stage = None
+    model.decoder_first_pipeline_num_layers = None
+    model.decoder_last_pipeline_num_layers = None
     model.virtual_pipeline_model_parallel_size = plan.chunks
-
-    model.kv_channels = math.lcm(8, max(layout.tp // model.num_query_groups, 1))
-    model.rotary_percent = 1.0 if model.rotary_percent == 1 else 0.5
-    model.hidden_size, model.vocab_size = 64, min(model.vocab_size, 1009)
-    model.ffn_hidden_size, model.moe_ffn_hidden_size = 16 * layout.tp, 16 * layout.etp
-    if model.moe_shared_expert_intermediate_size:
-        model.moe_shared_expert_intermediate_size = 16 * layout.tp
-    model.max_position_embeddings = job.training.seq_length = length = math.lcm(32, 2 * layout.tp * layout.cp)
-    if model.window_size:
-        model.window_size = (min(model.window_size[0], length // 3), 0)
 
 
 _AXES = {

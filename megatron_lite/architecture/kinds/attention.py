@@ -11,7 +11,7 @@ from megatron_lite.architecture.config import TransformerConfig
 from megatron_lite.architecture.registry import MIXER, Kind, register
 from megatron_lite.architecture.requirements import TP_FLAG, require, require_divides
 from megatron_lite.architecture.rotary import RotarySpec, rotary_spec
-from megatron_lite.architecture.sublayer import LinearFlops, SublayerSpec
+from megatron_lite.architecture.sublayer import LinearFlops, SmoothingSite, SublayerSpec
 from megatron_lite.layout import Layout
 
 
@@ -113,6 +113,15 @@ class AttentionSpec(SublayerSpec):
         total += linear("linear_proj", query, self.hidden_size)
         # Two products, each done three times, of two operations for each channel and visible key.
         return total + round(12 * mean_visible_keys(seq_length, self.window) * query)
+
+    def smoothing_sites(self) -> list[SmoothingSite] | None:
+        # Attention's weights sum to 1, so it passes a shift of the values on.
+        sharers = self.heads // self.kv_heads
+        return [
+            SmoothingSite(
+                "linear_proj", "linear_qkv.value", takes_shift=True, sharers=sharers, head_size=self.head_size
+            )
+        ]
 
 
 def mean_visible_keys(seq_length: int, window: int | None) -> float:

@@ -8,8 +8,11 @@ from typing import Any
 from megatron_lite.architecture.config import TransformerConfig
 from megatron_lite.architecture.registry import FEED_FORWARD, Kind, register
 from megatron_lite.architecture.requirements import TP_FLAG, require_divides
-from megatron_lite.architecture.sublayer import LinearFlops, NormSpec, SublayerSpec
+from megatron_lite.architecture.sublayer import LinearFlops, NormSpec, SmoothingSite, SublayerSpec
 from megatron_lite.layout import Layout
+
+# The activations f with f(c x) = c^degree f(x), for c > 0.
+_DEGREES = {"relu": 1, "squared_relu": 2}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +55,13 @@ class MLPSpec(SublayerSpec):
     def flops(self, seq_length: int, linear: LinearFlops) -> int:
         first = linear("linear_fc1", self.hidden_size, sum(self.input_parts.values()))
         return first + linear("linear_fc2", self.width, self.hidden_size)
+
+    def smoothing_sites(self) -> list[SmoothingSite] | None:
+        if self.gated:
+            return [SmoothingSite("linear_fc2", "linear_fc1.up")]
+        if self.activation in _DEGREES:
+            return [SmoothingSite("linear_fc2", "linear_fc1", degree=_DEGREES[self.activation])]
+        return [SmoothingSite("linear_fc2", None)]
 
 
 def mlp_spec(model: TransformerConfig, width: int) -> MLPSpec:

@@ -9,7 +9,7 @@ from megatron_lite.architecture.config import TransformerConfig
 from megatron_lite.architecture.kinds.mlp import MLPSpec, mlp_spec
 from megatron_lite.architecture.registry import FEED_FORWARD, Kind, register
 from megatron_lite.architecture.requirements import TP_FLAG, require, require_divides
-from megatron_lite.architecture.sublayer import LinearFlops, SublayerSpec
+from megatron_lite.architecture.sublayer import LinearFlops, SmoothingSite, SublayerSpec
 from megatron_lite.layout import Layout
 
 
@@ -112,6 +112,19 @@ class MoESpec(SublayerSpec):
         if self.shared_gate:
             total += linear("shared_expert_gate", self.hidden_size, 1)
         return total
+
+    def smoothing_sites(self) -> list[SmoothingSite] | None:
+        mlps = {f"experts.{expert}": self.expert for expert in range(self.router.experts)}
+        if self.shared:
+            mlps["shared_experts"] = self.shared
+        found = []
+        for name, mlp in mlps.items():
+            if (sites := mlp.smoothing_sites()) is None:
+                return None
+            for site in sites:
+                source = site.source and f"{name}.{site.source}"
+                found.append(site._replace(reader=f"{name}.{site.reader}", source=source))
+        return found
 
 
 register(Kind(role=FEED_FORWARD, name="moe", spec=MoESpec, built_in=True))

@@ -24,7 +24,8 @@ _NOTICEABLE_SECONDS = 0.02
 
 
 def settings_of(job: JobConfig) -> dict[str, Any]:
-    return {
+    of_kinds = {f"--{name.replace('_', '-')}": value for name, value in job.model.kind_settings.items()}
+    return of_kinds | {
         flag_of(name, details): getattr(value := getattr(section, name), "__name__", value)
         for section in job.sections().values()
         for name, details in options_of(section).items()

@@ -4,6 +4,7 @@ import pkgutil
 from functools import cache
 from importlib import import_module
 
+from megatron_lite.architecture.plugins import load_installed_plugins
 from megatron_lite.convert.huggingface.family import Family
 from megatron_lite.errors import ConfigError
 
@@ -12,6 +13,7 @@ _registered: dict[str, Family] = {}
 
 def all_families() -> dict[str, Family]:
     """By `model_type`: the built-in ones, then those of plug-ins."""
+    load_installed_plugins()
     return _built_in() | _registered
 
 

@@ -16,14 +16,14 @@ from megatron_lite.models.omissions import Omissions, describe_names
 from megatron_lite.models.stored import unexpected_tensors
 from megatron_lite.resolution.new_weights import list_new_weights, matching, tensor_shapes
 from megatron_lite.resolution.resume import check_architecture, check_optimizer
-from megatron_lite.resolution.weight_source import Source
+from megatron_lite.resolution.weight_source import WeightSource
 
 
 def load_state(
     state: TrainingState,
     tensors: Sequence[tuple[ParamSpec, Tensor]],
     job: JobConfig,
-    source: Source,
+    source: WeightSource,
     *,
     resume: bool,
     optimizer: bool,
@@ -74,12 +74,12 @@ def load_state(
     return notices
 
 
-def _has_another_shape(source: Source, name: str, shape: tuple[int, ...]) -> bool:
+def _has_another_shape(source: WeightSource, name: str, shape: tuple[int, ...]) -> bool:
     stored = source.shapes.get(name, shape)
     return stored != shape and not has_new_tokens(name, stored, shape)
 
 
-def _account_for_tensors(source: Source, expected: set[str], leave_out: Sequence[str]) -> list[str]:
+def _account_for_tensors(source: WeightSource, expected: set[str], leave_out: Sequence[str]) -> list[str]:
     def refusal(names: list[str]) -> str:
         return (
             f"{source.path} holds tensors that this model has no place for: {describe_names(names)}. A run from it "
@@ -97,7 +97,7 @@ def _account_for_tensors(source: Source, expected: set[str], leave_out: Sequence
     return list(omissions.notices())
 
 
-def _unused_optimizer_state(config: OptimizerConfig, source: Source, *, loaded: bool) -> list[str]:
+def _unused_optimizer_state(config: OptimizerConfig, source: WeightSource, *, loaded: bool) -> list[str]:
     stored = source.metadata.optimizer
     unused = [name for name in stored["state"] if not (loaded and name in config.state_names)] if stored else []
     if not unused:

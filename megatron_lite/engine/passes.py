@@ -21,11 +21,11 @@ from megatron_lite.transformer import Frame
 Loss = Callable[[Tensor, Mapping[str, Tensor]], Tensor]
 """(logits `[b, s, V]`, the micro-batch) -> each token's loss `[b, s]`. Under CP, s is this rank's share."""
 
-Head = Callable[[TransformerConfig], nn.Module]
+HeadBuilder = Callable[[TransformerConfig], nn.Module]
 """Builds a module from hidden states `[b, s, h]` to whatever the loss takes in place of logits."""
 
 
-class Passes:
+class StepPasses:
     """The objective is the sum of the token losses over the global count of targets.
 
     So every later reduction is a plain sum, and no split of the batch or the sequence changes the result.
@@ -42,10 +42,17 @@ class Passes:
         loss: Loss | None = None,
         reducer: GradientReducer | None = None,
     ) -> None:
-        self._chunks, self._context, self._batch = chunks, context, batch.to(context.device)
-        self._key, self._loss_scale, self._loss, self._reducer = key, loss_scale, loss, reducer
-        self._config = config = next(iter(chunks.values())).config
-        self.num_stages, self.num_microbatches = len(chunks) * context.layout.pp, len(batch.first_samples)
+        config = next(iter(chunks.values())).config
+        self._config = config
+        self._chunks = chunks
+        self._context = context
+        self._batch = batch.to(context.device)
+        self._key = key
+        self._loss_scale = loss_scale
+        self._loss = loss
+        self._reducer = reducer
+        self.num_stages = len(chunks) * context.layout.pp
+        self.num_microbatches = len(batch.first_samples)
         self.result = StepResult.zeros(config, batch.size, batch.seq_length, context.device)
         if context.rank == 0:
             self.result.add("loss_scale", loss_scale)
@@ -58,7 +65,8 @@ class Passes:
             self._token_weights = mask.double() * (loss_scale / torch.where(targets > 0, targets, 1))
 
     def new_buffer(self) -> Tensor:
-        config, layout = self._config, self._context.layout
+        config = self._config
+        layout = self._context.layout
         _, batch_size, length = self._batch.tensors["tokens"].shape
         shape = (length // layout.tp if config.sequence_parallel else length, batch_size, config.hidden_size)
         return torch.empty(shape, dtype=residual_dtype(config), device=self._context.device)
@@ -67,7 +75,8 @@ class Passes:
         return nullcontext() if self._reducer is None else self._reducer.backward_pass(last, deferred)
 
     def forward(self, stage: int, microbatch: int, received: Tensor | None) -> Tensor:
-        chunk, inputs = self._chunks[stage], self._batch.microbatch(microbatch)
+        chunk = self._chunks[stage]
+        inputs = self._batch.microbatch(microbatch)
         frame = self._frame(microbatch, inputs)
         is_last = microbatch == self.num_microbatches - 1
         with nullcontext() if self._reducer is None else self._reducer.forward_pass(is_last):
@@ -129,3 +138,8 @@ class Passes:
         """Add a value that all TP ranks compute alike."""
         if self._context.coordinates.tp == 0:
             self.result.add(name, value)
+
+
+# Their names in the first release.
+Head = HeadBuilder
+Passes = StepPasses

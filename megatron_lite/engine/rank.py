@@ -19,7 +19,7 @@ from megatron_lite.comm import ParallelContext, shutdown_world
 from megatron_lite.config import BatchSchedule, plan_pipeline, validate_batch
 from megatron_lite.engine.batch import GlobalBatch, LocalBatch, load_batch
 from megatron_lite.engine.loading import load_state
-from megatron_lite.engine.passes import Head, Loss, Passes
+from megatron_lite.engine.passes import HeadBuilder, Loss, StepPasses
 from megatron_lite.engine.replicas import check_replicas
 from megatron_lite.engine.result import StepResult
 from megatron_lite.engine.state import TrainingState
@@ -33,7 +33,7 @@ from megatron_lite.optim import GradientReducer, LearningRate, LossScale, Optimi
 from megatron_lite.pipeline import run_program
 from megatron_lite.resolution.changes import DATASETS, changed_settings, run_settings
 from megatron_lite.resolution.job import ResolvedJob
-from megatron_lite.resolution.weight_source import Source
+from megatron_lite.resolution.weight_source import WeightSource
 from megatron_lite.schedule import build_program
 from megatron_lite.tensor_parallel import sharded_tensors
 from megatron_lite.transformer import Router
@@ -58,7 +58,7 @@ class RankEngine:
         *,
         context: ParallelContext,
         loss: Loss | None = None,
-        head: Head | None = None,
+        head: HeadBuilder | None = None,
     ) -> None:
         job = copy.deepcopy(resolved.job)
         self.job = job
@@ -98,13 +98,13 @@ class RankEngine:
         self._tensors = tensors
         self.saver = Saver(context.world)
         self.votes: dict[str, Callable[[], bool]] = {}
-        self.source: Source | None = None
+        self.source: WeightSource | None = None
         if resolved.source:
             self._load_newest_whole(resolved.source, resume=resolved.resume)
         if job.checkpoint.async_save and device.type != "meta":
             self.saver.reserve(self._shards(optimizer=job.checkpoint.save_optim))
 
-    def _load_newest_whole(self, source: Source, *, resume: bool) -> None:
+    def _load_newest_whole(self, source: WeightSource, *, resume: bool) -> None:
         while self.source is None:
             try:
                 self._load(source, progress=resume, optimizer=resume and self.job.checkpoint.load_optim)
@@ -220,11 +220,11 @@ class RankEngine:
         """The loss of a global batch of any size, with no dropout and no label smoothing."""
         return self._sum_over_ranks(self._run(self.load_batch(batch), training=False))
 
-    def passes(self, batch: LocalBatch) -> Passes:
+    def passes(self, batch: LocalBatch) -> StepPasses:
         """The passes of the next step, for running one by one."""
         key = rng.derive_key(self.job.training.seed, "step", self.iteration)
         scale = self._loss_scale.value
-        return Passes(
+        return StepPasses(
             self._chunks, self.context, batch, key=key, loss_scale=scale, loss=self._loss, reducer=self._reducer
         )
 
@@ -295,20 +295,22 @@ class RankEngine:
         shards = self._shards(optimizer=optimizer)
         return self.saver.save(folder, self.iteration, shards, metadata.to_json(), extras, background)
 
-    def load(self, source: Source | str | os.PathLike[str], *, progress: bool = True, optimizer: bool = True) -> None:
+    def load(
+        self, source: WeightSource | str | os.PathLike[str], *, progress: bool = True, optimizer: bool = True
+    ) -> None:
         """Read the weights of a checkpoint of this architecture, saved under any layout.
 
         Args:
             progress: Also take its iteration and its count of samples.
             optimizer: Also take the optimizer's state. Otherwise the optimizer starts afresh.
         """
-        if not isinstance(source, Source):
-            source = Source.of_model(source, leave_out=self.job.checkpoint.leave_out)
+        if not isinstance(source, WeightSource):
+            source = WeightSource.of_model(source, leave_out=self.job.checkpoint.leave_out)
         self._load(source, progress=progress, optimizer=optimizer)
         if progress:
             self._announce_changes()
 
-    def _load(self, source: Source, *, progress: bool, optimizer: bool) -> None:
+    def _load(self, source: WeightSource, *, progress: bool, optimizer: bool) -> None:
         self._follow_the_model()
         self._notify(*load_state(self.state, self._tensors, self.job, source, resume=progress, optimizer=optimizer))
         metadata = source.metadata

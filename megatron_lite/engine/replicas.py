@@ -48,7 +48,8 @@ def find_differing_replica(tensors: Iterable[tuple[ParamSpec, Tensor]], context:
     # The group that spans stages comes last, so that no two ranks wait for each other in different groups.
     for channel, axes in sorted(by_group, key=lambda key: ("ends" in key[1], key)):
         names, digests = zip(*by_group[channel, axes], strict=True)
-        group, mine = context.group(*axes, channel=channel), torch.stack(digests)
+        group = context.group(*axes, channel=channel)
+        mine = torch.stack(digests)
         everyone = mine.new_empty(group.size(), len(mine))
         group.all_gather(everyone, mine)
         peers = context.layout.peers(axes, context.rank)

@@ -13,7 +13,7 @@ from megatron_lite.comm import ParallelContext
 from megatron_lite.errors import CheckpointError
 from megatron_lite.layout import ParamSpec, place
 from megatron_lite.optim import Optimizer
-from megatron_lite.resolution.weight_source import Source
+from megatron_lite.resolution.weight_source import WeightSource
 
 _VOCABULARY = ("embedding.word_embeddings.weight", "output_layer.weight")
 
@@ -80,7 +80,7 @@ class TrainingState:
         self.optimizer.publish()
         self.optimizer.wait_for()
 
-    def load(self, source: Source, moments: bool, is_new: Callable[[str], bool]) -> None:
+    def load(self, source: WeightSource, moments: bool, is_new: Callable[[str], bool]) -> None:
         """Loading is resharding: each rank reads the boxes it needs, whoever wrote them.
 
         A tensor that `is_new` may be absent from the source, and then keeps its initial value.

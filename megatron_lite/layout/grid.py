@@ -126,5 +126,7 @@ def describe_rank(layout: Layout | None, rank: int) -> str:
     if layout is None:
         return f"rank {rank}"
     here = layout.coordinates(rank)._asdict()
-    axes = ["tp", "cp", "dp", "pp"] + ["ep", "etp"] * (layout.ep > 1)
+    axes = ["tp", "cp", "dp", "pp"]
+    if layout.ep > 1:
+        axes += ["ep", "etp"]
     return f"rank {rank} ({', '.join(f'{axis} {here[axis]}' for axis in axes)})"

@@ -13,8 +13,10 @@ from megatron_lite.data.indexed import IndexedDataset
 from megatron_lite.models.stored import Metadata
 
 # Beside the flags, a checkpoint's settings hold these two: a line of text, and a list of `Digest`s.
-_FINGERPRINT, DATASETS = "the training data", "the datasets"
-_VALUE_LENGTH, _EDITS_SHOWN = 200, 5
+_FINGERPRINT = "the training data"
+DATASETS = "the datasets"
+_VALUE_LENGTH = 200
+_EDITS_SHOWN = 5
 
 
 def run_settings(job: JobConfig) -> dict[str, Any]:
@@ -32,7 +34,8 @@ def run_settings(job: JobConfig) -> dict[str, Any]:
 
 def changed_settings(job: JobConfig, metadata: Metadata, *, with_data: bool = True) -> list[str]:
     """One short line for each. A caller who makes its own batches has no use for the data's settings."""
-    now, stored = run_settings(job), dict(metadata.settings)
+    now = run_settings(job)
+    stored = dict(metadata.settings)
     for key in (DATASETS, *(() if with_data else _data_keys(job)), *({_FINGERPRINT} - now.keys())):
         stored.pop(key, None)
     return [
@@ -49,7 +52,8 @@ def _data_keys(job: JobConfig) -> list[str]:
 def _describe_change(old: Any, new: Any) -> str:
     if not (isinstance(old, list) and isinstance(new, list)) or len(str(old) + str(new)) <= _VALUE_LENGTH:
         return f"{shortened(old)} -> {shortened(new)}"
-    before, after = list(map(str, old)), list(map(str, new))
+    before = list(map(str, old))
+    after = list(map(str, new))
     if len(before) == len(after):
         edits = [(n, [a], [b]) for n, (a, b) in enumerate(zip(before, after, strict=True)) if a != b]
     else:

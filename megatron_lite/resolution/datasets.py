@@ -9,7 +9,7 @@ from megatron_lite.data import Splits, Tokenizer, build_datasets
 from megatron_lite.data.digests import Digest, digests_of, indexed_sources
 from megatron_lite.errors import ConfigError
 from megatron_lite.resolution.changes import changed_datasets, changed_settings
-from megatron_lite.resolution.weight_source import Source
+from megatron_lite.resolution.weight_source import WeightSource
 
 
 def open_named_data(job: JobConfig, tokenizer: Tokenizer | None, notices: list[str]) -> Splits:
@@ -28,7 +28,7 @@ def open_named_data(job: JobConfig, tokenizer: Tokenizer | None, notices: list[s
     return splits
 
 
-def settle_data(job: JobConfig, splits: Splits, resumed: Source | None, notices: list[str]) -> list[Digest]:
+def settle_data(job: JobConfig, splits: Splits, resumed: WeightSource | None, notices: list[str]) -> list[Digest]:
     """Changes `job`, and adds to `notices`. Returns the digests of the datasets' files."""
     job.data.fingerprint = splits.fingerprint
     if job.training.train_epochs is not None:
@@ -40,7 +40,9 @@ def settle_data(job: JobConfig, splits: Splits, resumed: Source | None, notices:
     return digests_of(files)
 
 
-def _count_epochs_in_steps(job: JobConfig, samples_per_epoch: int, resumed: Source | None, notices: list[str]) -> None:
+def _count_epochs_in_steps(
+    job: JobConfig, samples_per_epoch: int, resumed: WeightSource | None, notices: list[str]
+) -> None:
     training = job.training
     epochs = training.train_epochs or 0
     samples = math.ceil(epochs * samples_per_epoch)

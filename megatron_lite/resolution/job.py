@@ -9,7 +9,7 @@ from megatron_lite.data import Splits, Tokenizer
 from megatron_lite.data.digests import Digest
 from megatron_lite.layout import Layout
 from megatron_lite.resolution.read_only import read_only
-from megatron_lite.resolution.weight_source import Source
+from megatron_lite.resolution.weight_source import WeightSource
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class ResolvedJob:
     job: JobConfig
     _: KW_ONLY
     tokenizer: Tokenizer | None = None
-    source: Source | None = None
+    source: WeightSource | None = None
     resume: bool = False
     splits: Splits | None = None
     digests: tuple[Digest, ...] = ()
@@ -42,7 +42,7 @@ class ResolvedJob:
         return self.job.model.layout(self.job.training.world_size)
 
     @property
-    def resumed(self) -> Source | None:
+    def resumed(self) -> WeightSource | None:
         return self.source if self.resume else None
 
     @property

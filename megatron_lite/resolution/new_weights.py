@@ -25,6 +25,8 @@ def _turned_on(old: Any, new: Any) -> bool:
 _ADDITIONS: dict[str, Callable[[Any, Any], bool]] = {
     "add_bias_linear": _turned_on,
     "add_qkv_bias": _turned_on,
+    "add_router_bias": _turned_on,
+    "attention_output_gate": _turned_on,
     "moe_router_enable_expert_bias": _turned_on,
     "moe_shared_expert_gate": _turned_on,
     "moe_shared_expert_intermediate_size": _turned_on,
@@ -32,6 +34,7 @@ _ADDITIONS: dict[str, Callable[[Any, Any], bool]] = {
     "num_layers": lambda old, new: new > old,
     "qk_layernorm": _turned_on,
     "share_embeddings_and_output_weights": lambda old, new: not new,
+    "softmax_type": lambda old, new: new == "learnable",
 }
 _GLOBS_SUGGESTED = 8
 

@@ -14,7 +14,8 @@ def read_only(job: JobConfig) -> JobConfig:
     """A read-only copy of `job`. What `copy.deepcopy` or `dataclasses.replace` makes of that is editable again."""
     job = copy.deepcopy(job)
     for config in (*job.sections().values(), job):
-        config.__class__ = _read_only_class(type(config))
+        editable: Any = type(config)
+        config.__class__ = _read_only_class(editable)
     return job
 
 

@@ -18,7 +18,7 @@ from megatron_lite.resolution.datasets import settle_data
 from megatron_lite.resolution.job import ResolvedJob
 from megatron_lite.resolution.resume import check_architecture, check_optimizer, with_architecture
 from megatron_lite.resolution.tokenizer import settle_vocabulary
-from megatron_lite.resolution.weight_source import Source
+from megatron_lite.resolution.weight_source import WeightSource
 
 LayoutChooser = Callable[[JobConfig, frozenset[str], int | None], tuple[JobConfig, str]]
 """(a job, the names that the user gave, the world size) -> (the job with a layout, a notice)."""
@@ -96,20 +96,22 @@ def resolve_model(parsed: ParsedJob, *, tokenizer: Tokenizer | None = None) -> R
     return ResolvedJob(job, tokenizer=tokenizer, source=source, resume=resume, notices=tuple(notices))
 
 
-def _find_source(config: CheckpointConfig, notices: list[str], *, dry_run: bool) -> tuple[Source | None, bool]:
+def _find_source(config: CheckpointConfig, notices: list[str], *, dry_run: bool) -> tuple[WeightSource | None, bool]:
     if config.load:
         fresh_start = config.save and Path(config.load).resolve() == Path(config.save).resolve()
         if find_checkpoint(config.load) or not (fresh_start or config.pretrained_checkpoint or dry_run):
             resume = not config.finetune or bool(fresh_start and config.pretrained_checkpoint)
-            return Source.of_run(config.load, notices.append) if resume else Source.of_checkpoint(config.load), resume
+            return WeightSource.of_run(config.load, notices.append) if resume else WeightSource.of_checkpoint(
+                config.load
+            ), resume
     if config.pretrained_checkpoint:
-        return Source.of_model(config.pretrained_checkpoint, leave_out=config.leave_out), False
+        return WeightSource.of_model(config.pretrained_checkpoint, leave_out=config.leave_out), False
     if config.finetune and not dry_run:
         raise ConfigError("--finetune needs weights to start from. Give --load or --pretrained-checkpoint.")
     return None, False
 
 
-def _adopt_architecture(job: JobConfig, source: Source, given: frozenset[str]) -> JobConfig:
+def _adopt_architecture(job: JobConfig, source: WeightSource, given: frozenset[str]) -> JobConfig:
     """Flags that describe a whole model must agree with the checkpoint, also in what they leave out."""
     adopts = job.checkpoint.use_checkpoint_args or job.checkpoint.pretrained_checkpoint or not job.model.num_layers
     left_open = {"vocab_size", "max_position_embeddings", "lora_train_embeddings"} - given
@@ -119,7 +121,7 @@ def _adopt_architecture(job: JobConfig, source: Source, given: frozenset[str]) -
     return job
 
 
-def _keep_global_batch(job: JobConfig, source: Source, world_size: int | None) -> None:
+def _keep_global_batch(job: JobConfig, source: WeightSource, world_size: int | None) -> None:
     """Left to its default it would follow the number of ranks, and an elastic restart would be another run."""
     training = job.training
     stored = source.metadata.settings
@@ -143,7 +145,9 @@ def _settle_layout(job: JobConfig, world_size: int | None) -> None:
     job.training.world_size = layout.world_size
 
 
-def _likely_slips(job: JobConfig, given: frozenset[str], source: Source | None, *, under_way: bool) -> Iterator[str]:
+def _likely_slips(
+    job: JobConfig, given: frozenset[str], source: WeightSource | None, *, under_way: bool
+) -> Iterator[str]:
     if job.model.dtype_name != "float16" and {"loss_scale", "initial_loss_scale"} & given:
         yield "The loss is scaled only under --fp16."
     if source and not under_way and job.optimizer.lr and not {"hidden_dropout", "attention_dropout"} & given:

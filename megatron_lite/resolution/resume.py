@@ -15,7 +15,7 @@ from megatron_lite.models.omissions import describe_names
 from megatron_lite.models.stored import Metadata
 from megatron_lite.resolution.changes import shortened
 from megatron_lite.resolution.new_weights import extended, flag_for, matching, tensor_shapes
-from megatron_lite.resolution.weight_source import Source
+from megatron_lite.resolution.weight_source import WeightSource
 
 
 def with_architecture(job: JobConfig, metadata: Metadata, keep: Container[str] = ()) -> JobConfig:
@@ -27,7 +27,7 @@ def with_architecture(job: JobConfig, metadata: Metadata, keep: Container[str] =
 
 
 def check_architecture(
-    model: TransformerConfig, source: Source, resume: bool, *, add_weights: Sequence[str] = ()
+    model: TransformerConfig, source: WeightSource, resume: bool, *, add_weights: Sequence[str] = ()
 ) -> list[str]:
     """Refuse a model that is not the source's. Returns a notice for each setting that `add_weights` lets differ.
 
@@ -97,7 +97,7 @@ def _allow_additions(stored: TransformerConfig, model: TransformerConfig) -> Non
     stored.vocab_size = max(stored.vocab_size, model.vocab_size)
 
 
-def check_optimizer(config: OptimizerConfig, source: Source) -> None:
+def check_optimizer(config: OptimizerConfig, source: WeightSource) -> None:
     """Optimizer state is never dropped silently. A model that has taken no step has none to drop."""
     stored = source.metadata.optimizer
     if stored is None and source.iteration == 0:

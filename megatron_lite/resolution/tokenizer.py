@@ -11,7 +11,7 @@ from megatron_lite.data.chat import with_chat_template
 from megatron_lite.data.chat.sources import given_template, own_templates
 from megatron_lite.data.tokenizer import HuggingFaceTokenizer
 from megatron_lite.errors import ConfigError, DataError, UserError
-from megatron_lite.resolution.weight_source import Source
+from megatron_lite.resolution.weight_source import WeightSource
 
 _PROBE = "The quick brown fox, 1234 times."
 # For a dry run of a script whose tokenizer is on the cluster only.
@@ -20,7 +20,7 @@ _USUAL_SIZES = {"GPT2BPETokenizer": 50257, "Llama2Tokenizer": 32000, "SentencePi
 
 def settle_vocabulary(
     job: JobConfig,
-    source: Source | None,
+    source: WeightSource | None,
     given: frozenset[str],
     under_way: bool,
     notices: list[str],
@@ -61,7 +61,7 @@ def settle_vocabulary(
 
 
 def _tokenizer(
-    job: JobConfig, source: Source | None, own: Tokenizer | None, *, vocabulary_adopted: bool
+    job: JobConfig, source: WeightSource | None, own: Tokenizer | None, *, vocabulary_adopted: bool
 ) -> Tokenizer | None:
     """The one that the flags name, or else the source's. The model's vocabulary is made to hold it."""
     size = job.model.vocab_size
@@ -83,7 +83,7 @@ def _tokenizer(
     return stored or None
 
 
-def _as_the_run_left_it(named: Tokenizer, source: Source, template: str | None) -> Tokenizer:
+def _as_the_run_left_it(named: Tokenizer, source: WeightSource, template: str | None) -> Tokenizer:
     """The run's own tokenizer, if that is `named` with this template: its special tokens are settled."""
     with suppress(UserError):
         own = source.tokenizer()
@@ -96,7 +96,7 @@ def _as_the_run_left_it(named: Tokenizer, source: Source, template: str | None) 
     return named
 
 
-def _compare_tokenizers(named: Tokenizer, source: Source) -> list[str]:
+def _compare_tokenizers(named: Tokenizer, source: WeightSource) -> list[str]:
     """Not an error: a model can be taught another tokenizer, and its own may be one that cannot be read."""
     with suppress(UserError):
         if (own := source.tokenizer()) and not _agree(own, named):

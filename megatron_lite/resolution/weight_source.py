@@ -25,7 +25,7 @@ def _passing_over(path: Path, error: Exception) -> str:
 
 
 @dataclass(frozen=True)
-class Source:
+class WeightSource:
     """`read(name, box, out=None)` gives a region of a logical tensor. `older` are the run's earlier saves."""
 
     path: Path
@@ -37,12 +37,12 @@ class Source:
     older: tuple[Path, ...] = ()
 
     @classmethod
-    def of_run(cls, path: str | os.PathLike[str], warn: Callable[[str], None]) -> Source:
+    def of_run(cls, path: str | os.PathLike[str], warn: Callable[[str], None]) -> WeightSource:
         """A --save folder's newest checkpoint that opens. One that is named outright has no stand-in."""
         newest = find_checkpoint(path) or Path(path)
         return cls._first_whole([newest, *(p for p in reversed(list_checkpoints(path).values()) if p != newest)], warn)
 
-    def fall_back(self, error: DamagedCheckpointError, warn: Callable[[str], None]) -> Source:
+    def fall_back(self, error: DamagedCheckpointError, warn: Callable[[str], None]) -> WeightSource:
         """The next older checkpoint that opens, after `error` in reading this one."""
         if not self.older:
             raise error
@@ -50,7 +50,7 @@ class Source:
         return self._first_whole(self.older, warn)
 
     @classmethod
-    def _first_whole(cls, paths: Sequence[Path], warn: Callable[[str], None]) -> Source:
+    def _first_whole(cls, paths: Sequence[Path], warn: Callable[[str], None]) -> WeightSource:
         for index, path in enumerate(paths[:-1], 1):
             try:
                 return replace(cls.of_checkpoint(path), older=tuple(paths[index:]))
@@ -59,7 +59,7 @@ class Source:
         return cls.of_checkpoint(paths[-1])
 
     @classmethod
-    def of_checkpoint(cls, path: str | os.PathLike[str]) -> Source:
+    def of_checkpoint(cls, path: str | os.PathLike[str]) -> WeightSource:
         checkpoint = Checkpoint(path)
         checkpoint.verify_extras()
         shapes = {name: tuple(info.shape) for name, info in checkpoint.tensors.items()}
@@ -75,7 +75,7 @@ class Source:
         )
 
     @classmethod
-    def of_model(cls, path: str | os.PathLike[str], *, leave_out: Sequence[str] = ()) -> Source:
+    def of_model(cls, path: str | os.PathLike[str], *, leave_out: Sequence[str] = ()) -> WeightSource:
         """A Hugging Face model is read where it lies, with no converted copy."""
         if os.path.exists(Path(path, "adapter_config.json")) and not os.path.exists(Path(path, "config.json")):
             raise CheckpointError(
@@ -104,3 +104,6 @@ class Source:
             shard.tensor.copy_((total / rows)[shard.box.slices[1:]])
         if known is not None:
             self.read(shard.name, known, out=shard.tensor[known.relative_to(shard.box).slices])
+
+
+Source = WeightSource  # Its name in the first release.

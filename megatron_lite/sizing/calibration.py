@@ -82,7 +82,9 @@ def _memory_gib(device: torch.device, local_ranks: int) -> float:
 
 def measure_hardware(world: Group, repeats: int = 9) -> Hardware:
     """Every rank calls this. A link that this job has none of gets the figures of the other kind, or of memory."""
-    device, clock, local = world.device, _Clock(world, repeats), _ranks_per_node(world)
+    device = world.device
+    clock = _Clock(world, repeats)
+    local = _ranks_per_node(world)
     on_gpu = device.type == "cuda"
     dtype = torch.bfloat16 if on_gpu else torch.float32
     peaks = [max(world.all_gather_json(device_facts.peak_flops(device, d))) / 1e12 for d in (dtype, torch.float32)]
@@ -131,7 +133,8 @@ def _kernel_latency_us(found: Hardware, device: torch.device, clock: _Clock) -> 
 
 def _with_host_times(found: Hardware, device: torch.device, clock: _Clock) -> Hardware:
     """A GPU runs a tiny layer as fast as its host launches it. The host's other times are scaled to match."""
-    few, many = 2, 10
+    few = 2
+    many = 10
     _, short = _time_tiny_step(few, device, clock)
     _, long = _time_tiny_step(many, device, clock)
     layer_us = 1e6 * max(long - short, long / 4) / ((many - few) * _TINY_BATCH)
@@ -140,7 +143,8 @@ def _with_host_times(found: Hardware, device: torch.device, clock: _Clock) -> Ha
 
 
 def _with_compute(found: Hardware, dtype: torch.dtype, device: torch.device, clock: _Clock) -> Hardware:
-    (tokens, hidden, length), size = _SIZES[device.type], dtype.itemsize
+    (tokens, hidden, length) = _SIZES[device.type]
+    size = dtype.itemsize
 
     def new(*shape: int) -> Tensor:
         return torch.randn(shape, dtype=dtype, device=device, requires_grad=True)
@@ -153,7 +157,9 @@ def _with_compute(found: Hardware, dtype: torch.dtype, device: torch.device, clo
         return max(seconds - overhead, seconds / 4)
 
     width = 3 * hidden
-    x, wide, scale = new(tokens, hidden), new(tokens, 2 * width), new(hidden)
+    x = new(tokens, hidden)
+    wide = new(tokens, 2 * width)
+    scale = new(hidden)
     seconds = both_ways(lambda x: kernels.activation(x, "silu", True), wide)
     seconds += both_ways(lambda x, weight: kernels.add_norm(x, x, weight, None, eps=1e-5, rms=True)[0], x, scale)
     nbytes = tokens * (8 * width + 7 * hidden) * size
@@ -205,7 +211,8 @@ def _link(found: Hardware, group: Group, clock: _Clock) -> tuple[float, float, f
         return pair / 2, clock(lambda: group.all_reduce(whole), times)
 
     nbytes = _MESSAGE_BYTES[found.device]
-    (small, _), (large, reduced) = seconds(0, 16), seconds(nbytes, 4)
+    (small, _) = seconds(0, 16)
+    (large, reduced) = seconds(nbytes, 4)
     unit = replace(found, ranks_per_node=ranks, intra_node_latency_us=1e6, intra_node_gb_per_s=1)
     speed = nbytes * (ranks - 1) / ranks / max(large - small, large / 4) / 1e9
     return speed, 1e6 * small / unit.transfer_seconds("all_gather", 0, ranks), reduced / (2 * large)

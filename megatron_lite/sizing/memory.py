@@ -29,7 +29,8 @@ class LiveBytes(TorchDispatchMode):
                 size = known[-1].nbytes()
                 weakref.finalize(known[-1], self._release, size)
                 self.current += size
-                self.peak, self.largest = max(self.peak, self.current), max(self.largest, size)
+                self.peak = max(self.peak, self.current)
+                self.largest = max(self.largest, size)
         return result
 
     def _release(self, size: int) -> None:

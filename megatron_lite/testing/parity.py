@@ -12,7 +12,7 @@ import torch
 from megatron_lite.comm import Group
 from megatron_lite.config import JobLike, as_parsed
 from megatron_lite.engine.batch import GlobalBatch
-from megatron_lite.engine.passes import Head, Loss
+from megatron_lite.engine.passes import HeadBuilder, Loss
 from megatron_lite.resolution.resolve import resolve_job
 from megatron_lite.sizing.auto_parallel import choose_layout
 from megatron_lite.testing.ranks import run_ranks
@@ -27,7 +27,7 @@ def assert_matches_single_process(
     steps: int = 3,
     batches: Sequence[GlobalBatch] | None = None,
     loss: Loss | None = None,
-    head: Head | None = None,
+    head: HeadBuilder | None = None,
     dtype: torch.dtype = torch.float64,
     tolerance: float = 1e-9,
     device: torch.device | str = "cpu",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -45,11 +46,9 @@ class Run:
         for name, value in metrics.items():
             if name in RECORD_KEYS:
                 raise ConfigError(f"The run logs {name!r} itself. Give your metric another name.")
-            if isinstance(value, torch.Tensor) and value.numel() == 1:
-                value = value.detach()
-            elif isinstance(value, torch.Tensor) or not isinstance(value, SupportsFloat) or getattr(value, "ndim", 0):
+            if not isinstance(value, SupportsFloat) or math.prod(getattr(value, "shape", ())) != 1:
                 raise ConfigError(f"The metric {name!r} is a {type(value).__name__}, but must be one number.")
-            self._metrics[name].append(float(value))
+            self._metrics[name].append(float(value.item() if hasattr(value, "item") else value))
 
     def stop(self, reason: str = "a callback asked for it") -> None:
         """Have every rank save and return from `train`, before another step.

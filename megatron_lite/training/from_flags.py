@@ -10,7 +10,7 @@ from torch import nn
 from megatron_lite.comm import ParallelContext
 from megatron_lite.config import JobConfig, JobLike, as_parsed
 from megatron_lite.data import Tokenizer
-from megatron_lite.engine.passes import Head, Loss
+from megatron_lite.engine.passes import HeadBuilder, Loss
 from megatron_lite.engine.rank import RankEngine
 from megatron_lite.errors import ConfigError
 from megatron_lite.notices import notify
@@ -42,7 +42,7 @@ class Engine(RankEngine):
         *,
         context: ParallelContext | None = None,
         loss: Loss | None = None,
-        head: Head | None = None,
+        head: HeadBuilder | None = None,
         tokenizer: Tokenizer | None = None,
     ) -> None:
         check_own_parts(loss=loss, head=head, tokenizer=tokenizer)
@@ -72,7 +72,7 @@ class Engine(RankEngine):
         resume: bool = False,
         context: ParallelContext | None = None,
         loss: Loss | None = None,
-        head: Head | None = None,
+        head: HeadBuilder | None = None,
     ) -> Engine:
         """Architecture, weights and tokenizer come from a checkpoint, or a Hugging Face name or folder.
 

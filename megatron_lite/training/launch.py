@@ -10,7 +10,7 @@ from megatron_lite.checkpoint import clear_all_leftovers, locked
 from megatron_lite.comm import Group, ParallelContext, together
 from megatron_lite.config import JobConfig, JobLike, ParsedJob, as_parsed, validate_run
 from megatron_lite.data import Splits, Tokenizer
-from megatron_lite.engine.passes import Head, Loss
+from megatron_lite.engine.passes import HeadBuilder, Loss
 from megatron_lite.engine.result import StepResult
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.resolution.job import ResolvedJob
@@ -32,7 +32,7 @@ def train(
     *,
     context: ParallelContext | None = None,
     loss: Loss | None = None,
-    head: Head | None = None,
+    head: HeadBuilder | None = None,
     tokenizer: Tokenizer | None = None,
     train_dataset: OwnDataset | None = None,
     valid_dataset: OwnDataset | None = None,
@@ -86,7 +86,7 @@ def run_job(
     exits_afterwards: bool,
     context: ParallelContext | None = None,
     loss: Loss | None = None,
-    head: Head | None = None,
+    head: HeadBuilder | None = None,
     tokenizer: Tokenizer | None = None,
     data: OwnData | None = None,
     callbacks: Callbacks | None = None,

@@ -16,17 +16,17 @@ from megatron_lite.config import JobConfig
 from megatron_lite.display import format_bytes
 from megatron_lite.errors import CheckpointError
 from megatron_lite.models import count_parameters
-from megatron_lite.resolution.weight_source import Source
+from megatron_lite.resolution.weight_source import WeightSource
 
 # For a network file system to show a new name on other nodes.
 _VISIBLE_SECONDS = 5.0
 
 
-def holds(folder: Path, source: Source | None) -> bool:
+def holds(folder: Path, source: WeightSource | None) -> bool:
     return source is not None and source.path.resolve().parent == folder.resolve()
 
 
-def check_save_folder(folder: Path, resumed: Source | None) -> None:
+def check_save_folder(folder: Path, resumed: WeightSource | None) -> None:
     check_writable(folder)
     if (existing := list_checkpoints(folder)) and not holds(folder, resumed):
         raise CheckpointError(
@@ -71,10 +71,13 @@ def check_shared(folder: Path, world: Group) -> None:
 def check_space(folder: Path, job: JobConfig) -> None:
     """A save needs room for a whole new checkpoint, since nothing is pruned before it is committed."""
     itemsize = getattr(torch, job.model.dtype_name).itemsize
-    trained, copies = count_parameters(job.model, trainable_only=True), 1
-    copies += len(job.optimizer.state_names) * job.checkpoint.save_optim
+    trained = count_parameters(job.model, trainable_only=True)
+    copies = 1
+    if job.checkpoint.save_optim:
+        copies += len(job.optimizer.state_names)
     needed = trained * copies * max(itemsize, 4) + (count_parameters(job.model) - trained) * itemsize
-    usage, keep = shutil.disk_usage(folder), job.checkpoint.keep_last
+    usage = shutil.disk_usage(folder)
+    keep = job.checkpoint.keep_last
     surplus = list(list_checkpoints(folder).values())[:-keep] if keep else []  # They go before the first save.
     freed = sum(file.stat().st_size for old in surplus for file in old.glob("*.safetensors"))
     if usage.total and usage.free + freed < needed:  # Some network file systems report no size.

@@ -13,7 +13,7 @@ from megatron_lite.layout import Layout
 from megatron_lite.resolution.datasets import open_named_data, settle_data
 from megatron_lite.resolution.job import ResolvedJob
 from megatron_lite.resolution.resolve import resolve_job, resolve_model
-from megatron_lite.resolution.weight_source import Source
+from megatron_lite.resolution.weight_source import WeightSource
 from megatron_lite.sizing.auto_parallel import choose_layout
 
 
@@ -23,7 +23,7 @@ class Setup:
 
     job: JobConfig
     tokenizer: Tokenizer | None = None
-    source: Source | None = None
+    source: WeightSource | None = None
     resume: bool = False
     notices: list[str] = field(default_factory=list)
     digests: list[Digest] = field(default_factory=list, kw_only=True)
@@ -39,7 +39,7 @@ class Setup:
         return self.frozen().layout
 
     @property
-    def resumed(self) -> Source | None:
+    def resumed(self) -> WeightSource | None:
         return self.frozen().resumed
 
     @property

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from megatron_lite.resolution.resume import with_architecture
-from megatron_lite.resolution.weight_source import Source
+from megatron_lite.resolution.weight_source import WeightSource
 from megatron_lite.training import Engine
 from tests import jobs
 from tests.convert.huggingface import hf_models as hf
@@ -15,7 +15,10 @@ DENSE = "linear_qkv linear_proj linear_fc1 linear_fc2"
 
 def tuned(base, folder, flags="", vocabulary=None):
     """Adds adapters to `base`, and moves every weight that trains."""
-    source, job = Source.of_model(base), jobs.job(hf.RUN, "--lora-rank 3 --lora-alpha 7.5", flags, dtype="float32")
+    source, job = (
+        WeightSource.of_model(base),
+        jobs.job(hf.RUN, "--lora-rank 3 --lora-alpha 7.5", flags, dtype="float32"),
+    )
     job = with_architecture(job, source.metadata, [name for name in job.model.architecture() if "lora_" in name])
     job.model.vocab_size = vocabulary or job.model.vocab_size
     engine, generator = Engine(job), torch.Generator().manual_seed(0)

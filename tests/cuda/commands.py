@@ -63,5 +63,9 @@ def pretrain(role, flags):
     return _run(role, [str(ROOT / "pretrain.py"), *shlex.split(flags)])
 
 
+def example(role, name, flags):
+    return _run(role, [str(ROOT / "examples" / name), *shlex.split(flags)])
+
+
 def megatron_lite(role, arguments):
     return _run(role, ["-m", "megatron_lite", *shlex.split(arguments)])

@@ -15,7 +15,7 @@ import pytest
 from megatron_lite.checkpoint import Checkpoint, list_checkpoints
 from null_gpu.events import Copy, Gemm, NcclCall, Readback, of_type
 from null_gpu.role import Role
-from tests.cuda.commands import megatron_lite, pretrain, waits
+from tests.cuda.commands import example, megatron_lite, pretrain, waits
 from tests.cuda.jobs import CP, EP, PP, SP, TP, ZERO
 from tests.processes import ROOT
 
@@ -43,6 +43,12 @@ def test_between_reports_the_loop_waits_only_for_step_results():
         for length in ("--train-iters 4", "--train-iters 14")
     )
     assert long - short == {"step result": 10}
+
+
+def test_a_run_with_its_own_data_and_callbacks_waits_once_more_for_each_callback():
+    run = example(Role(rank=1, world_size=2), "custom_run.py", "--num-layers 1 --train-epochs 1 --bf16")
+    assert Counter(waits(run.events))["stop requests"] == 6 + 2  # Steps, and validations.
+    assert "clipped_share" in run.output
 
 
 def test_every_report_and_check_runs(tmp_path):

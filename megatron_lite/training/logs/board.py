@@ -29,7 +29,8 @@ class Board:
     """torch's `SummaryWriter` would block training once its queue is full, and end it when a write fails."""
 
     def __init__(self, folder: str, warn: Callable[[str], None]) -> None:
-        self._folder, self._warn = folder, warn
+        self._folder = folder
+        self._warn = warn
         self._warned = False
         tf.io.gfile.makedirs(folder)
         self._file = self._new_file()

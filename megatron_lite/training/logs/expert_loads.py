@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 # Up to so many, each expert has a curve, and each layer a summary.
-_MAX_EXPERTS, _MAX_LAYERS = 128, 96
+_MAX_EXPERTS = 128
+_MAX_LAYERS = 96
 
 
 def summarize_loads(loads: Mapping[int, Sequence[float]]) -> dict[str, float]:

@@ -15,7 +15,8 @@ class MetricsFile:
 
     def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._path, self._warn = path, warn
+        self._path = path
+        self._warn = warn
         self._file = path.open("ab", buffering=0)
         self._marker: dict[str, float] = {}
         self._failing = False
@@ -34,7 +35,8 @@ class MetricsFile:
                 self._warn(f"Warning: cannot write {self._path}: {error.strerror}. Records are lost until it can be.")
             self._failing = True
         else:
-            self._marker, self._failing = {}, False
+            self._marker = {}
+            self._failing = False
 
     def close(self) -> None:
         with suppress(OSError):

@@ -19,7 +19,8 @@ from megatron_lite.layout.grid import describe_rank
 # A launch script often puts the node's name or its clock in these.
 _PER_NODE = ("metrics_file", "tensorboard_dir")
 # How much longer than its peers' a slow rank's work takes: those of its own stage, or else of the others.
-_SLOW_IN_STAGE, _SLOW_ACROSS_STAGES = 1.25, 2.0
+_SLOW_IN_STAGE = 1.25
+_SLOW_ACROSS_STAGES = 2.0
 _NOTICEABLE_SECONDS = 0.02
 
 
@@ -51,10 +52,12 @@ def check_ranks_agree(values: Mapping[str, Any], world: Group, way_out: str) -> 
 
 def find_slow_ranks(busy_seconds: float, context: ParallelContext) -> list[str]:
     """`busy_seconds` is a step's time less this rank's waits for others. The slow rank is the one never waiting."""
-    layout, mine = context.layout, torch.tensor([busy_seconds], dtype=torch.float64, device=context.device)
+    layout = context.layout
+    mine = torch.tensor([busy_seconds], dtype=torch.float64, device=context.device)
     gathered = mine.new_empty(layout.world_size)
     context.world.all_gather(gathered, mine)
-    times, notices = readback.read(gathered, "busy seconds"), []
+    times = readback.read(gathered, "busy seconds")
+    notices = []
     size, factor = (layout.stage_size, _SLOW_IN_STAGE) if layout.stage_size > 1 else (len(times), _SLOW_ACROSS_STAGES)
     for start in range(0, len(times) if size > 1 else 0, size):
         *others, slowest = sorted(range(start, start + size), key=times.__getitem__)

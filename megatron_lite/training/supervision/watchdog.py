@@ -105,13 +105,17 @@ def _back_end_text(error: BrokenCallError) -> str:
 
 class _Watchdog:
     def __init__(self, store: Any, world: Group, watch: Watch, timeout_seconds: float) -> None:
-        self._store, self._job, self._device = store, watch, world.device
-        self._rank, self._size = world.rank(), world.size()
+        self._store = store
+        self._job = watch
+        self._device = world.device
+        self._rank = world.rank()
+        self._size = world.size()
         self._prefix = world.all_gather_json(secrets.token_hex(8))[0]
         self._patience = _PATIENCE * timeout_seconds
         self._period = max(min(timeout_seconds / 40, 0.5), world.size() / _POSTS_PER_SECOND)
         self._main = threading.get_ident()
-        self._lock, self._over = threading.RLock(), threading.Event()
+        self._lock = threading.RLock()
+        self._over = threading.Event()
         self._contact = time.monotonic()
         self._error: str | None = None
         self._threads = [threading.Thread(target=job, daemon=True) for job in (self._watch, self._watch_the_store)]
@@ -158,7 +162,8 @@ class _Watchdog:
             with self._lock, suppress(RuntimeError):  # A lost store is the other thread's to notice.
                 if self._over.is_set():
                     return
-                wait, alarmed = ACTIVITY.oldest_unfinished(), self._has("alarm")
+                wait = ACTIVITY.oldest_unfinished()
+                alarmed = self._has("alarm")
                 self._post(answer=alarmed)
                 since = wait.since if wait else ACTIVITY.finished_at if self._job.expects_calls else None
                 if self._has("verdict") or (since and time.monotonic() - since > self._patience):
@@ -183,7 +188,8 @@ class _Watchdog:
     def _investigate(self) -> tuple[str, int]:
         self._post(answer=True)
         self._store.set(self._key("alarm"), "")
-        deadline, posts = time.monotonic() + max(4 * self._period, 1.5), list[Post | None]()
+        deadline = time.monotonic() + max(4 * self._period, 1.5)
+        posts = list[Post | None]()
         # The first to ask reads the posts. The others step in only if it dies too.
         reads = self._store.add(self._key("investigators"), 1) == 1
         deadline += 0 if reads else 8 * self._period + 2
@@ -230,7 +236,8 @@ def _end(message: str, code: int) -> None:
 @contextmanager
 def watched(world: Group, layout: Layout | None, timeout_minutes: float) -> Iterator[Watch]:
     """Every rank enters this together. Inside, a failure of any rank ends the process of each."""
-    store, watch = job_store(world), Watch(layout)
+    store = job_store(world)
+    watch = Watch(layout)
     if store is None:
         yield watch
         return

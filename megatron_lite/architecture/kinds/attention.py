@@ -115,11 +115,12 @@ class AttentionSpec(SublayerSpec):
         return total + round(12 * mean_visible_keys(seq_length, self.window) * query)
 
     def smoothing_sites(self) -> list[SmoothingSite] | None:
-        # Attention's weights sum to 1, so it passes a shift of the values on.
+        # Where attention's weights sum to 1, it passes a shift of the values on. A sink takes a share of that sum.
+        takes_shift = self.softmax_type == "vanilla" and not self.output_gate
         sharers = self.heads // self.kv_heads
         return [
             SmoothingSite(
-                "linear_proj", "linear_qkv.value", takes_shift=True, sharers=sharers, head_size=self.head_size
+                "linear_proj", "linear_qkv.value", takes_shift=takes_shift, sharers=sharers, head_size=self.head_size
             )
         ]
 

@@ -57,6 +57,8 @@ class MLPSpec(SublayerSpec):
         return first + linear("linear_fc2", self.width, self.hidden_size)
 
     def smoothing_sites(self) -> list[SmoothingSite] | None:
+        if self.clamp is not None or self.offset:  # The output is then not proportional to the up.
+            return [SmoothingSite("linear_fc2", None)]
         if self.gated:
             return [SmoothingSite("linear_fc2", "linear_fc1.up")]
         if self.activation in _DEGREES:

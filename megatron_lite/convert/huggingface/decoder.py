@@ -29,7 +29,7 @@ def settings(
     ffn_field: str = "ffn_hidden_size",
     heads: int = 32,
     tied: bool = False,
-    activation: Activation | None = None,
+    activation: Setting | None = None,
     rope: Setting | None = None,
 ) -> tuple[Setting, ...]:
     """The arguments are the defaults of the family's class in `transformers`, which apply to absent keys."""

@@ -34,6 +34,9 @@ class RopeByLayerType:
         base = file.get("rope_theta", float, self.default_base)
         parameters = {**by_type.inside(FULL).values, **file.inside("rope_scaling").values}
         full = Rope(base).read(ConfigFile({_PARAMETERS: parameters}, file.name), ours)
+        if parameters.get("truncate", True) is not True:
+            key = "rope_scaling" if "truncate" in file.inside("rope_scaling").values else _PARAMETERS
+            file.refuse(key, "In this family transformers does not apply truncate. Remove that key.")
 
         window_base = self.default_window_base
         if self.window_base_key:

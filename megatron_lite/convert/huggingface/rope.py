@@ -58,7 +58,6 @@ class Rope:
         for unknown in sorted(rope.values.keys() - _KNOWN):
             rope.refuse(unknown, "If it has no effect on the model, remove it.")
         Only("rope_interleaved", False).read(file, ours)
-        Only("truncate", True).read(rope, ours)
 
         base = rope.get("rope_theta", float, file.get("rope_theta", float, self.default_base))
         values: Values = {"rotary_base": base, "rope_scaling_type": kind}
@@ -74,6 +73,7 @@ class Rope:
             values[_ORIGINAL.ours] = length = file.get(_LENGTH, int) or values[_ORIGINAL.ours] or longest
             if kind == "yarn":
                 values[_FACTOR.ours] = factor = values[_FACTOR.ours] or longest / length
+                values["yarn_correction_range_round_to_int"] = bool(rope.get("truncate", bool, True, nullable=True))
                 values["yarn_attention_factor"] = values["yarn_attention_factor"] or _mscale_ratio(rope, factor)
         for row in SCALINGS[kind]:
             if values[row.ours] is None and row.theirs != "attention_factor":
@@ -86,6 +86,8 @@ class Rope:
         scaling: Values = {"rope_type": "default" if kind == "none" else kind}
         for row in SCALINGS[kind]:
             scaling |= {key: value for key, value in row.write(config).items() if value is not None}
+        if kind == "yarn" and not config.yarn_correction_range_round_to_int:
+            scaling["truncate"] = False
         share = {} if self.default_share is None else {_SHARE: float(config.rotary_percent)}
         return {
             **share,

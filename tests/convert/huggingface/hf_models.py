@@ -99,6 +99,16 @@ MODELS = {
         },
     ),
     "smollm3": ("smollm3", {**_NO_SPECIAL_TOKENS, **_WINDOW, "no_rope_layers": [0, 1, 1], "mlp_bias": True}),
+    "gpt_oss": (
+        "gpt_oss",
+        {
+            "num_local_experts": 4,
+            "num_experts_per_tok": 3,
+            "sliding_window": 6,
+            "swiglu_limit": 0.9,
+            "rope_scaling": {"rope_type": "yarn", "beta_fast": 4.0, "beta_slow": 0.5, "truncate": False, **_STRETCH},
+        },
+    ),
     "granite": (
         "granite",
         {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.7, "logits_scaling": 0.9},

@@ -114,7 +114,6 @@ def test_mixed_dtypes_come_back_bit_for_bit(folder, tmp_path):
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"auto_map": {"AutoModelForCausalLM": "modeling.Mine"}}, "auto_map"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, r"rope_scaling\.type.*dynamic"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "truncate": False}}, r"rope_parameters\.truncate"),
         ({"rope_parameters": {"rope_type": "llama3", "factor": 2.0}}, "lacks low_freq_factor"),
         ({"rope_parameters": {"mrope_section": [1, 1, 2]}}, "mrope_section"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

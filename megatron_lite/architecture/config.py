@@ -308,6 +308,12 @@ class TransformerConfig:
         None, "longrope: scales queries and keys. Default: sqrt(1 + ln(factor) / ln(original length)).", minimum=1e-9
     )
 
+    # Multi-token prediction
+    mtp_num_layers: int | None = _added(
+        None, "Also train to predict this many further tokens, each with one more layer.", minimum=0, below=MAX_LAYERS
+    )
+    mtp_loss_scaling_factor: float = option(0.1, "Weight of the mean of those layers' losses.", minimum=0)
+
     # Multipliers and caps
     softmax_scale: float | None = _added(
         None, "Multiplies attention's scores. Default: 1 / sqrt(head size).", minimum=1e-9
@@ -433,6 +439,7 @@ class TransformerConfig:
         """Those of them that are fields."""
         values = {name: getattr(self, name) for name, entry in options_of(self).items() if entry.kind == "architecture"}
         values["activation_func"] = self.activation
+        values["mtp_num_layers"] = self.mtp_num_layers or None
         return values
 
     def adopt_architecture(self, architecture: dict[str, Any]) -> None:

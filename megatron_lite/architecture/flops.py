@@ -10,7 +10,7 @@ from megatron_lite.architecture.model import AdapterSpec, BranchSpec, model_spec
 
 def flops_per_token(model: TransformerConfig, seq_length: int) -> int:
     """What MFU counts. Windows shorten attention, causal attention is halved, and frozen weights have no gradient."""
-    return sum(flops_by_layer(model, seq_length)) + head_flops(model)
+    return sum(flops_by_layer(model, seq_length)) + head_flops(model) + mtp_flops(model, seq_length)
 
 
 def flops_by_layer(model: TransformerConfig, seq_length: int) -> list[int]:
@@ -37,6 +37,15 @@ def head_flops(model: TransformerConfig) -> int:
     if adapters and adapters.trains_embeddings:
         adapters = None
     return _linear_flops(adapters, "output_layer", model.hidden_size, model.vocab_size)
+
+
+def mtp_flops(model: TransformerConfig, seq_length: int) -> int:
+    """Each depth of multi-token prediction has a projection, a layer and a pass through the head."""
+    if not model.mtp_num_layers:
+        return 0
+    projection = _linear_flops(AdapterSpec.of(model), "eh_proj", 2 * model.hidden_size, model.hidden_size)
+    layer = layer_flops(model, model.num_layers - 1, seq_length)
+    return model.mtp_num_layers * (projection + layer + head_flops(model))
 
 
 def embedding_flops(model: TransformerConfig) -> int:

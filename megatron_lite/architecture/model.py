@@ -93,6 +93,24 @@ class HeadSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MTPSpec:
+    """Multi-token prediction: a chain of `depths` more heads, each with a `layer` and three norms of its own.
+
+    The layer is like the model's last, as in Megatron-LM, DeepSeek-V3, GLM-4.5 and Qwen3-Next.
+    """
+
+    depths: int
+    layer: LayerSpec
+    norm: NormSpec
+
+    @classmethod
+    def of(cls, model: TransformerConfig) -> MTPSpec | None:
+        if not model.mtp_num_layers:
+            return None
+        return cls(depths=model.mtp_num_layers, layer=layer_spec(model, model.num_layers), norm=NormSpec.of(model))
+
+
+@dataclass(frozen=True, kw_only=True)
 class AdapterSpec:
     """LoRA: the model is frozen, and its linear layers among `targets` get factors of this rank."""
 
@@ -119,6 +137,15 @@ class ModelSpec:
     layers: tuple[LayerSpec, ...]
     head: HeadSpec
     adapters: AdapterSpec | None
+    mtp: MTPSpec | None = None
+
+    @cached_property
+    def moe_layers(self) -> tuple[int, ...]:
+        """The global, 0-based layers that have experts. Those of multi-token prediction count on from the last."""
+        layers = list(self.layers)
+        if self.mtp:
+            layers += [self.mtp.layer] * self.mtp.depths
+        return tuple(index for index, layer in enumerate(layers) if layer.feed_forward.sublayer.has_experts)
 
     @cached_property
     def distinct_layers(self) -> tuple[LayerSpec, ...]:
@@ -141,7 +168,9 @@ class ModelSpec:
 
 
 def layer_spec(model: TransformerConfig, layer: int) -> LayerSpec:
-    """Of the global, 0-based `layer`."""
+    """Of the global, 0-based `layer`. Those of multi-token prediction count on from the last, and are like it."""
+    if model.num_layers <= layer < model.num_layers + (model.mtp_num_layers or 0):
+        layer = model.num_layers - 1
     norm = NormSpec.of(model)
 
     def branch(role: str) -> BranchSpec:
@@ -176,5 +205,6 @@ def model_spec(model: TransformerConfig) -> ModelSpec:
             layers=tuple(layer_spec(model, layer) for layer in range(model.num_layers)),
             head=HeadSpec.of(model),
             adapters=AdapterSpec.of(model),
+            mtp=MTPSpec.of(model),
         )
     return spec

@@ -56,6 +56,8 @@ def validate_model(model: TransformerConfig, layout: Layout) -> None:
         model.softmax_type == "vanilla" or any(hasattr(one.sublayer, "softmax_type") for one in spec.distinct_branches),
         f"--softmax-type {model.softmax_type} is a setting of the mixer attention, which no layer has. Drop it.",
     )
+    if spec.mtp:  # Its projection's outputs are split.
+        require_divides(TP_FLAG, layout.tp, "--hidden-size", model.hidden_size)
     _check_recompute(model)
     _check_lora(model)
     _check_back_ends(model, spec, layout)

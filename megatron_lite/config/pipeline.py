@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from megatron_lite.architecture.config import TransformerConfig
-from megatron_lite.architecture.flops import embedding_flops, flops_by_layer, head_flops
+from megatron_lite.architecture.flops import embedding_flops, flops_by_layer, head_flops, mtp_flops
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import balance_stages, stage_ranges
 
@@ -27,7 +27,7 @@ class PipelinePlan:
 
 
 def plan_pipeline(model: TransformerConfig, pp: int, seq_length: int = 0, with_ends: bool = True) -> PipelinePlan:
-    """`with_ends` counts the embedding and the head when it balances the stages."""
+    """`with_ends` counts the embedding, the head and multi-token prediction when it balances the stages."""
     chunks = _chunks(model, pp)
     schedule = model.pipeline_schedule or ("interleaved" if chunks > 1 else "1f1b")
     if chunks > 1 and schedule != "interleaved":
@@ -38,7 +38,7 @@ def plan_pipeline(model: TransformerConfig, pp: int, seq_length: int = 0, with_e
     counts = _given_counts(model, pp, chunks)
     if counts is None:
         costs = flops_by_layer(model, seq_length)
-        ends = (embedding_flops(model), head_flops(model)) if with_ends else (0, 0)
+        ends = (embedding_flops(model), head_flops(model) + mtp_flops(model, seq_length)) if with_ends else (0, 0)
         counts = balance_stages(costs, pp * chunks, *ends)
     return PipelinePlan(schedule, pp, tuple(stage_ranges(counts)))
 

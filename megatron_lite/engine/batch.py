@@ -13,6 +13,7 @@ from torch import Tensor
 from megatron_lite.comm import ParallelContext
 from megatron_lite.config import TransformerConfig, validate_sequence
 from megatron_lite.data import Dataset
+from megatron_lite.engine.lookahead import look_ahead
 from megatron_lite.errors import DataError
 from megatron_lite.layout import context_spans
 from megatron_lite.tensor_parallel.cross_entropy import IGNORE_INDEX
@@ -53,6 +54,7 @@ class LocalBatch:
         first_samples: Each micro-batch's offset in the global batch.
         documents: By micro-batch and sample, the boundaries that attention never crosses.
         lengths: `[micro-batches, b]`: where each sample's padding starts. Only an MoE's routers need it.
+        lookahead: The tokens, labels and loss mask of multi-token prediction, each `[micro-batches, depths, b, s/cp]`.
     """
 
     size: int
@@ -61,11 +63,13 @@ class LocalBatch:
     tensors: dict[str, Tensor]
     documents: list[tuple[tuple[int, ...], ...]] | None
     lengths: Tensor | None = field(default=None, kw_only=True)
+    lookahead: dict[str, Tensor] = field(default_factory=dict, kw_only=True)
 
     def to(self, device: torch.device) -> LocalBatch:
         tensors = {key: tensor.to(device, non_blocking=True) for key, tensor in self.tensors.items()}
         lengths = None if self.lengths is None else self.lengths.to(device, non_blocking=True)
-        return replace(self, tensors=tensors, lengths=lengths)
+        lookahead = {key: tensor.to(device, non_blocking=True) for key, tensor in self.lookahead.items()}
+        return replace(self, tensors=tensors, lengths=lengths, lookahead=lookahead)
 
     def check_all_used(self) -> None:
         """Without a custom loss to read it, another key is a mistake that would go unnoticed."""
@@ -111,10 +115,10 @@ def load_batch(
     validate_sequence(model, context.layout, seq_length)
     labels = arrays["labels"]
     arrays["loss_mask"] = (arrays.get("loss_mask", 1) * (labels != IGNORE_INDEX) * real[:, None]).astype(np.float32)
+    ends = _padding_starts(labels != IGNORE_INDEX if masks_eod else arrays["loss_mask"] != 0)
     lengths = None
-    if model.num_moe_experts:
-        ends = _padding_starts(labels != IGNORE_INDEX if masks_eod else arrays["loss_mask"] != 0)
-        lengths = torch.from_numpy(ends).view(-1, micro_batch_size) if (ends < seq_length).any() else None
+    if model.num_moe_experts and (ends < seq_length).any():
+        lengths = torch.from_numpy(ends).view(-1, micro_batch_size)
     arrays["labels"] = np.where(labels == IGNORE_INDEX, 0, labels)
     _check_ids(arrays, model)
     documents = None
@@ -131,11 +135,19 @@ def load_batch(
         elif key in in_bf16:
             mine = mine.bfloat16()
         tensors[key] = mine.unflatten(0, (-1, micro_batch_size))
+    lookahead = {}
+    if depths := model.mtp_num_layers:
+        for key, array in look_ahead(arrays, depths, padding_starts=ends, document_ids=document_ids).items():
+            mine = torch.from_numpy(np.concatenate([array[..., start:stop] for start, stop in spans], axis=-1))
+            if key in _ID_KEYS:
+                mine = mine.long()
+            lookahead[key] = mine.unflatten(0, (-1, micro_batch_size)).transpose(1, 2).contiguous()
     if context.device.type == "cuda":
         with torch.cuda.device(context.device):  # This may be a loader's thread.
             tensors = {key: tensor.pin_memory() for key, tensor in tensors.items()}
             lengths = None if lengths is None else lengths.pin_memory()
-    return LocalBatch(len(samples), seq_length, first_samples, tensors, documents, lengths=lengths)
+            lookahead = {key: tensor.pin_memory() for key, tensor in lookahead.items()}
+    return LocalBatch(len(samples), seq_length, first_samples, tensors, documents, lengths=lengths, lookahead=lookahead)
 
 
 def _padding_starts(is_target: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ from megatron_lite.engine.result import StepResult
 from megatron_lite.errors import ConfigError
 from megatron_lite.models import GPTModel
 from megatron_lite.models.embedding import residual_dtype
+from megatron_lite.models.output_layer import OutputLayer
 from megatron_lite.optim import GradientReducer
 from megatron_lite.transformer import Frame
 
@@ -29,6 +30,7 @@ class StepPasses:
     """The objective is the sum of the token losses over the global count of targets.
 
     So every later reduction is a plain sum, and no split of the batch or the sequence changes the result.
+    Each depth of multi-token prediction adds such a mean, over its own targets.
     """
 
     def __init__(
@@ -63,6 +65,18 @@ class StepPasses:
             self._count("tokens", targets)
             context.group("cp", "dp").all_reduce(targets)
             self._token_weights = mask.double() * (loss_scale / torch.where(targets > 0, targets, 1))
+            if config.mtp_num_layers and chunks[self.num_stages - 1].training:
+                self._mtp_token_weights = self._weigh_mtp_tokens()
+
+    def _weigh_mtp_tokens(self) -> Tensor:
+        """`[micro-batches, depths, b, s/cp]`. The fused head must have every factor of the objective in these."""
+        mask = self._batch.lookahead["loss_mask"]
+        targets = mask.sum((0, 2, 3), dtype=torch.float64)
+        if self._context.coordinates.tp == 0:
+            self.result.mtp_on_device()[1].add_(targets)
+        self._context.group("cp", "dp").all_reduce(targets)
+        depth_weight = self._loss_scale * (self._config.mtp_loss_scaling_factor / len(targets))
+        return mask.double() * (depth_weight / torch.where(targets > 0, targets, 1)).view(-1, 1, 1)
 
     def new_buffer(self) -> Tensor:
         config = self._config
@@ -81,6 +95,9 @@ class StepPasses:
         is_last = microbatch == self.num_microbatches - 1
         with nullcontext() if self._reducer is None else self._reducer.forward_pass(is_last):
             hidden = chunk.hidden_states(inputs["tokens"] if received is None else received, frame)
+            by_depth = []
+            if chunk.mtp is not None and chunk.training:
+                by_depth = chunk.mtp_hidden_states(hidden, self._batch.lookahead["tokens"][microbatch], frame)
         if frame.routing:
             self._count_routing(frame)
         if chunk.output_layer is None:
@@ -93,6 +110,16 @@ class StepPasses:
             losses = self._custom_losses(self._loss, chunk.whole_outputs(hidden), inputs)
             objective = (losses * weights).sum()
         self._count("loss", (losses.detach() * inputs["loss_mask"].t()).sum(dtype=torch.float64))
+        for depth, later_hidden in enumerate(by_depth):
+            objective = objective + self._mtp_objective(chunk.output_layer, later_hidden, microbatch, depth)
+        return objective
+
+    def _mtp_objective(self, head: OutputLayer, hidden: Tensor, microbatch: int, depth: int) -> Tensor:
+        labels = self._batch.lookahead["labels"][microbatch, depth].t()
+        mask = self._batch.lookahead["loss_mask"][microbatch, depth].t()
+        objective, losses = head.loss(hidden, labels, self._mtp_token_weights[microbatch, depth].t())
+        if self._context.coordinates.tp == 0:
+            self.result.mtp_on_device()[0, depth].add_((losses * mask).sum(dtype=torch.float64))
         return objective
 
     def _custom_losses(self, loss: Loss, outputs: Tensor, inputs: dict[str, Tensor]) -> Tensor:

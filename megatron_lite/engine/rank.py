@@ -25,6 +25,7 @@ from megatron_lite.engine.result import StepResult
 from megatron_lite.engine.state import TrainingState
 from megatron_lite.engine.tensor_checks import check_no_new_parameters, check_tensors
 from megatron_lite.engine.warm_up import warm_up
+from megatron_lite.errors import ConfigError
 from megatron_lite.kernels.vendor.fp8_weights import steady_weights
 from megatron_lite.models.build import build_stages
 from megatron_lite.models.stored import TOKENIZER_FOLDER, Metadata
@@ -61,6 +62,11 @@ class RankEngine:
         head: HeadBuilder | None = None,
     ) -> None:
         job = copy.deepcopy(resolved.job)
+        if job.model.mtp_num_layers and (loss is not None or head is not None):
+            raise ConfigError(
+                "Multi-token prediction trains the language model's head with cross-entropy, so it cannot go with a "
+                "custom loss or head. Add --mtp-num-layers 0."
+            ).on_all_ranks()
         self.job = job
         self.context = context
         self.tokenizer = resolved.tokenizer
@@ -134,7 +140,7 @@ class RankEngine:
         inside: set[int] = set()
         gathers = any(bucket.sharded for bucket in optimizer.buckets)
         for chunk in self._chunks.values():
-            for layer in chunk.decoder.layers:
+            for layer in chunk.transformer_layers():
                 params = list(layer.parameters())
                 inside.update(map(id, params))
                 if gathers:  # A hook puts every call of the layer on a slower path.

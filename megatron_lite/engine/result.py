@@ -11,11 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_lite import readback
+from megatron_lite.architecture.model import model_spec
 from megatron_lite.config import TransformerConfig
 from megatron_lite.errors import ConfigError
 
-# The entries of `values`, so that one all-reduce sums them all. After them come the experts' loads, by layer,
-# and last a user's own votes.
+# The entries of `values`, so that one all-reduce sums them all. After them come the summed losses and the counts
+# of targets of multi-token prediction, by depth; the experts' loads, by layer; and last a user's own votes.
 _VOTES = ("signalled", "out_of_time", "saving", "save_failed")
 _SUMS = ("loss", "tokens", "loss_scale", "gradient_squares", "balancing_loss", "z_loss", *_VOTES)
 
@@ -32,12 +33,15 @@ class StepResult:
     _host: list[float] | None = field(default=None, repr=False)
     _arriving: Callable[[], list[float]] | None = field(default=None, repr=False)
     _own_votes: tuple[str, ...] = field(default=(), repr=False, kw_only=True)
+    _mtp_depths: int = field(default=0, repr=False, kw_only=True)
 
     @classmethod
     def zeros(cls, model: TransformerConfig, samples: int, seq_length: int, device: torch.device) -> StepResult:
-        layers = tuple(filter(model.is_moe_layer, range(model.num_layers)))
-        size = len(_SUMS) + len(layers) * (model.num_moe_experts or 0)
-        return cls(torch.zeros(size, dtype=torch.float64, device=device), samples, seq_length, layers)
+        layers = model_spec(model).moe_layers
+        depths = model.mtp_num_layers or 0
+        size = len(_SUMS) + 2 * depths + len(layers) * (model.num_moe_experts or 0)
+        values = torch.zeros(size, dtype=torch.float64, device=device)
+        return cls(values, samples, seq_length, layers, _mtp_depths=depths)
 
     @staticmethod
     def fetch(results: Sequence[StepResult]) -> None:
@@ -51,6 +55,10 @@ class StepResult:
 
     def load_on_device(self, layer: int) -> Tensor:
         return self.values[self._loads].view(len(self.moe_layers), -1)[self.moe_layers.index(layer)]
+
+    def mtp_on_device(self) -> Tensor:
+        """`[2, depths]`: the summed losses, and the counts of targets."""
+        return self.values[self._mtp].view(2, -1)
 
     def add(self, name: str, value: Tensor | float) -> None:
         self.on_device(name).add_(value)
@@ -72,8 +80,12 @@ class StepResult:
         return self._loads.stop + self._own_votes.index(name)
 
     @property
+    def _mtp(self) -> slice:
+        return slice(len(_SUMS), len(_SUMS) + 2 * self._mtp_depths)
+
+    @property
     def _loads(self) -> slice:
-        return slice(len(_SUMS), len(self.values) - len(self._own_votes))
+        return slice(self._mtp.stop, len(self.values) - len(self._own_votes))
 
     def send_to_host(self) -> None:
         """Begin the transfer now, so that a later read waits for this step, and not for those queued since."""
@@ -99,8 +111,15 @@ class StepResult:
 
     @property
     def loss(self) -> float:
-        """The mean over those targets, without the routers' losses."""
+        """The mean over those targets, without the losses of the routers and of multi-token prediction."""
         return self._sum("loss") / (self.tokens or 1)
+
+    @property
+    def mtp_loss(self) -> tuple[float, ...]:
+        """For each depth of multi-token prediction, the mean over its own targets. Evaluation leaves these at 0."""
+        sums = self._read()[self._mtp]
+        losses, targets = sums[: self._mtp_depths], sums[self._mtp_depths :]
+        return tuple(loss / (count or 1) for loss, count in zip(losses, targets, strict=True))
 
     @property
     def loss_scale(self) -> float:
@@ -127,7 +146,7 @@ class StepResult:
 
     @property
     def expert_loads(self) -> dict[int, list[float]]:
-        """Tokens sent to each expert, by global, 0-based layer."""
+        """Tokens sent to each expert, by global, 0-based layer. Multi-token prediction's follow the last layer."""
         loads = self._read()[self._loads]
         experts = len(loads) // max(len(self.moe_layers), 1)
         return {layer: loads[n * experts : (n + 1) * experts] for n, layer in enumerate(self.moe_layers)}

@@ -7,8 +7,7 @@ assumes of its tensors is checked here.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import cast
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +19,7 @@ from megatron_lite.errors import ConfigError
 from megatron_lite.layout import ParamSpec
 from megatron_lite.models import GPTModel
 from megatron_lite.models.omissions import describe_names
-from megatron_lite.tensor_parallel import ShardedModule, sharded_tensors
+from megatron_lite.tensor_parallel import sharded_tensors
 
 Tensors = Sequence[tuple[ParamSpec, Tensor]]
 
@@ -58,7 +57,7 @@ def _check_names(chunks: Sequence[GPTModel], tensors: Tensors) -> None:
     counts = Counter(part.name for spec, _ in tensors for part in spec.parts)
     unplaced = [name for name, count in counts.items() if count > 1]
     for chunk in chunks:
-        for layer in cast(Iterable[ShardedModule], chunk.decoder.layers):
+        for layer in chunk.transformer_layers():
             names = (spec.parts[0].name for spec, _ in sharded_tensors(layer))
             unplaced += [name for name in names if not name.startswith(f"{layer.scope.name}.")]
         for path, module in chunk.named_modules():

@@ -65,7 +65,7 @@ class InferenceModel:
     Without `context` it takes `parallel_state`'s, which with nothing initialised is one rank. `dtype`
     defaults to float32 on a CPU, and on a GPU to what the model was trained in. `progress` is given
     the number of weights read so far by this rank, and their total. Stored tensors that the model has no place
-    for are refused, unless they match a glob of `leave_out`.
+    for are refused, unless they match a glob of `leave_out`. The layers of multi-token prediction are not loaded.
     """
 
     def __init__(
@@ -84,6 +84,7 @@ class InferenceModel:
         metadata = Metadata.of(self.checkpoint)
         self.config = metadata.model()
         account_for_tensors(self.checkpoint, stored_shapes(self.checkpoint, self.config), leave_out)
+        self.config.mtp_num_layers = None  # The next token's logits do not depend on those layers.
         self.config.set_layout(context.layout)
         self.config.params_dtype = dtype or (metadata.params_dtype if context.device.type == "cuda" else "float32")
         if self.config.dtype_name in ("bfloat16", "float16"):

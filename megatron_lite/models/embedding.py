@@ -42,9 +42,14 @@ class PositionTable(ShardedModule):
 
 
 class Embedding(ShardedModule):
-    """Ids `[b, s] -> [s, b, h]`, or `[s/tp, b, h]` under SP: words, learned positions and dropout."""
+    """Ids `[b, s] -> [s, b, h]`, or `[s/tp, b, h]` under SP: words, learned positions and dropout.
 
-    def __init__(self, config: TransformerConfig, tied_across_stages: bool, scope: Scope) -> None:
+    With `words_only` it has no table of positions, as the last stage's copy for multi-token prediction needs none.
+    """
+
+    def __init__(
+        self, config: TransformerConfig, tied_across_stages: bool, scope: Scope, *, words_only: bool = False
+    ) -> None:
         super().__init__(config, scope)
         self.sequence_parallel = config.sequence_parallel and scope.context.layout.tp > 1
         self.spec = spec = EmbeddingSpec.of(config)
@@ -64,17 +69,26 @@ class Embedding(ShardedModule):
             scope=scope.child("word_embeddings"),
         )
         self.position_embeddings = None
-        if spec.learned_positions:
+        if spec.learned_positions and not words_only:
             self.position_embeddings = PositionTable(config, self.sequence_parallel, scope.child("position_embeddings"))
 
     def forward(self, input_ids: Tensor, frame: Frame) -> Tensor:
-        x = self.word_embeddings(input_ids if self.sequence_parallel else input_ids.t()).to(self.dtype)
-        if self.multiplier != 1:
-            x = x * self.multiplier
+        x = self._words(input_ids)
         if self.position_embeddings is not None:
             length = len(self.position_embeddings.weight)
             if frame.position_ids is None and frame.seq_length > length:
                 raise ConfigError(f"{frame.seq_length} tokens exceed --max-position-embeddings {length}. Use fewer.")
             x = x + self.position_embeddings(frame.shard(frame.positions, self.sequence_parallel), x.shape)
-        dropout = frame.dropout(self.dropout if self.training else 0.0, self.scope.name, self.sequence_parallel)
+        return self._dropped(x, frame, self.scope.name)
+
+    def without_positions(self, input_ids: Tensor, frame: Frame, *, dropout_site: str) -> Tensor:
+        """For a use beside hidden states, which know their positions already. Each use has a mask of its own."""
+        return self._dropped(self._words(input_ids), frame, dropout_site)
+
+    def _words(self, input_ids: Tensor) -> Tensor:
+        x = self.word_embeddings(input_ids if self.sequence_parallel else input_ids.t()).to(self.dtype)
+        return x if self.multiplier == 1 else x * self.multiplier
+
+    def _dropped(self, x: Tensor, frame: Frame, site: str) -> Tensor:
+        dropout = frame.dropout(self.dropout if self.training else 0.0, site, self.sequence_parallel)
         return x if dropout is None else kernels.bias_dropout_add(x, None, None, dropout)

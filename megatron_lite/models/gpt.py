@@ -9,14 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from megatron_lite import rng
+from megatron_lite.architecture.model import MTPSpec
 from megatron_lite.comm import autograd
 from megatron_lite.config import TransformerConfig, plan_pipeline, validate_model
 from megatron_lite.errors import ConfigError
 from megatron_lite.models.embedding import Embedding
 from megatron_lite.models.lora import add_adapters
+from megatron_lite.models.mtp import MTPBlock
 from megatron_lite.models.output_layer import OutputLayer
 from megatron_lite.tensor_parallel import Scope, sharded_tensors, vocab_parallel_cross_entropy
-from megatron_lite.transformer import AttnMaskType, Frame, ParallelTransformerBlock
+from megatron_lite.transformer import AttnMaskType, Frame, ParallelTransformerBlock, ParallelTransformerLayer
 from megatron_lite.transformer.frame import FramedModule
 
 
@@ -27,6 +29,8 @@ class GPTModel(FramedModule):
     `vocab_size` and `max_sequence_length` override the config's. With `parallel_output`, each TP rank
     returns its own columns of the logits. Outside the engine, the caller sums gradients over DP and CP, and
     those of a tied weight over the first and last stage.
+
+    The last stage also has the layers of multi-token prediction, `mtp`, and for them a tied copy of the embedding.
     """
 
     def __init__(
@@ -58,7 +62,9 @@ class GPTModel(FramedModule):
         self.post_process = stage == len(plan.stages) - 1 if post_process is None else post_process
         self.parallel_output = parallel_output
 
-        tied_apart = config.share_embeddings_and_output_weights and not self.post_process
+        mtp = MTPSpec.of(config)
+        embedding_at_both_ends = bool(config.share_embeddings_and_output_weights or mtp)
+        tied_apart = embedding_at_both_ends and not self.post_process
         self.embedding = Embedding(config, tied_apart, scope.child("embedding")) if self.pre_process else None
         self.decoder = ParallelTransformerBlock(
             config,
@@ -68,9 +74,19 @@ class GPTModel(FramedModule):
             layers=plan.stages[stage] if layers is None else layers,
             scope=scope.child("decoder"),
         )
-        self.output_layer = OutputLayer(config, self.embedding, scope) if self.post_process else None
+        self.embedding_copy: Embedding | None = None
+        self.output_layer: OutputLayer | None = None
+        self.mtp: MTPBlock | None = None
+        if self.post_process:
+            if mtp and not self.pre_process:
+                self.embedding_copy = Embedding(
+                    config, tied_across_stages=True, scope=scope.child("embedding"), words_only=True
+                )
+            self.output_layer = OutputLayer(config, self.embedding or self.embedding_copy, scope)
+            if mtp:
+                self.mtp = MTPBlock(config, mtp, scope.child("mtp"), stage_layers=len(self.decoder.layers))
         self.head: nn.Module | None = None
-        if has_own_seed and config.share_embeddings_and_output_weights and self.pre_process != self.post_process:
+        if has_own_seed and embedding_at_both_ends and self.pre_process != self.post_process:
             self._start_tied_copies_equal()
         if config.lora_rank:
             add_adapters(self, config)
@@ -83,6 +99,10 @@ class GPTModel(FramedModule):
             shared = weight.detach().to(ends.device)
             ends.broadcast(shared)
             weight.detach().copy_(shared)
+
+    def transformer_layers(self) -> list[ParallelTransformerLayer]:
+        """The decoder's, then those of multi-token prediction."""
+        return [module for module in self.modules() if isinstance(module, ParallelTransformerLayer)]
 
     def set_input_tensor(self, input_tensor: Tensor | list[Tensor | None] | None) -> None:
         """Give a later stage the hidden states of the one before."""
@@ -117,6 +137,11 @@ class GPTModel(FramedModule):
         """Everything but the head. `inputs` are ids `[b, s]` on the first stage, and else `[s, b, h]`."""
         return self.decoder(inputs if self.embedding is None else self.embedding(inputs, frame), frame=frame)
 
+    def mtp_hidden_states(self, hidden: Tensor, later_tokens: Tensor, frame: Frame) -> list[Tensor]:
+        """From the last stage's `hidden_states`, those of each depth. `later_tokens` is `[depths, b, s]`."""
+        assert self.mtp is not None, "only the last stage of a model with multi-token prediction has its layers"
+        return self.mtp(hidden, later_tokens, self.embedding or self.embedding_copy, frame)
+
     def forward(
         self,
         input_ids: Tensor | None,
@@ -129,6 +154,11 @@ class GPTModel(FramedModule):
         Before the last stage the result is hidden states `[s, b, h]`. Attention is causal; a mask hides
         more, where it is True. Under CP, pass this rank's tokens, as `layout.context_spans` gives them.
         """
+        if self.config.mtp_num_layers and self.training and torch.is_grad_enabled():
+            raise ConfigError(
+                "GPTModel.forward predicts only the next token, so the layers of mtp_num_layers would never train. "
+                "Train with an Engine, set mtp_num_layers=0, or call eval() first."
+            )
         received = self.decoder.input_tensor
         if not self.pre_process and received is not None:
             frame = self.frame_for(received, attention_mask)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from megatron_lite.architecture.flops import embedding_flops, head_flops, layer_flops
+from megatron_lite.architecture.flops import embedding_flops, head_flops, layer_flops, mtp_flops
 from megatron_lite.comm import ParallelContext
 from megatron_lite.config import BatchSchedule, JobConfig, ParsedJob, PipelinePlan, plan_pipeline, validate_run
 from megatron_lite.data import Splits, Tokenizer
@@ -72,6 +72,8 @@ def describe_job(parsed: ParsedJob, world_size: int | None) -> tuple[str, list[s
     for pp_rank, (rank, peak) in enumerate(zip(ranks, peaks, strict=True)):
         sizes = [rank.weights, rank.gradients, rank.optimizer, peak]
         layers = ", ".join(_describe_stage(plan, stage) for stage in plan.stages_of(pp_rank))
+        if job.model.mtp_num_layers and len(plan.stages) - 1 in plan.stages_of(pp_rank):
+            layers += "+MTP"
         rows.append([str(pp_rank), layers, f"{rank.parameters:,}", *map(format_bytes, [*sizes, sum(sizes)])])
     experts = f"; experts: ETP {layout.etp} x EP {layout.ep} x DP {layout.edp}" if job.model.num_moe_experts else ""
     lines = [
@@ -106,10 +108,12 @@ def _try_to_open_data(job: JobConfig, tokenizer: Tokenizer | None, notices: list
 def _stage_costs(job: JobConfig, plan: PipelinePlan) -> list[Costs]:
     flops = [sum(layer_flops(job.model, n, job.training.seq_length or 0) for n in stage) for stage in plan.stages]
     flops[0] += embedding_flops(job.model)
+    depths = job.model.mtp_num_layers or 0
+    flops[-1] += mtp_flops(job.model, job.training.seq_length or 0) - depths * head_flops(job.model)
     thirds = [max(count, 1) / max(flops) for count in flops]
     costs = [Costs(third, third, third) for third in thirds]
     # The fused head finds its gradients during the forward pass.
-    costs[-1] = Costs(thirds[-1] + 3 * head_flops(job.model) / max(flops), thirds[-1], thirds[-1])
+    costs[-1] = Costs(thirds[-1] + 3 * (1 + depths) * head_flops(job.model) / max(flops), thirds[-1], thirds[-1])
     return costs
 
 

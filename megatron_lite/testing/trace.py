@@ -66,6 +66,8 @@ def trace_steps(engine: Engine, batches: Sequence[GlobalBatch]) -> Trace:
         trace.record(f"step {step}: the gradient of", engine.state.gradients(), result.loss_scale)
         for name in ("loss", "grad_norm", "balancing_loss", "z_loss"):
             trace.record_number(f"step {step}: the {name}", getattr(result, name))
+        for depth, loss in enumerate(result.mtp_loss, 1):
+            trace.record_number(f"step {step}: the mtp_loss at depth {depth}", loss)
         engine.apply_gradients(result)
     engine.synchronize()
     trace.record("at the end: the weight", engine.state.weights())

@@ -92,6 +92,7 @@ class Reporter:
         iteration, consumed, last = interval.steps[-1]
         finite = [result for result in results if math.isfinite(result.loss)] or results
         loss = fmean(result.loss for result in finite)
+        mtp_losses = [fmean(losses) for losses in zip(*(result.mtp_loss for result in finite), strict=True)]
         step_seconds = interval.seconds / len(results)
         skipped = sum(r.skipped for r in results)
         diverged = sum(not math.isfinite(r.loss) for r in results)
@@ -110,6 +111,7 @@ class Reporter:
             f"global batch size: {last.samples:5d}",
             f"lm loss: {loss:.6E}",
             *(f"{tag}: {fmean(getattr(r, name) for r in finite):.6E}" for tag, name in self._router_losses().items()),
+            *_console_fields(_by_depth("mtp_{} loss", mtp_losses)),
             f"loss scale: {last.loss_scale:.1f}",
             f"grad norm: {last.grad_norm:.3f}",
             *([] if interval.weight_norm is None else [f"params norm: {interval.weight_norm:.3f}"]),
@@ -123,6 +125,7 @@ class Reporter:
         self._record(
             iteration=iteration,
             lm_loss=loss,
+            **_by_depth("mtp_{}_loss", mtp_losses),
             grad_norm=last.grad_norm,
             learning_rate=last.learning_rate,
             consumed_samples=consumed,
@@ -188,6 +191,7 @@ class Reporter:
                 "world-size": self._world_size,
             }
             values |= {tag: getattr(result, name) for tag, name in self._router_losses().items()}
+            values |= _by_depth("mtp_{} loss", result.mtp_loss)
             yield from _on_both_axes(values, iteration, consumed)
             if self._job.model.num_moe_experts:
                 yield iteration, summarize_loads(result.expert_loads)
@@ -203,6 +207,11 @@ class Reporter:
             yield from _on_both_axes({"params-norm": interval.weight_norm}, iteration, consumed)
         if interval.own_metrics:
             yield from _on_both_axes(interval.own_metrics, iteration, consumed)
+
+
+def _by_depth(name: str, losses: Sequence[float]) -> dict[str, float]:
+    """Those of multi-token prediction, numbered from 1 as in Megatron-LM."""
+    return {name.format(depth): loss for depth, loss in enumerate(losses, 1)}
 
 
 def _console_fields(metrics: Mapping[str, float]) -> list[str]:

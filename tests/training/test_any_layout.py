@@ -114,6 +114,8 @@ def draw_job(random, moe):
         flags += ["--softmax-type", random.choice(["vanilla", "vanilla", "learnable", "off-by-one"])]
     if moe:
         flags += ["--num-experts 4 --moe-ffn-hidden-size 8", *(s for s in MOE_SWITCHES if random.random() < 0.5)]
+    if random.random() < 0.3:
+        flags.append(f"--mtp-num-layers {random.choice([1, 2])} --mtp-loss-scaling-factor 0.7")
     return " ".join(" ".join(flags).split()), tp * cp * dp * pp
 
 

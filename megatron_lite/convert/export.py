@@ -8,6 +8,7 @@ A format is a folder of `convert`, and has that folder's name. It is found by it
     write(model, target, options)   fills the empty folder `target`
     SINGLE_FILE = True              optional: `target` is a file, which `write` creates
     TAKES_INT4 = True               optional: `model` may be a `QuantizedModel`
+    TAKES_MTP = True                optional: `model` may have multi-token prediction
     SETTINGS                        optional: the model's settings that it accounts for, beyond `COMMON_SETTINGS`.
                                     Any other is refused if it changes the model. None leaves all that to `check`
 """
@@ -27,7 +28,7 @@ from megatron_lite.convert.destination import check_destination, new_destination
 from megatron_lite.convert.export_options import ExportOptions
 from megatron_lite.convert.limits import Limits
 from megatron_lite.convert.progress import progress_bar
-from megatron_lite.convert.stored_model import StoredModel
+from megatron_lite.convert.stored_model import StoredModel, refuse_mtp
 from megatron_lite.errors import ConfigError
 
 _SHORT_NAMES = {"huggingface": "hf"}
@@ -81,6 +82,8 @@ def export_checkpoint(
     is_file = getattr(module, "SINGLE_FILE", False)
     check_destination(dest, is_file=is_file)
     model = _open(source, format, getattr(module, "TAKES_INT4", False), leave_out)
+    if not getattr(module, "TAKES_MTP", False):
+        refuse_mtp(model, f"--format {format}")
     if (settings := getattr(module, "SETTINGS", ())) is not None:
         Limits(f"--format {format}", model.config).require_known(settings)
     module.check(model, options)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from functools import cached_property, reduce
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +17,8 @@ from megatron_lite.config import TransformerConfig
 from megatron_lite.data import Tokenizer
 from megatron_lite.layout import Box
 from megatron_lite.models.lora import factor_names
+from megatron_lite.models.mtp import is_mtp_tensor
+from megatron_lite.models.omissions import Omissions, describe_names
 from megatron_lite.models.stored import Metadata, account_for_tensors, stored_shapes, stored_tokenizer
 
 ORIGIN_KEY = "huggingface"
@@ -21,11 +26,30 @@ ORIGIN_KEY = "huggingface"
 # What merging accounts for. Any other setting of the adapters stays in `config`, where each format refuses it.
 _MERGED = ("lora_rank", "lora_alpha", "lora_target_modules", "lora_train_embeddings")
 
+Value = TypeVar("Value")
+
+
+def _without_mtp(by_name: dict[str, Value]) -> dict[str, Value]:
+    return {name: value for name, value in by_name.items() if not is_mtp_tensor(name)}
+
+
+def refuse_mtp(model: StoredModel, holder: str) -> None:
+    """For a `holder`, such as a format, that has no place for multi-token prediction."""
+    names = [name for name in model.stored_shapes if is_mtp_tensor(name)]
+    Omissions().allow(
+        names,
+        lambda names: (
+            f"{holder} has no place for this model's multi-token prediction: {describe_names(names)}. The next "
+            "token's logits are the same without it."
+        ),
+    )
+
 
 class StoredModel:
     """The weights of a checkpoint, one logical tensor at a time. A LoRA model appears merged, as a plain one.
 
-    It refuses stored tensors that the model has no place for, unless they match a glob of `leave_out`.
+    It refuses stored tensors that the model has no place for, unless they match a glob of `leave_out`. Globs that
+    match all the tensors of multi-token prediction give the model without it.
 
     Attributes:
         config: Its `max_position_embeddings` covers the length that the run trained at.
@@ -39,12 +63,17 @@ class StoredModel:
         self.checkpoint = path if isinstance(path, Checkpoint) else Checkpoint(path)
         self.metadata = Metadata.of(self.checkpoint)
         self.stored_config = self.metadata.model()
-        self.shapes = self.stored_shapes = stored_shapes(self.checkpoint, self.stored_config)
+        self.stored_shapes = stored_shapes(self.checkpoint, self.stored_config)
+        if all(map(Omissions(leave_out).covers, filter(is_mtp_tensor, self.stored_shapes))):
+            self.stored_config.mtp_num_layers = None
+            self.stored_shapes = _without_mtp(self.stored_shapes)
+        self.shapes = self.stored_shapes
         account_for_tensors(self.checkpoint, self.stored_shapes, leave_out)
         self.config = TransformerConfig()
         self.config.adopt_architecture(
             {name: value for name, value in self.metadata.architecture.items() if name not in _MERGED}
         )
+        self.config.mtp_num_layers = self.stored_config.mtp_num_layers
         self.config.max_position_embeddings = self.metadata.longest_sequence()
         self.adapters: dict[str, tuple[str, str]] = {}
         if self.stored_config.lora_rank:
@@ -52,6 +81,16 @@ class StoredModel:
             factors = {name: factor_names(name) for name in self.shapes}
             self.adapters = {name: (a, b) for name, (a, b) in factors.items() if b in self.stored_shapes}
         self.on_read: Callable[[int], object] = lambda _: None
+
+    def without_mtp(self) -> StoredModel:
+        """The same model without the layers of multi-token prediction, for a caller who tells the user so."""
+        model = copy.copy(self)
+        model.config = dataclasses.replace(self.config, mtp_num_layers=None)
+        model.stored_config = dataclasses.replace(self.stored_config, mtp_num_layers=None)
+        model.shapes = _without_mtp(self.shapes)
+        model.stored_shapes = _without_mtp(self.stored_shapes)
+        model.adapters = _without_mtp(self.adapters)
+        return model
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:

@@ -15,7 +15,7 @@ from megatron_lite.models.lora import is_adapter_tensor
 from megatron_lite.models.omissions import Omissions, describe_names
 from megatron_lite.models.stored import unexpected_tensors
 from megatron_lite.resolution.new_weights import list_new_weights, matching, tensor_shapes
-from megatron_lite.resolution.resume import check_architecture, check_optimizer
+from megatron_lite.resolution.resume import check_architecture, check_optimizer, dropped_mtp_tensors
 from megatron_lite.resolution.weight_source import WeightSource
 
 
@@ -39,6 +39,7 @@ def load_state(
     # Only the last stage knows the tensors of a custom head.
     own = [part.name for spec, _ in tensors if not spec.experts for part in spec.parts if part.name not in expected]
     expected.update(*state.context.group("pp").all_gather_json(own))
+    expected.update(dropped_mtp_tensors(job.model, source))  # `check_architecture` has listed them.
     added: list[str] = []
     if fresh and add_weights:
         # A new kind of layer may have a tensor of the old one's name, in another shape.

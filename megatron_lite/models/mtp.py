@@ -25,6 +25,10 @@ from megatron_lite.transformer.norm import Norm
 from megatron_lite.transformer.recompute import maybe_recompute
 
 
+def is_mtp_tensor(name: str) -> bool:
+    return name.startswith("mtp.")
+
+
 class MTPLayer(ShardedModule):
     """One depth: `[s, b, h] -> [s, b, h]`, or `[s/tp, b, h]` under SP.
 

@@ -29,10 +29,13 @@ class Omissions:
         self._globs = [globs] if isinstance(globs, str) else list(globs)
         self._left_out: list[str] = []
 
+    def covers(self, name: str) -> bool:
+        return any(fnmatchcase(name, glob) for glob in self._globs)
+
     def allow(self, names: Iterable[str], refusal: Callable[[list[str]], str]) -> None:
         """Raise unless a glob matches each name. `refusal` words the cause, given the names that none matches."""
         names = sorted(names)
-        refused = [name for name in names if not any(fnmatchcase(name, glob) for glob in self._globs)]
+        refused = [name for name in names if not self.covers(name)]
         if refused:
             globs = _globs_for(refused)
             raise CheckpointError(

@@ -28,6 +28,8 @@ from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.inference.model import as_list, check_count, check_tokens
 from megatron_lite.models import GPTModel
 from megatron_lite.models.build import build_chunk
+from megatron_lite.models.mtp import is_mtp_tensor
+from megatron_lite.models.omissions import describe_names
 from megatron_lite.quantization.layer import LayerQuantizer, SiteReport
 from megatron_lite.quantization.output import Output
 from megatron_lite.quantization.report import LayerReport, Report
@@ -177,11 +179,16 @@ def quantize_checkpoint(
         eval_tokens = as_list(eval_tokens)
     context = context or parallel_state.get_context()
     stored = source if isinstance(source, StoredModel) else StoredModel(source, leave_out=leave_out)
+    left_out = [name for name in stored.shapes if is_mtp_tensor(name)]
+    if left_out:
+        stored = stored.without_mtp()
     scheme, model = choose_scheme(options, stored.shapes), _Model(stored, context)
     writer, length = CompressedWriter(stored, scheme, options.dtype), _window(options, model.config, context)
     check_tokens([*tokens, *(eval_tokens or ())], model.config)
     seen, scored = cut_windows(tokens, eval_tokens, length, options.calibration_tokens, options.eval_tokens)
     notes = writer.notices()
+    if left_out:
+        notes.append(f"The output has no multi-token prediction, and lacks {describe_names(left_out)}.")
     report = Report(options.scheme, scheme.weights.group_size, len(seen) * length, len(scored) * length, notes)
 
     with (

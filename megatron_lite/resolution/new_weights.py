@@ -14,6 +14,7 @@ from megatron_lite.architecture.model import model_spec
 from megatron_lite.config import TransformerConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.models.inventory import logical_tensors
+from megatron_lite.models.mtp import is_mtp_tensor
 from megatron_lite.models.omissions import describe_names
 
 
@@ -30,6 +31,7 @@ _ADDITIONS: dict[str, Callable[[Any, Any], bool]] = {
     "moe_router_enable_expert_bias": _turned_on,
     "moe_shared_expert_gate": _turned_on,
     "moe_shared_expert_intermediate_size": _turned_on,
+    "mtp_num_layers": lambda old, new: (new or 0) > (old or 0),
     "norm_placement": lambda old, new: new == "sandwich",
     "num_layers": lambda old, new: new > old,
     "qk_layernorm": _turned_on,
@@ -91,7 +93,7 @@ def matching(names: Iterable[str], globs: Sequence[str]) -> list[str]:
 
 def flag_for(names: Collection[str]) -> str:
     """The flag that would add these tensors."""
-    globs = _without_numbers(escape(name) for name in names)
+    globs = _without_numbers("mtp.*" if is_mtp_tensor(name) else escape(name) for name in names)
     if not 0 < len(globs) <= _GLOBS_SUGGESTED:
         globs = ["*"]
     return f"--add-weights {shlex.join(globs)}"

@@ -32,13 +32,21 @@ def check_architecture(
     """Refuse a model that is not the source's. Returns a notice for each setting that `add_weights` lets differ.
 
     A run that starts at iteration 0 may add adapters and tokens, and the tensors that match a glob of `add_weights`.
+    It may also drop depths of multi-token prediction, on which nothing else depends.
     """
     stored = source.metadata.model()
     fresh = not resume or source.iteration == 0
+    notices = []
     if fresh:
         _allow_additions(stored, model)
+        if dropped := dropped_mtp_tensors(model, source):
+            stored.mtp_num_layers = model.mtp_num_layers
+            notices.append(
+                f"--mtp-num-layers is {model.mtp_num_layers or 0}, so {len(dropped):,} tensors of multi-token "
+                f"prediction in {source.path} are left out: {describe_names(dropped)}."
+            )
     if not differing_settings(model, stored):
-        return []
+        return notices
     grown = extended(stored, model) if fresh else stored
     if remaining := differing_settings(model, grown):
         names = remaining if add_weights else differing_settings(model, stored)
@@ -67,7 +75,15 @@ def check_architecture(
     ours = model.architecture()
     theirs = stored.architecture()
     changed = [name for name in ours if ours[name] != theirs.get(name)]
-    return [f"Changed from the pretrained model: {_describe([name], model, stored)}." for name in changed]
+    notices += [f"Changed from the pretrained model: {_describe([name], model, stored)}." for name in changed]
+    return notices
+
+
+def dropped_mtp_tensors(model: TransformerConfig, source: WeightSource) -> list[str]:
+    """The source's tensors of the depths of multi-token prediction that `model` lacks."""
+    places = range(model.mtp_num_layers or 0, source.metadata.model().mtp_num_layers or 0)
+    prefixes = tuple(f"mtp.layers.{place}." for place in places)
+    return sorted(name for name in source.shapes if name.startswith(prefixes))
 
 
 def _describe(names: Sequence[str], model: TransformerConfig, stored: TransformerConfig) -> str:

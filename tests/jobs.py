@@ -20,6 +20,7 @@ GPT_OSS = f"""{GPT} --quick-geglu --glu-linear-offset 1 --activation-func-clamp-
     --window-attn-skip-freq 2 --position-embedding-type rope --rope-scaling-type yarn --kv-channels 8
     --rope-original-max-position-embeddings 64 --no-yarn-correction-range-round-to-int
     --untie-embeddings-and-output-weights --num-experts 4 --add-router-bias"""
+LATENT = "--kv-lora-rank 7 --qk-head-dim 5 --qk-pos-emb-head-dim 4 --v-head-dim 6"
 NO_DROPOUT = "--hidden-dropout 0 --attention-dropout 0"
 ZERO = "--use-distributed-optimizer --overlap-param-gather"
 PACKED = "--reset-attention-mask --reset-position-ids --eod-mask-loss"

@@ -28,6 +28,7 @@ RECOMPUTE_MODULES = (
     "shared_experts",
     "gdn",
     "gdn_norm_out",
+    "mla_up_proj",
 )
 LORA_TARGETS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2", "router", "output_layer")
 
@@ -249,6 +250,10 @@ class TransformerConfig:
     feed_forward: tuple[str, ...] = _added(
         (), "One registered name, or one for each layer. Default: mlp, or moe with --num-experts."
     )
+    multi_latent_attention: bool = _added(False, "Multi-head latent attention (MLA) in place of attention.")
+    rope_type: str | None = _added(
+        None, "MLA: plain RoPE, or YaRN by --rotary-scaling-factor. Default: yarn.", choices=("rope", "yarn")
+    )
     kind_settings: dict[str, Any] = field(default_factory=dict)
     """The settings that those kinds declare, by field name. One that is absent has its default."""
 
@@ -313,6 +318,18 @@ class TransformerConfig:
         None, "Also train to predict this many further tokens, each with one more layer.", minimum=0, below=MAX_LAYERS
     )
     mtp_loss_scaling_factor: float = option(0.1, "Weight of the mean of those layers' losses.", minimum=0)
+
+    # Group-limited routing
+    moe_router_num_groups: int | None = _added(None, "Cut the experts into this many equal groups.", minimum=1)
+    moe_router_group_topk: int | None = _added(None, "A token's experts come from its N best groups.", minimum=1)
+    moe_router_group_score_topk: int | None = _added(
+        None,
+        "A group's score is the sum of its N best experts'. Default: topk / group topk. Hugging Face has 2.",
+        minimum=1,
+    )
+    moe_router_dtype: str | None = option(
+        None, "The router's logits have at least this precision in any case.", choices=("fp32",), added=True
+    )
 
     # Multipliers and caps
     softmax_scale: float | None = _added(

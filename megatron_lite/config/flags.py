@@ -219,6 +219,8 @@ def _build(values: dict[str, Any], notices: list[str]) -> ParsedJob:
         values["num_query_groups"] = values.get("num_query_groups") or 1
     elif values.pop("num_query_groups", None) and "group_query_attention" not in values:
         notices.append("As in Megatron-LM, --num-query-groups has no effect without --group-query-attention.")
+    if values.get("multi_latent_attention") and values.get("kv_channels") and not values.get("mixer"):
+        notices.append("As in Megatron-LM, --kv-channels has no effect with --multi-latent-attention.")
     if values.get("position_embedding") is False and values.get("position_embedding_type") != "rope":
         values["position_embedding_type"] = "none"
     if values.get("recompute_granularity") is None and (

@@ -25,7 +25,7 @@ def validate_model(model: TransformerConfig, layout: Layout) -> None:
             f"--{name.replace('_', '-')} must be given, and be positive. Or start from a --preset.",
         )
     heads = model.num_attention_heads
-    if vars(model)["kv_channels"] is None:
+    if vars(model)["kv_channels"] is None and not model.multi_latent_attention:
         require_divides("--num-attention-heads", heads, "--hidden-size", model.hidden_size)
     check_ranges(model)
     require(
@@ -112,11 +112,19 @@ def _check_nothing_is_idle(model: TransformerConfig) -> None:
     variant, has_linear_layers = model.experimental_attention_variant, model.linear_attention_freq is not None
     gates = "a gated MLP (--quick-geglu or --swiglu)"
     longrope = rope and model.rope_scaling_type == "longrope"
+    groups = model.moe_router_num_groups
+    has_latents = any(kind.name == "latent_attention" for kind in model.kinds())
     for flag, is_set, needed, is_there in (
         ("--qk-norm-across-heads", model.qk_norm_across_heads, "--qk-layernorm", model.qk_layernorm),
         ("--window-attn-skip-freq", model.window_attn_skip_freq, "--window-size", model.window_size),
         ("--experimental-attention-variant", variant, "--linear-attention-freq", has_linear_layers),
         ("--linear-attention-freq", has_linear_layers, "--experimental-attention-variant gdn", variant),
+        ("--multi-latent-attention", model.multi_latent_attention, "a layer of latent_attention", has_latents),
+        ("--rope-type yarn", model.rope_type == "yarn", "--multi-latent-attention", has_latents),
+        ("--moe-router-num-groups", groups, "--num-experts", model.num_moe_experts),
+        ("--moe-router-num-groups", groups, "--moe-router-group-topk", model.moe_router_group_topk),
+        ("--moe-router-group-topk", model.moe_router_group_topk, "--moe-router-num-groups", groups),
+        ("--moe-router-group-score-topk", model.moe_router_group_score_topk, "--moe-router-num-groups", groups),
         ("--no-rope-freq", model.no_rope_freq, "--position-embedding-type rope", rope),
         ("--window-rotary-base", model.window_rotary_base, "--window-size and RoPE", model.window_size and rope),
         (

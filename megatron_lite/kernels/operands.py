@@ -39,6 +39,20 @@ class Scoring(NamedTuple):
     scale: float
 
 
+class GroupLimit(NamedTuple):
+    """The experts form `groups` equal runs, and a token chooses only within the `kept` best.
+
+    Attributes:
+        scored_by: A group's score is the sum of this many of its best experts'.
+        by_logit: Those are logits, and not sigmoids or a softmax. With a bias they never are.
+    """
+
+    groups: int
+    kept: int
+    scored_by: int
+    by_logit: bool
+
+
 class RouterLosses(NamedTuple):
     """Two sums over tokens, and how much each adds to the objective. One whose weight is zero is not computed.
 

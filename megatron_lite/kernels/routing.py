@@ -10,15 +10,18 @@ import torch
 from torch import Tensor
 
 from megatron_lite.kernels.backend import backend_for
-from megatron_lite.kernels.operands import RouterLosses, Scoring
+from megatron_lite.kernels.operands import GroupLimit, RouterLosses, Scoring
 
 
-def choose_experts(logits: Tensor, bias: Tensor | None, topk: int, *, sigmoid: bool) -> Tensor:
+def choose_experts(
+    logits: Tensor, bias: Tensor | None, topk: int, *, sigmoid: bool, limit: GroupLimit | None = None
+) -> Tensor:
     """Each token's `topk` experts, best first: by logit, or with a `bias` `[E]`, by score plus bias.
 
+    With a `limit`, they come from the token's best groups.
     They are distinct and in range even if the logits are not finite, as in an fp16 step that will be skipped.
     """
-    return backend_for(logits).choose_experts(logits.detach(), bias, topk, sigmoid)
+    return backend_for(logits).choose_experts(logits.detach(), bias, topk, sigmoid, limit)
 
 
 class _Weigh(torch.autograd.Function):

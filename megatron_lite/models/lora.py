@@ -20,6 +20,7 @@ from megatron_lite.kernels.weight_gradient import sink_of
 from megatron_lite.layout import Init, ParamSpec, Part
 from megatron_lite.models.merged_weight import merged_with_fp32_gradient
 from megatron_lite.tensor_parallel import ColumnParallelLinear, RowParallelLinear, ShardedModule, sharded_tensors
+from megatron_lite.tensor_parallel.local_linear import LocalLinear
 from megatron_lite.tensor_parallel.low_rank import LowRank
 from megatron_lite.tensor_parallel.matmul import Recompute
 from megatron_lite.transformer.moe.experts import GroupedLinear, grouped_matmul
@@ -66,7 +67,7 @@ class Adapter(ShardedModule):
 class _DenseAdapter(Adapter):
     """Gives its factors to the layer, which multiplies them together with its own weight."""
 
-    def __init__(self, layer: ColumnParallelLinear | RowParallelLinear) -> None:
+    def __init__(self, layer: ColumnParallelLinear | RowParallelLinear | LocalLinear) -> None:
         super().__init__(layer, partial_a=layer.sequence_parallel or layer.shares_input_gradient)
 
     def forward(self) -> LowRank:
@@ -96,7 +97,7 @@ def add_adapters(model: nn.Module, config: TransformerConfig) -> None:
     for target, layer in list(_targets(model)):
         if not isinstance(layer, ShardedModule) or target not in config.lora_target_modules:
             continue
-        if isinstance(layer, ColumnParallelLinear | RowParallelLinear):
+        if isinstance(layer, ColumnParallelLinear | RowParallelLinear | LocalLinear):
             layer.adapter = _DenseAdapter(layer)
         elif isinstance(layer, GroupedLinear):
             layer.adapter = _ExpertAdapter(layer, partial_a=True)

@@ -25,6 +25,7 @@ from megatron_lite.kernels.delta_rule.convolution import causal_convolution
 from megatron_lite.kernels.delta_rule.documents import Documents
 from megatron_lite.kernels.delta_rule.gated_norm import gated_norm
 from megatron_lite.kernels.delta_rule.rule import gated_delta_rule
+from megatron_lite.kernels.latent_heads import rotate_tails, split_keys_and_values
 from megatron_lite.rng import Dropout, derive_key
 
 triton = pytest.importorskip("triton")
@@ -114,6 +115,14 @@ def heads_first_case(make, heads, kv_heads, size, half, table_batch=1, interleav
     return SplitHeadsFirst.apply(make.leaf(3, 2, (heads + 2 * kv_heads) * size), heads, kv_heads, rotary)
 
 
+def latent_heads_case(make, heads, content, half, value, table_batch=1, interleaved=True):
+    rotary = make_rotary(make, 3, table_batch, half, interleaved)
+    q = rotate_tails(make.leaf(2, heads, 3, content + 2 * half).permute(2, 0, 1, 3), rotary)
+    k, v = split_keys_and_values(make.leaf(3, 2, heads, content + value), make.leaf(3, 2, 2 * half), content)
+    # Their gradients then come with strides.
+    return [q, k.transpose(0, 2), torch.nn.functional.pad(v, (0, 3))]
+
+
 def cross_entropy_case(make, rows, width, valid, smooth=False, softcap=None):
     logits, labels = 3 * make.constant(rows, width), make.integers(95, 105 + width, rows)
     logits[:, valid:] = torch.nan
@@ -149,11 +158,13 @@ def combine_case(make, tokens, copies, width, weights=torch.float32, learned=Tru
     return [kernels.combine(y, make.slots(tokens, copies), scales)]
 
 
-def routing_case(make, shape, topk, sigmoid=False, pre_softmax=False, bias=False, counts=None, z_weight=0.0):
+def routing_case(
+    make, shape, topk, sigmoid=False, pre_softmax=False, bias=False, counts=None, z_weight=0.0, limit=None
+):
     """`counts` is how many rows of counts the balancing loss has. With neither loss, the router is not training."""
     logits = 2 * make.leaf(*shape, dtype=torch.float32)
     shift = make.constant(shape[-1], dtype=torch.float32) / 10 if bias else None
-    experts = routing.choose_experts(logits, shift, topk, sigmoid=sigmoid)
+    experts = routing.choose_experts(logits, shift, topk, sigmoid=sigmoid, limit=limit)
     losses = None
     if counts or z_weight:
         sent = make.integers(0, 9, counts or 1, shape[-1])
@@ -291,6 +302,12 @@ CASES = [
     case(routing_case, (7, 3, 70), 3, pre_softmax=True, bias=True, z_weight=0.4),
     case(routing_case, (7, 3, 70), 3, sigmoid=True, bias=True, counts=3, z_weight=0.4),
     case(routing_case, (7, 3, 5), 1, sigmoid=True, pre_softmax=True, counts=1),
+    case(routing_case, (7, 3, 30), 4, sigmoid=True, bias=True, limit=routing.GroupLimit(5, 3, 2, by_logit=False)),
+    case(routing_case, (7, 3, 16), 4, limit=routing.GroupLimit(4, 1, 4, by_logit=True)),
+    case(routing_case, (7, 3, 9), 2, pre_softmax=True, limit=routing.GroupLimit(3, 2, 3, by_logit=False)),
+    case(routing_case, (7, 3, 3), 2, sigmoid=True, limit=routing.GroupLimit(3, 2, 1, by_logit=False)),
+    case(latent_heads_case, 19, 5, 3, 7, table_batch=2),
+    case(latent_heads_case, 2, 1, 1, 1, interleaved=False),
     case(routing_case, (2, 1, 1100), 2),
     case(routing_case, (0, 2, 4), 2, counts=2),
     case(sorting_case, (70, 3, 3), 70),
@@ -464,6 +481,8 @@ def training_step():
     yield partial(routing_case, shape=(4, 2, 128), topk=8, counts=2)
     yield partial(routing_case, shape=(4, 1, 384), topk=6, sigmoid=True, bias=True, counts=1, z_weight=0.1)
     yield partial(routing_case, shape=(4, 1, 8), topk=1, pre_softmax=True, bias=True)
+    yield partial(routing_case, shape=(4, 1, 256), topk=8, sigmoid=True, limit=routing.GroupLimit(8, 4, 2, False))
+    yield partial(latent_heads_case, heads=16, content=128, half=32, value=128)
     yield partial(sorting_case, shape=(4, 2, 8), bins=128)
     yield partial(regroup_case, sources=8, experts=16, most=9)
     yield partial(grouped_case, sizes=[3, 1], outputs=16, inputs=2048)

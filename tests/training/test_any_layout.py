@@ -25,6 +25,7 @@ RECOMPUTE = [
     "--recompute-activations --recompute-modules mlp moe",
     "--recompute-activations --recompute-modules core_attn layernorm mlp shared_experts",
     "--recompute-activations --recompute-modules layernorm moe",
+    "--recompute-activations --recompute-modules mla_up_proj layernorm",
     "--recompute-activations --recompute-modules layernorm gdn",
     "--recompute-activations --recompute-modules core_attn gdn_norm_out",
 ]
@@ -67,6 +68,7 @@ MIXERS = {
     "value_norm": "",
     "convolution": "",
     "gated_delta_net": jobs.DELTA_NET,
+    "latent_attention": f"{jobs.LATENT} --q-lora-rank 9",
 }
 MOE_SWITCHES = [
     "--moe-layer-freq 2",
@@ -80,6 +82,7 @@ MOE_SWITCHES = [
     "--add-router-bias",
     "--moe-router-load-balancing-type aux_loss",
     "--moe-router-topk 3",
+    "--num-experts 12 --moe-router-num-groups 3 --moe-router-group-topk 2 --moe-router-group-score-topk 2",
 ]
 
 

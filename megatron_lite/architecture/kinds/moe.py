@@ -14,6 +14,47 @@ from megatron_lite.layout import Layout
 
 
 @dataclass(frozen=True, kw_only=True)
+class GroupLimitSpec:
+    """The experts form `groups` equal runs, and a token chooses within the `kept` best (arXiv 2412.19437).
+
+    A group's score is the sum of its `scored_by` best experts'.
+    """
+
+    groups: int
+    kept: int
+    scored_by: int
+
+    @classmethod
+    def of(cls, model: TransformerConfig) -> GroupLimitSpec | None:
+        """None if every expert is open to every token."""
+        groups, kept = model.moe_router_num_groups, model.moe_router_group_topk
+        if not groups or not kept or groups == kept:
+            return None
+        return cls(
+            groups=groups, kept=kept, scored_by=model.moe_router_group_score_topk or model.moe_router_topk // kept
+        )
+
+    def check(self, experts: int, topk: int) -> None:
+        require_divides("--moe-router-num-groups", self.groups, "--num-experts", experts)
+        size = experts // self.groups
+        require(
+            self.kept <= self.groups,
+            f"--moe-router-group-topk {self.kept} exceeds --moe-router-num-groups {self.groups}. Lower it.",
+        )
+        require(
+            topk <= self.kept * size,
+            f"--moe-router-topk {topk} exceeds the {self.kept * size} experts in --moe-router-group-topk {self.kept} "
+            "groups. Lower it, or keep more groups.",
+        )
+        require(
+            1 <= self.scored_by <= size,
+            f"A group of {size} experts cannot be scored by its best {self.scored_by}. Give "
+            f"--moe-router-group-score-topk, from 1 to {size}; its default is --moe-router-topk / "
+            "--moe-router-group-topk.",
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class RouterSpec:
     """How a token's `topk` of the `experts` are chosen and weighed.
 
@@ -32,6 +73,7 @@ class RouterSpec:
     scale: float
     trained_bias: bool
     balancing_bias: bool
+    group_limit: GroupLimitSpec | None
 
     @classmethod
     def of(cls, model: TransformerConfig) -> RouterSpec:
@@ -44,6 +86,7 @@ class RouterSpec:
             scale=model.moe_router_topk_scaling_factor or 1.0,
             trained_bias=bool(model.add_router_bias),
             balancing_bias=bool(model.moe_router_enable_expert_bias),
+            group_limit=GroupLimitSpec.of(model),
         )
 
     def check(self) -> None:
@@ -57,6 +100,8 @@ class RouterSpec:
             "With --moe-router-topk 1, a softmax over the one chosen expert is always 1, so the router would "
             "never learn. Add --moe-router-pre-softmax.",
         )
+        if self.group_limit:
+            self.group_limit.check(self.experts, self.topk)
 
 
 @dataclass(frozen=True, kw_only=True)

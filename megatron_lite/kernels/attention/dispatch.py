@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -18,7 +21,7 @@ from megatron_lite.kernels.attention.cuda import (
 )
 from megatron_lite.kernels.attention.dense import CpuDense, CudnnDense, DenseKernel, FlashDense, OneBlock
 from megatron_lite.kernels.attention.flash import flash_for
-from megatron_lite.kernels.attention.function import AsyncExpansion, Kernel, KernelAttention, KeyValueExpansion
+from megatron_lite.kernels.attention.function import AsyncExpansion, Kernel, KernelAttention, KeyValueExpansion, Rebuild
 from megatron_lite.kernels.attention.packed_zigzag import PackedZigzag, plan_runs
 from megatron_lite.kernels.attention.padded_values import PaddedValues
 from megatron_lite.kernels.attention.pattern import Pattern
@@ -59,6 +62,7 @@ def attention(
     deterministic: bool = False,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    rebuild: Rebuild | None = None,
 ) -> Tensor:
     """softmax(scale * q k^T) v over the keys that `pattern` shows, as `[s_q, b, heads * d_v]`.
 
@@ -80,6 +84,7 @@ def attention(
             run, since none of torch's fused kernels has a cap.
         sinks: `[heads]`. Each is one more logit in its head's softmax, which is not scaled, capped or dropped, and has
             no value. Their gradient is that of these queries: under context parallelism, one term of a sum.
+        rebuild: If given, q, k and v are not saved. Their last dimension must be contiguous.
     """
     check_softcap(softcap)
     if sinks is not None and sinks.shape != q.shape[2:3]:
@@ -94,7 +99,9 @@ def attention(
 
     if v.shape[3] > q.shape[3]:
         # No fused kernel takes wider values. Zeros change no score.
-        q, k = pad_channels(q, v.shape[3]), pad_channels(k, v.shape[3])
+        q, k, v = _as_wide_as_values(q, k, v)
+        if rebuild is not None:
+            rebuild = rebuild._replace(function=partial(_rebuild_as_wide_as_values, rebuild.function))
 
     kernel: Kernel
     if not fused or mask is not None or (dropout is not None and dropout_is_hashed(q.device)):
@@ -110,11 +117,32 @@ def attention(
         )
         kernel = MatmulBlocks(pattern, scale, dropout=dropout)
     elif dropout is None:
-        return _fused(q, k, v, pattern, scale=scale, dropout=None, expand=expand, backend=backend, sinks=sinks)
+        return _fused(
+            q, k, v, pattern, scale=scale, dropout=None, expand=expand, backend=backend, sinks=sinks, rebuild=rebuild
+        )
     else:
         with seeded_generator(dropout.key, q.device):
-            return _fused(q, k, v, pattern, scale=scale, dropout=dropout, expand=expand, backend=backend, sinks=sinks)
-    return KernelAttention.apply(q, k, v, kernel, expand, sinks).flatten(2)
+            return _fused(
+                q,
+                k,
+                v,
+                pattern,
+                scale=scale,
+                dropout=dropout,
+                expand=expand,
+                backend=backend,
+                sinks=sinks,
+                rebuild=rebuild,
+            )
+    return KernelAttention.apply(q, k, v, kernel, expand, sinks, rebuild).flatten(2)
+
+
+def _as_wide_as_values(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return pad_channels(q, v.shape[3]), pad_channels(k, v.shape[3]), v
+
+
+def _rebuild_as_wide_as_values(function: Callable[..., tuple[Tensor, ...]], *tensors: Tensor) -> tuple[Tensor, ...]:
+    return _as_wide_as_values(*function(*tensors))
 
 
 def _fused(
@@ -128,6 +156,7 @@ def _fused(
     expand: KeyValueExpansion | None,
     backend: str,
     sinks: Tensor | None,
+    rebuild: Rebuild | None,
 ) -> Tensor:
     if backend != "auto" and q.is_cuda and not has_cuda_flash(q):
         warn_once(
@@ -136,7 +165,8 @@ def _fused(
         )
         backend = "auto"
     is_whole = expand is None and pattern.is_plain
-    if is_whole and sinks is None:
+    needs_own_backward = sinks is not None or rebuild is not None
+    if is_whole and not needs_own_backward:
         probability = 0.0 if dropout is None else dropout.probability
         out = whole_attention(q, k, v, scale, probability, backend, causal=pattern.causal)
         if out is not None:
@@ -145,10 +175,10 @@ def _fused(
     kernel = None
     if dropout is None and isinstance(expand, AsyncExpansion):
         kernel = _overlapping_kernel(q, k, v, pattern, scale, expand, backend)
-    elif dropout is None and is_whole and (sinks is not None or k.shape != v.shape):
+    elif dropout is None and is_whole and (needs_own_backward or k.shape != v.shape):
         kernel = _one_block_kernel(q, k, v, scale, backend, causal=pattern.causal)
     if kernel is not None:
-        return KernelAttention.apply(q, k, v, kernel, None, sinks).flatten(2)
+        return KernelAttention.apply(q, k, v, kernel, None, sinks, rebuild).flatten(2)
 
     if backend == "fused" and q.is_cuda:
         warn_once(NOT_CUDNN)
@@ -157,7 +187,7 @@ def _fused(
         kernel = MatmulBlocks(pattern, scale, dropout=dropout)
     else:
         kernel = _fit_values(_kernel_for(q, k, pattern, scale, dropout), k, v)
-    return KernelAttention.apply(q, k, v, kernel, expand, sinks).flatten(2)
+    return KernelAttention.apply(q, k, v, kernel, expand, sinks, rebuild).flatten(2)
 
 
 def _kernel_for(q: Tensor, k: Tensor, pattern: Pattern, scale: float, dropout: Dropout | None) -> Kernel:

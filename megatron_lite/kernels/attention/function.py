@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -84,6 +84,13 @@ class Kernel(Protocol):
         """The gradients of q, k and v."""
 
 
+class Rebuild(NamedTuple):
+    """Backward keeps `tensors` in place of q, k and v, and `function(*tensors)` gives it those three again."""
+
+    function: Callable[..., tuple[Tensor, ...]]
+    tensors: tuple[Tensor, ...]
+
+
 class KernelAttention(torch.autograd.Function):
     """Saves only the local keys and values, so that activation memory falls as 1/CP.
 
@@ -100,19 +107,25 @@ class KernelAttention(torch.autograd.Function):
         kernel: Kernel,
         expand: KeyValueExpansion | None,
         sinks: Tensor | None = None,
+        rebuild: Rebuild | None = None,
     ) -> Tensor:
         all_k, all_v = (k, v) if expand is None else expand.gather(k, v)
         out, saved = kernel.forward(q, all_k, all_v)
         if sinks is not None:
             add_sinks_(out, kernel.logsumexps(saved), sinks)
-        ctx.save_for_backward(q, k, v, sinks, *saved)
+        kept = (q, k, v) if rebuild is None else tuple(tensor.detach() for tensor in rebuild.tensors)
+        ctx.save_for_backward(*kept, sinks, *saved)
+        ctx.kept = len(kept)
+        ctx.rebuild = None if rebuild is None else rebuild.function
         ctx.kernel, ctx.expand = kernel, expand
         return out
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None, Tensor | None]:
-        q, k, v, sinks, *saved = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        tensors = ctx.saved_tensors
+        sinks, *saved = tensors[ctx.kept :]
+        q, k, v = tensors[:3] if ctx.rebuild is None else ctx.rebuild(*tensors[: ctx.kept])
         grad = grad.contiguous()
         grad_sinks = None
         if sinks is not None and ctx.needs_input_grad[5]:
@@ -122,4 +135,4 @@ class KernelAttention(torch.autograd.Function):
         grad_q, grad_k, grad_v = ctx.kernel.backward(grad, q, k, v, tuple(saved))
         if ctx.expand is not None:
             grad_k, grad_v = ctx.expand.reduce(grad_k.contiguous(), grad_v.contiguous())
-        return grad_q, grad_k, grad_v, None, None, grad_sinks
+        return grad_q, grad_k, grad_v, None, None, grad_sinks, None

@@ -21,6 +21,7 @@ from megatron_lite.kernels.torch_backend.grouped_gemm import (
     grouped_linear,
     grouped_linear_input_grad,
 )
+from megatron_lite.kernels.torch_backend.latent_heads import join_keys_and_values, rotate_tails, split_keys_and_values
 from megatron_lite.kernels.torch_backend.norms import norm_backward, norm_forward
 from megatron_lite.kernels.torch_backend.permutation import combine_backward, combine_forward, permute_forward
 from megatron_lite.kernels.torch_backend.rotary import (
@@ -54,15 +55,18 @@ __all__ = [
     "grouped_linear_input_grad",
     "invert_unit_lower",
     "join_heads_first",
+    "join_keys_and_values",
     "norm_backward",
     "norm_forward",
     "permute_forward",
     "regroup",
     "rotate",
     "rotate_qkv",
+    "rotate_tails",
     "scan_chunks",
     "sorted_places",
     "split_heads_first",
+    "split_keys_and_values",
     "split_qkv_backward",
     "weigh_backward",
     "weigh_forward",

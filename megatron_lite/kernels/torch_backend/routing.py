@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from megatron_lite.kernels.operands import RouterLosses, Scoring
+from megatron_lite.kernels.operands import GroupLimit, RouterLosses, Scoring
 
 
 def _shares(logits: Tensor, sigmoid: bool) -> Tensor:
@@ -27,10 +27,24 @@ def _weighted(terms: Tensor, losses: RouterLosses) -> Tensor:
     return terms if losses.token_weights is None else terms * losses.token_weights.unsqueeze(-1)
 
 
-def choose_experts(logits: Tensor, bias: Tensor | None, topk: int, sigmoid: bool) -> Tensor:
+def _within_best_groups(preference: Tensor, limit: GroupLimit) -> Tensor:
+    by_group = preference.unflatten(-1, (limit.groups, -1))
+    group_scores = by_group.topk(limit.scored_by, dim=-1).values.sum(-1)
+    kept = group_scores.topk(limit.kept, dim=-1).indices
+    closed = torch.ones_like(group_scores, dtype=torch.bool).scatter_(-1, kept, False)
+    return by_group.masked_fill(closed.unsqueeze(-1), -torch.inf).flatten(-2)
+
+
+def choose_experts(
+    logits: Tensor, bias: Tensor | None, topk: int, sigmoid: bool, limit: GroupLimit | None = None
+) -> Tensor:
     preference = logits
+    if bias is not None or (limit is not None and not limit.by_logit):
+        preference = logits.sigmoid() if sigmoid else logits.softmax(-1)
     if bias is not None:
-        preference = (logits.sigmoid() if sigmoid else logits.softmax(-1)) + bias
+        preference = preference + bias
+    if limit is not None:
+        preference = _within_best_groups(preference, limit)
     return preference.topk(topk, dim=-1).indices
 
 

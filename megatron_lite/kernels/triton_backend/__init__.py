@@ -21,6 +21,7 @@ from megatron_lite.kernels.triton_backend.grouped_gemm import (
     grouped_linear,
     grouped_linear_input_grad,
 )
+from megatron_lite.kernels.triton_backend.latent_heads import join_keys_and_values, rotate_tails, split_keys_and_values
 from megatron_lite.kernels.triton_backend.norms import norm_backward, norm_forward
 from megatron_lite.kernels.triton_backend.permutation import (
     combine_backward,
@@ -58,15 +59,18 @@ __all__ = [
     "grouped_linear_input_grad",
     "invert_unit_lower",
     "join_heads_first",
+    "join_keys_and_values",
     "norm_backward",
     "norm_forward",
     "permute_forward",
     "regroup",
     "rotate",
     "rotate_qkv",
+    "rotate_tails",
     "scan_chunks",
     "sorted_places",
     "split_heads_first",
+    "split_keys_and_values",
     "split_qkv_backward",
     "weigh_backward",
     "weigh_forward",

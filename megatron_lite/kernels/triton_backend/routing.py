@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_lite.kernels.operands import RouterLosses, Scoring
+from megatron_lite.kernels.operands import GroupLimit, RouterLosses, Scoring
 from megatron_lite.kernels.triton_backend.launch import launch
 from megatron_lite.kernels.triton_backend.tiles import count_tiles, load
 
@@ -63,6 +63,49 @@ def _shares_backward(grad: tl.tensor, logits: tl.tensor, among: tl.tensor, SIGMO
     return result
 
 
+@triton.jit
+def _nan_first(values: tl.tensor) -> tl.tensor:
+    """NaN equals nothing, so no place would match the best. As in `torch.topk`, it comes first."""
+    return tl.where(values == values, values, float("inf"))
+
+
+@triton.jit
+def _best(values: tl.tensor, free: tl.tensor, place: tl.tensor, BEYOND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's largest free value, and the first free place that has it."""
+    best = tl.max(tl.where(free, values, -float("inf")), axis=1)
+    return best, tl.min(tl.where(free & (values == best[:, None]), place, BEYOND), axis=1)
+
+
+@triton.jit
+def _in_best_groups(
+    preference: tl.tensor,
+    GROUPS: tl.constexpr,
+    KEPT: tl.constexpr,
+    SCORED_BY: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    GROUP_BLOCK: tl.constexpr,
+    SIZE_BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Which of `[ROWS, GROUP_BLOCK x SIZE_BLOCK]` columns lie in a token's best groups."""
+    by_group = tl.reshape(preference, (ROWS * GROUP_BLOCK, SIZE_BLOCK))
+    member = tl.arange(0, SIZE_BLOCK)[None, :]
+    unscored = tl.broadcast_to(member < SIZE, (ROWS * GROUP_BLOCK, SIZE_BLOCK))
+    total = tl.zeros((ROWS * GROUP_BLOCK,), tl.float32)
+    for _ in range(SCORED_BY):
+        score, chosen = _best(by_group, unscored, member, SIZE_BLOCK)
+        total += score
+        unscored &= member != chosen[:, None]
+
+    group_scores = _nan_first(tl.reshape(total, (ROWS, GROUP_BLOCK)))
+    group = tl.arange(0, GROUP_BLOCK)[None, :]
+    closed = tl.broadcast_to(group < GROUPS, (ROWS, GROUP_BLOCK))
+    for _ in range(KEPT):
+        closed &= group != _best(group_scores, closed, group, GROUP_BLOCK)[1][:, None]
+    is_open = tl.broadcast_to(~closed[:, :, None], (ROWS, GROUP_BLOCK, SIZE_BLOCK))
+    return tl.reshape(is_open, (ROWS, GROUP_BLOCK * SIZE_BLOCK))
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _choose_kernel(
     all_logits: tl.tensor,
@@ -70,22 +113,32 @@ def _choose_kernel(
     experts: tl.tensor,
     tokens: tl.int64,
     SIGMOID: tl.constexpr,
+    BY_LOGIT: tl.constexpr,
     TOPK: tl.constexpr,
-    EXPERTS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT: tl.constexpr,
+    SCORED_BY: tl.constexpr,
+    SIZE: tl.constexpr,
     ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    GROUP_BLOCK: tl.constexpr,
+    SIZE_BLOCK: tl.constexpr,
 ) -> None:
-    token, expert, mask = _tile(tokens, EXPERTS, ROWS, COLUMNS)
-    preference = load(all_logits + token[:, None] * EXPERTS + expert, mask)
+    """Each of the GROUPS groups of SIZE experts is padded to SIZE_BLOCK columns. Without a limit there is one."""
+    token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    column = tl.arange(0, GROUP_BLOCK * SIZE_BLOCK)[None, :]
+    expert = column // SIZE_BLOCK * SIZE + column % SIZE_BLOCK
+    real = (column // SIZE_BLOCK < GROUPS) & (column % SIZE_BLOCK < SIZE)
+    free = (token[:, None] < tokens) & real
+    preference = load(all_logits + token[:, None] * (GROUPS * SIZE) + expert, free)
+    if not BY_LOGIT:
+        preference = tl.sigmoid(preference) if SIGMOID else _shares(preference, free, False)
     if bias is not None:
-        preference = tl.sigmoid(preference) if SIGMOID else _shares(preference, mask, False)
-        preference += load(bias + expert, expert < EXPERTS)
-    # NaN equals nothing, so no expert would match the best. As in `torch.topk`, it comes first.
-    preference = tl.where(preference == preference, preference, float("inf"))
-    free = mask
+        preference += load(bias + expert, real)
+    preference = _nan_first(preference)
+    if KEPT < GROUPS:
+        free &= _in_best_groups(preference, GROUPS, KEPT, SCORED_BY, SIZE, ROWS, GROUP_BLOCK, SIZE_BLOCK)
     for place in range(TOPK):
-        best = tl.max(tl.where(free, preference, -float("inf")), axis=1)
-        chosen = tl.min(tl.where(free & (preference == best[:, None]), expert, COLUMNS), axis=1)
+        chosen = _best(preference, free, expert, GROUPS * SIZE)[1]
         tl.store(experts + token * TOPK + place, chosen, mask=token < tokens)
         free &= expert != chosen[:, None]
 
@@ -210,10 +263,40 @@ def _balancing_counts(losses: RouterLosses | None) -> Tensor | None:
     return losses.counts.contiguous() if losses is not None and losses.balancing_weight else None
 
 
-def choose_experts(logits: Tensor, bias: Tensor | None, topk: int, sigmoid: bool) -> Tensor:
-    tokens, programs, blocks = _tiling(logits, topk)
-    experts = logits.new_empty((*logits.shape[:2], topk), dtype=torch.int64)
-    launch(_choose_kernel, (programs,), logits.contiguous(), bias, experts, tokens, SIGMOID=sigmoid, **blocks)
+@cache
+def _choice_blocks(experts: int, topk: int, limit: GroupLimit | None) -> dict[str, int]:
+    groups, kept, scored_by = (1, 1, 1) if limit is None else (limit.groups, limit.kept, limit.scored_by)
+    group_block = triton.next_power_of_2(groups)
+    size_block = triton.next_power_of_2(experts // groups)
+    return {
+        "TOPK": topk,
+        "GROUPS": groups,
+        "KEPT": kept,
+        "SCORED_BY": scored_by,
+        "SIZE": experts // groups,
+        "ROWS": max(_TILE_ELEMENTS // (group_block * size_block), 1),
+        "GROUP_BLOCK": group_block,
+        "SIZE_BLOCK": size_block,
+    }
+
+
+def choose_experts(
+    logits: Tensor, bias: Tensor | None, topk: int, sigmoid: bool, limit: GroupLimit | None = None
+) -> Tensor:
+    length, batch, count = logits.shape
+    blocks = _choice_blocks(count, topk, limit)
+    experts = logits.new_empty((length, batch, topk), dtype=torch.int64)
+    launch(
+        _choose_kernel,
+        (count_tiles(length * batch, blocks["ROWS"]),),
+        logits.contiguous(),
+        bias,
+        experts,
+        length * batch,
+        SIGMOID=sigmoid,
+        BY_LOGIT=bias is None and (limit is None or limit.by_logit),
+        **blocks,
+    )
     return experts
 
 

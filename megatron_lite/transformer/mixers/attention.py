@@ -104,7 +104,7 @@ class SelfAttention(Sublayer):
         self._scale = spec.scale
         self._norms_each_head = spec.qk_norm == "head"
         self._norms_all_heads = spec.qk_norm == "all heads"
-        self._kernel_choice = _kernel_choice(config)
+        self._kernel_choice = kernel_choice(config)
         self._has_plain_softmax = spec.softcap is None and spec.softmax_type == "vanilla"
         self._may_fuse_norms = spec.norm.rms and self.library.norm is kernels.norm
         self._may_take_shortcut = (
@@ -265,27 +265,39 @@ class SelfAttention(Sublayer):
         return frame is not None and self.library.attention is attention and self._is_plain(frame)
 
     def _pattern(self, frame: Frame) -> Pattern:
-        def make() -> Pattern:
-            spans = frame.spans if self.expand else None
-            return Pattern(frame.seq_length, spans, self.causal, self.window, frame.documents)
-
-        return frame.once((Pattern, self.causal, self.window), make)
+        return attention_pattern(frame, self.window, causal=self.causal)
 
     def _dropout(self, frame: Frame) -> rng.Dropout:
-        first = self.tp_group.rank() * self.heads
-        key = rng.derive_key(frame.key, self.scope.name)
-        if not dropout_is_hashed(frame.device, self.fused, frame.mask is not None):
-            # The kernel numbers its own elements, so each shard needs a key of its own.
-            key = rng.derive_key(key, frame.first_sample, first, frame.spans[0][0])
-
-        def rows() -> Tensor:
-            heads = torch.arange(first, first + self.heads, device=frame.device)
-            return frame.rows.t().unsqueeze(1) * self.all_heads + heads.unsqueeze(1)
-
-        return rng.Dropout(self.dropout, key, frame.once("attention rows", rows))
+        return attention_dropout(frame, self.dropout, self.scope.name, self.all_heads, fused=self.fused)
 
 
-def _kernel_choice(config: TransformerConfig) -> dict[str, Any]:
+def attention_pattern(frame: Frame, window: int | None, *, causal: bool) -> Pattern:
+    """Which of the whole sequence's keys this rank's queries see."""
+
+    def make() -> Pattern:
+        spans = frame.spans if frame.context.layout.cp > 1 else None
+        return Pattern(frame.seq_length, spans, causal, window, frame.documents)
+
+    return frame.once((Pattern, causal, window), make)
+
+
+def attention_dropout(frame: Frame, probability: float, site: str, all_heads: int, *, fused: bool) -> rng.Dropout:
+    """The mask of this rank's share of `all_heads`."""
+    own_heads = all_heads // frame.context.layout.tp
+    first = frame.context.coordinates.tp * own_heads
+    key = rng.derive_key(frame.key, site)
+    if not dropout_is_hashed(frame.device, fused, frame.mask is not None):
+        # The kernel numbers its own elements, so each shard needs a key of its own.
+        key = rng.derive_key(key, frame.first_sample, first, frame.spans[0][0])
+
+    def rows() -> Tensor:
+        heads = torch.arange(first, first + own_heads, device=frame.device)
+        return frame.rows.t().unsqueeze(1) * all_heads + heads.unsqueeze(1)
+
+    return rng.Dropout(probability, key, frame.once(("attention rows", all_heads), rows))
+
+
+def kernel_choice(config: TransformerConfig) -> dict[str, Any]:
     """The arguments of `attention` that leave their defaults. A user's `Library` may not know them."""
     choice: dict[str, Any] = {}
     if config.attention_backend in ("flash", "fused"):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from megatron_lite.architecture.kinds.moe import RouterSpec
 from megatron_lite.config import TransformerConfig
-from megatron_lite.kernels.routing import RouterLosses, Scoring, choose_experts, weigh_experts
+from megatron_lite.kernels.routing import GroupLimit, RouterLosses, Scoring, choose_experts, weigh_experts
 from megatron_lite.kernels.sorting import count_by_sample
 from megatron_lite.layout import ParamSpec, Part
 from megatron_lite.tensor_parallel import Scope, ShardedModule
@@ -38,6 +38,7 @@ class Router(ShardedModule):
         self.sigmoid = spec.sigmoid
         self.pre_softmax = spec.pre_softmax
         self.scaling_factor = spec.scale
+        self.group_limit = _group_limit(spec)
         self.bias_rate = config.moe_router_bias_update_rate
         self.balancing = config.moe_router_load_balancing_type
         self.balancing_weight = config.moe_aux_loss_coeff if self.balancing != "none" else 0.0
@@ -62,7 +63,7 @@ class Router(ShardedModule):
         logits = router_logits(x, self.use("weight") if self.adapter is None else self.adapter(self.weight))
         if self.bias is not None:
             logits = logits + self.use("bias")
-        experts = choose_experts(logits, self.expert_bias, self.topk, sigmoid=self.sigmoid)
+        experts = choose_experts(logits, self.expert_bias, self.topk, sigmoid=self.sigmoid, limit=self.group_limit)
         scoring = Scoring(sigmoid=self.sigmoid, pre_softmax=self.pre_softmax, scale=self.scaling_factor or 1.0)
         if not self.training:
             weights, _ = weigh_experts(logits, experts, scoring, None)
@@ -111,3 +112,12 @@ class Router(ShardedModule):
         """Favour the experts that got less than their share of a step's tokens (arXiv 2408.15664)."""
         if self.expert_bias is not None and self.weight.requires_grad:  # It is frozen with the weight.
             self.expert_bias += self.bias_rate * (load.sum() - load * self.num_experts).sign()
+
+
+def _group_limit(spec: RouterSpec) -> GroupLimit | None:
+    limit = spec.group_limit
+    if limit is None:
+        return None
+    # As in Megatron-LM: where the softmax follows the choice, there are no scores yet to add up.
+    by_logit = not (spec.sigmoid or spec.pre_softmax)
+    return GroupLimit(groups=limit.groups, kept=limit.kept, scored_by=limit.scored_by, by_logit=by_logit)

@@ -18,7 +18,7 @@ HEAD = "output_layer.weight"
 
 # What is converted or transposed at a time, so that no second copy of a whole weight is made.
 _BLOCK_ELEMENTS = 2**18
-_ROTATED = (".query.", ".key.", ".q_layernorm.", ".k_layernorm.")
+_ROTATED = (".linear_qkv.query.", ".linear_qkv.key.", ".q_layernorm.", ".k_layernorm.")
 
 
 def read_weight(model: StoredModel, name: str, dtype: torch.dtype, *, interleaved_rope: bool) -> Tensor:

@@ -30,11 +30,6 @@ _COMMON_SCALINGS = ("none", "linear", "llama3", "yarn")
 _STANDARD_KINDS = ("attention", "mlp", "moe")
 
 
-def has_only_standard_kinds(config: TransformerConfig) -> bool:
-    """Whether every layer is one whose tensors the formats know by name."""
-    return all(kind.name in _STANDARD_KINDS for kind in config.kinds())
-
-
 @dataclass(frozen=True)
 class Limits:
     """Checks `config` for `engine`, which is the subject of each message."""

@@ -182,7 +182,8 @@ def quantize_checkpoint(
     left_out = [name for name in stored.shapes if is_mtp_tensor(name)]
     if left_out:
         stored = stored.without_mtp()
-    scheme, model = choose_scheme(options, stored.shapes), _Model(stored, context)
+    model = _Model(stored, context)
+    scheme = choose_scheme(options, stored.shapes)
     writer, length = CompressedWriter(stored, scheme, options.dtype), _window(options, model.config, context)
     check_tokens([*tokens, *(eval_tokens or ())], model.config)
     seen, scored = cut_windows(tokens, eval_tokens, length, options.calibration_tokens, options.eval_tokens)

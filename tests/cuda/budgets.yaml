@@ -31,6 +31,9 @@ lora: {launches: 904, nccl_calls: 0}
 lora-sp: {launches: 525, nccl_calls: 108}
 packed: {launches: 818, nccl_calls: 0}
 packed-cp: {launches: 1448, nccl_calls: 65}
+delta-net: {launches: 3930, nccl_calls: 0}
+delta-net-headwise: {launches: 4822, nccl_calls: 737}
+delta-net-chunkwise: {launches: 5067, nccl_calls: 88}
 compile: {launches: 867, nccl_calls: 0}
 compile-sp: {launches: 988, nccl_calls: 186}
 1f1b/first: {launches: 515, nccl_calls: 9}
@@ -48,3 +51,5 @@ recompute-mlp_act: {launches: 423, nccl_calls: 17}
 recompute-moe: {launches: 612, nccl_calls: 137}
 recompute-moe_act: {launches: 522, nccl_calls: 89}
 recompute-shared_experts: {launches: 530, nccl_calls: 89}
+recompute-gdn: {launches: 2337, nccl_calls: 12}
+recompute-gdn_norm_out: {launches: 2009, nccl_calls: 12}

@@ -51,6 +51,7 @@ def recipes():
 _RUN = "--num-layers 4 --lr 1e-4 --train-iters 100 --global-batch-size 4"
 LLAMA = f"--preset llama3-8b --seq-length 4096 --bf16 {_RUN}"
 MIXTRAL = f"--preset mixtral-8x7b --seq-length 4096 --bf16 {_RUN} --num-layers 2"
+QWEN3_NEXT = f"--preset qwen3-next-80b --bf16 {_RUN} --num-experts 32"
 GPT2 = f"--preset gpt2 {_RUN} --micro-batch-size 2"
 TP = "--tensor-model-parallel-size 2"
 SP = f"{TP} --sequence-parallel"
@@ -89,6 +90,9 @@ def features():
         "lora-sp": Job(f"{LLAMA} --lora-rank 16 {SP}", 4, 1),
         "packed": Job(f"{LLAMA} {PACKED}"),
         "packed-cp": Job(f"{LLAMA} {PACKED} {CP}", 2, 1),
+        "delta-net": Job(QWEN3_NEXT),
+        "delta-net-headwise": Job(f"{QWEN3_NEXT} {SP} {CP} {PACKED}", 4, 1),
+        "delta-net-chunkwise": Job(f"{QWEN3_NEXT} {CP} {PACKED} --linear-cp-mode chunkwise", 2, 1),
         "compile": Job(f"{LLAMA} --compile"),
         "compile-sp": Job(f"{LLAMA} --compile {SP}", 2, 1),
     }
@@ -101,6 +105,8 @@ def features():
         model = LLAMA
         if module in ("moe", "moe_act", "shared_experts"):
             model = f"{MIXTRAL} {EP} --moe-shared-expert-intermediate-size 4096"
+        if module.startswith("gdn"):
+            model = QWEN3_NEXT
         jobs[f"recompute-{module}"] = Job(f"{model} {SELECTIVE} {module}", 2, 1)
     return jobs
 

@@ -41,7 +41,9 @@ def test_a_job_runs_within_its_budgets(name, subtests):
         assert not of_type(step, ModuleLoad)
 
     with subtests.test("products of 16-bit matrices can use the fastest kernels"):
-        assert not [gemm for gemm in of_type(step, Gemm) if "16" in gemm.input_dtype and not gemm.aligned]
+        # A product with a vector, such as a shared expert's gate, has no use for tensor cores.
+        of_matrices = [gemm for gemm in of_type(step, Gemm) if min(gemm.m, gemm.n, gemm.k) > 1]
+        assert not [gemm for gemm in of_matrices if "16" in gemm.input_dtype and not gemm.aligned]
 
     if model.context_parallel_size == 1 and not job.config.data.reset_attention_mask:
         with subtests.test("the kernel of plain attention"):

@@ -17,8 +17,10 @@ from megatron_lite.layout import Box
 Read = Callable[[str, Box], Tensor]
 Shapes = Mapping[str, tuple[int, ...]]
 
-# Every model has this weight, and every full training step moves it.
-_PROBED, _ROWS = "decoder.layers.0.self_attention.linear_proj.weight", 16
+# Every full training step moves the first mixer's weights. This is the one to read, if the mixer has it.
+_MIXER = "decoder.layers.0.self_attention."
+_PROBED = f"{_MIXER}linear_proj.weight"
+_ROWS = 16
 
 
 def record_base(name: str, read: Read, shapes: Shapes) -> dict[str, Any]:
@@ -34,8 +36,11 @@ def unchanged_base(record: Mapping[str, Any], read: Read, shapes: Shapes) -> str
 
 
 def _probe(read: Read, shapes: Shapes) -> Tensor:
-    shape = shapes[_PROBED]
-    return read(_PROBED, Box.whole(shape).along(0, 0, min(_ROWS, shape[0])))
+    name = _PROBED
+    if name not in shapes:
+        name = max(name for name, shape in shapes.items() if name.startswith(_MIXER) and len(shape) == 2)
+    shape = shapes[name]
+    return read(name, Box.whole(shape).along(0, 0, min(_ROWS, shape[0])))
 
 
 def _fingerprint(values: Tensor) -> str:

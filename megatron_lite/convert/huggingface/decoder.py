@@ -157,14 +157,19 @@ def period_of(marked: list[bool]) -> int | None:
 
 @dataclass(frozen=True)
 class Routing:
-    """`switch` is the key that makes the chosen experts' weights sum to 1. Without one, they always do."""
+    """`switch` is the key that makes the chosen experts' weights sum to 1, and `switched_on` its default.
+
+    Without a switch, they always do.
+    """
 
     default_topk: int
     switch: str | None = None
+    _: KW_ONLY
+    switched_on: bool = False
 
     def read(self, file: ConfigFile, ours: Values) -> Values:
         topk = file.get("num_experts_per_tok", int, self.default_topk)
-        normalized = self.switch is None or file.get(self.switch, bool, False)
+        normalized = self.switch is None or file.get(self.switch, bool, self.switched_on)
         if topk == 1 and normalized:
             file.refuse("num_experts_per_tok", "A lone expert's weight would always be 1, so no router could learn.")
         return {"moe_router_topk": topk, "moe_router_pre_softmax": not normalized}

@@ -171,6 +171,7 @@ class Family:
         common: Nearly every reader has it, so export takes it before any family that is not.
         biased_by_default: The keys of `biases` are true where they are absent.
         ignored: Keys that its class in `transformers` takes and does not apply. Import drops them, with a notice.
+        left_out: Matches stored tensors that its class in `transformers` does not load either. Import lists them.
         published_class: An `auto_map` may name this class, for which `transformers` now has its own.
         wrappers: The multimodal models whose text model is of this family, unless their `text_config` names another.
     """
@@ -189,6 +190,7 @@ class Family:
     common: bool = False
     biased_by_default: bool = False
     ignored: tuple[str, ...] = ()
+    left_out: str | None = None
     published_class: str | None = None
     wrappers: tuple[Wrapper, ...] = ()
 

@@ -16,13 +16,13 @@ from megatron_lite.config import TransformerConfig
 from megatron_lite.convert.huggingface.config_file import ConfigFile
 from megatron_lite.convert.huggingface.families import all_families
 from megatron_lite.convert.huggingface.family import Family, Values
-from megatron_lite.convert.limits import has_only_standard_kinds
 from megatron_lite.errors import ConfigError
 
 # An export fills in zero biases, and `Fit.lost_biases` accounts for those that a family lacks.
 _BIASES = ("add_bias_linear", "add_qkv_bias")
 # An export changes the weights to suit these, in the kinds of layer whose tensors it knows.
 _IN_WEIGHTS = ("layernorm_zero_centered_gamma", "rotary_interleaved")
+_KINDS_WITH_KNOWN_TENSORS = ("attention", "gated_delta_net", "mlp", "moe")
 # A number may return through a reciprocal and 15 digits of text.
 _ROUNDING = 1e-14
 
@@ -86,7 +86,9 @@ def all_fits(config: TransformerConfig, biases: set[str]) -> Iterator[Fit]:
 
 
 def _in_conventions_of(theirs: TransformerConfig, ours: TransformerConfig) -> TransformerConfig:
-    adopted = [*_BIASES, *_IN_WEIGHTS] if has_only_standard_kinds(ours) else list(_BIASES)
+    adopted = list(_BIASES)
+    if all(kind.name in _KINDS_WITH_KNOWN_TENSORS for kind in ours.kinds()):
+        adopted += _IN_WEIGHTS
     our_values = ours.architecture()
     for name, value in theirs.architecture().items():
         if _are_close_numbers(value, our_values.get(name)):

@@ -71,7 +71,7 @@ class HuggingFaceSource:
         generation = read_json(self.path / GENERATION_FILE) if (self.path / GENERATION_FILE).exists() else None
 
         folder.fetch_weights()
-        found = dequantize(self.files())
+        found = self._without_unused_parts(dequantize(self.files()))
         if wrapped:
             found = wrapped.text_tensors(found, self._family.prefix)
             self._untie_a_distinct_head(found)
@@ -164,6 +164,17 @@ class HuggingFaceSource:
             )
         dropped = {*keys.unknown, *keys.of_other_families}
         return {key: value for key, value in file.values.items() if key not in dropped}
+
+    def _without_unused_parts(self, found: dict[str, FileTensor]) -> dict[str, FileTensor]:
+        pattern = self._family.left_out
+        unused = {name for name in found if pattern and re.search(pattern, name)}
+        if unused:
+            warnings.warn(
+                f"{self.name} has tensors that transformers does not use either. They are left out, and an export "
+                f"will lack them: {describe_names(sorted(unused))}.",
+                stacklevel=2,
+            )
+        return {name: tensor for name, tensor in found.items() if name not in unused}
 
     def _match(self, found: dict[str, FileTensor], wanted: list[str]) -> dict[str, tuple[FileTensor, Location]]:
         family, places = self._family, {}

@@ -41,11 +41,13 @@ class Rope:
 
     Attributes:
         default_share: The default of `partial_rotary_factor`, in a family that can rotate a part of each head.
+        idle_keys: Further keys among RoPE's, which change nothing for text.
     """
 
     default_base: float = 10000.0
     _: KW_ONLY
     default_share: float | None = None
+    idle_keys: tuple[str, ...] = ()
 
     def read(self, file: ConfigFile, ours: Values) -> Values:
         key = "rope_scaling" if file.values.get("rope_scaling") else "rope_parameters"
@@ -55,7 +57,7 @@ class Rope:
         kind = "none" if kind == "default" else kind
         if kind not in SCALINGS:
             rope.refuse(type_key, "The kinds of RoPE are default, linear, llama3 and yarn.")
-        for unknown in sorted(rope.values.keys() - _KNOWN):
+        for unknown in sorted(rope.values.keys() - _KNOWN - set(self.idle_keys)):
             rope.refuse(unknown, "If it has no effect on the model, remove it.")
         Only("rope_interleaved", False).read(file, ours)
 

@@ -38,6 +38,14 @@ _SLIDING, _FULL = "sliding_attention", "full_attention"
 _NO_SPECIAL_TOKENS = {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
 _GEMMA = {**_NO_SPECIAL_TOKENS, "hidden_size": 20, "sliding_window": 6, "query_pre_attn_scalar": 3}
 _GEMMA |= {"final_logit_softcapping": 2.5}
+_HYBRID = {
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 12,
+    "linear_key_head_dim": 5,
+    "linear_value_head_dim": 3,
+}
+_HYBRID |= {"linear_conv_kernel_dim": 3, "partial_rotary_factor": 0.5}
+_HYBRID_EXPERTS = {**_HYBRID, **_EXPERTS, "shared_expert_intermediate_size": 20}
 
 MODELS = {
     "gpt2": ("gpt2", {}),
@@ -113,6 +121,27 @@ MODELS = {
         "granite",
         {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.7, "logits_scaling": 0.9},
     ),
+    "qwen3_next": (
+        "qwen3_next",
+        {
+            **_HYBRID_EXPERTS,
+            "full_attention_interval": 2,
+            "norm_topk_prob": False,
+            "mlp_only_layers": [1],
+            "attention_bias": True,
+            "rope_scaling": {"rope_type": "yarn", **_STRETCH},
+        },
+    ),
+    "qwen3_5_text": (
+        "qwen3_5_text",
+        {
+            **_HYBRID,
+            "layer_types": [_FULL, "linear_attention", "linear_attention"],
+            "tie_word_embeddings": True,
+            "rope_scaling": {"rope_type": "default", "mrope_section": [1, 1, 0], "mrope_interleaved": True},
+        },
+    ),
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", {**_HYBRID_EXPERTS, "full_attention_interval": 3}),
     "qwen2_moe": (
         "qwen2_moe",
         {**_EXPERTS, **_WINDOW, "max_window_layers": 2, "shared_expert_intermediate_size": 20, "mlp_only_layers": [1]},

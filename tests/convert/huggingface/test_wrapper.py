@@ -20,6 +20,8 @@ WRAPPED = {
     "llava_next": ("mistral", "clip_vision_model", {}),
     "llava_onevision": ("qwen2", "siglip_vision_model", {}),
     "mistral3": ("mistral", "pixtral", {"tie_word_embeddings": False}),
+    "qwen3_5": ("qwen3_5_text", "qwen3_5_vision", {"tie_word_embeddings": True}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", "qwen3_5_moe_vision", {}),
 }
 
 pytestmark = pytest.mark.filterwarnings("ignore:Only the text model")

@@ -31,7 +31,7 @@ MUTANTS = {
         "",
         GRADIENTS,
     ),
-    "replicas count twice in the norm": ("optim/optimizer.py", "if bucket.primary:", "if True:", GRADIENTS),
+    "replicas count twice in the norm": ("optim/optimizer.py", "if bucket.primary\n", "if True\n", GRADIENTS),
     "no clipping": ("engine/rank.py", ".clamp(min=1) if limit", ".clamp(min=1, max=1) if limit", "optim"),
     "norms decay": ("optim/buckets.py", "len(spec.parts[0].shape) > 1", "True", "optim"),
     "a skipped step counts for Adam": ("optim/optimizer.py", "self.steps += ~skip", "self.steps += 1", "optim"),
@@ -90,9 +90,9 @@ MUTANTS = {
         "kernels/test_attention_parallel.py",
     ),
     "a wrong attention scale": (
-        "transformer/attention.py",
-        "self.head_size**-0.5",
-        "self.head_size**-1",
+        "architecture/kinds/attention.py",
+        "model.kv_channels**-0.5",
+        "model.kv_channels**-1",
         "models/test_against_transformers.py",
     ),
     "resume is a sample off": (
@@ -107,6 +107,18 @@ MUTANTS = {
         'if self._loss_scale.dynamic and stored["loss_scale"]:',
         "if False:",
         RESUME,
+    ),
+    "added weights start at zero": (
+        "resolution/resolve.py",
+        "bool(job.checkpoint.add_weights) and not start.under_way",
+        "False",
+        "training/test_add_weights.py",
+    ),
+    "every epoch of a user's data has one order": (
+        "training/own_data.py",
+        "derive_key(self.key, epoch)",
+        "self.key",
+        "training/test_custom_run.py",
     ),
     "no checksum on reading": (
         "checkpoint/reader.py",

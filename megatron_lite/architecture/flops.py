@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from functools import partial
+from importlib import import_module
 
 from megatron_lite.architecture.config import TransformerConfig
 from megatron_lite.architecture.model import AdapterSpec, BranchSpec, model_spec
+from megatron_lite.architecture.sublayer import SublayerSpec
 
 
 def flops_per_token(model: TransformerConfig, seq_length: int) -> int:
@@ -26,10 +28,12 @@ def layer_flops(model: TransformerConfig, index: int, seq_length: int) -> int:
 
 
 def branch_flops(model: TransformerConfig, branch: BranchSpec, seq_length: int) -> int:
-    adapters = AdapterSpec.of(model)
-    if branch.kind.built_in:
-        return branch.sublayer.flops(seq_length, partial(_linear_flops, adapters))
-    return int(branch.kind.module.measure_flops(branch.sublayer, model, seq_length))
+    """By the formula of a built-in kind's spec. Any other kind, or one without a formula, is measured."""
+    if branch.kind.built_in and type(branch.sublayer).flops is not SublayerSpec.flops:
+        return branch.sublayer.flops(seq_length, partial(_linear_flops, AdapterSpec.of(model)))
+    # By name and only now: measuring needs torch, which reading and checking flags must not load.
+    measuring = import_module("megatron_lite.measuring.sublayer")
+    return int(measuring.measure_flops(model, branch, seq_length))
 
 
 def head_flops(model: TransformerConfig) -> int:

@@ -9,43 +9,63 @@ Every call here is blocking, and all ranks go through the groups in one order, s
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
+from megatron_lite.architecture.model import model_spec
 from megatron_lite.comm import Group, ParallelContext
 from megatron_lite.config import JobConfig
+from megatron_lite.measuring.sublayer import Point, measure_sublayer
+from megatron_lite.measuring.trace import Collective
 from megatron_lite.optim.buckets import Bucket
 
 # Layers also send statistics, counts and pieces of their activations. An algorithm is chosen over a wide range of
 # sizes, so calls this many times apart meet each one.
 _SIZE_RATIO = 8
 
+_Call = Callable[[Group, int, torch.dtype], None]
+
 
 @torch.no_grad()
 def warm_up(job: JobConfig, context: ParallelContext, buckets: Sequence[Bucket], chunks: int) -> None:
     """All ranks call this together, before the first step. `chunks` is the number of a rank's virtual stages."""
-    model, layout = job.model, context.layout
+    model = job.model
+    layout = context.layout
     dtype = getattr(torch, model.dtype_name)
-    tokens = job.training.micro_batch_size * (job.training.seq_length or 1) // layout.cp
-    hidden = tokens * model.hidden_size
-    keys_and_values = 2 * tokens * layout.cp * max(model.num_query_groups // layout.tp, 1) * model.kv_channels
+    hidden = job.training.micro_batch_size * (job.training.seq_length or 1) // layout.cp * model.hidden_size
 
     _all_reduce(context.world, 1, torch.float64)
     _all_reduce(context.group("cp", "dp"), 1, torch.float64)
-    for size in _sizes_from(hidden):
-        _all_reduce(context.group("tp"), size, dtype)
-        _gather_and_scatter(context.group("tp"), size, dtype)
-    if model.num_query_groups < layout.tp:  # Ranks then share key-value heads.
-        _all_to_all(context.group("tp"), keys_and_values // layout.cp * model.num_query_groups, dtype)
-    for size in _sizes_from(keys_and_values):
-        _gather_and_scatter(context.group("cp"), size, dtype)
-    if model.num_moe_experts:
-        _all_reduce(context.group("tp", "cp"), model.num_moe_experts, torch.float32)
-        _all_to_all(context.group("etp", "ep"), hidden // layout.tp * model.moe_router_topk * layout.etp, dtype)
+    # The embedding and the head make these, whatever the layers do.
+    largest: dict[tuple[tuple[str, ...], _Call], int] = {
+        (("tp",), call): hidden * dtype.itemsize for call in (_all_reduce, _gather_and_scatter)
+    }
+    for collective in _collectives_of_layers(job, context):
+        kind = collective.axes, _CALLS[collective.op]
+        largest[kind] = max(largest.get(kind, 0), collective.nbytes)
+    for (axes, call), nbytes in largest.items():
+        elements = -(-nbytes // dtype.itemsize)
+        # Between two peers there is only one algorithm.
+        for size in [elements] if call in (_all_to_all, _pass_round) else _sizes_from(elements):
+            call(context.group(*axes), size, dtype)
     message = hidden // layout.tp if model.sequence_parallel else hidden
     _pass_along(context.group("pp", channel="pipeline"), message, dtype, ring=chunks > 1)
     _reduce_and_gather(buckets, torch.bfloat16 if job.optimizer.grad_reduce_in_bf16 else None)
+
+
+def _collectives_of_layers(job: JobConfig, context: ParallelContext) -> Iterator[Collective]:
+    """Those of the whole model on its first rank, so that every rank finds the same."""
+    layout = context.layout
+    if layout.tp * layout.cp * layout.ep * layout.etp == 1:
+        return
+    model = copy.copy(job.model)
+    model.set_layout(layout)
+    length = job.training.seq_length or 2 * layout.cp * layout.tp
+    point = Point.of(model, length, job.training.micro_batch_size, "cuda")
+    for branch in model_spec(model).distinct_branches:
+        yield from measure_sublayer(model, branch, point).collectives
 
 
 def _sizes_from(largest: int) -> Iterator[int]:
@@ -76,6 +96,25 @@ def _all_to_all(group: Group, size: int, dtype: torch.dtype) -> None:
     if group.size() > 1:
         sent = _zeros(group, size, dtype)
         group.all_to_all(torch.empty_like(sent), sent, [1] * group.size(), [1] * group.size())
+
+
+def _broadcast(group: Group, size: int, dtype: torch.dtype) -> None:
+    if group.size() > 1:
+        group.broadcast(_zeros(group, size, dtype))
+
+
+def _pass_round(group: Group, size: int, dtype: torch.dtype) -> None:
+    _pass_along(group, size, dtype, ring=True)
+
+
+_CALLS: dict[str, _Call] = {
+    "all_reduce": _all_reduce,
+    "all_gather": _gather_and_scatter,
+    "reduce_scatter": _gather_and_scatter,
+    "all_to_all": _all_to_all,
+    "broadcast": _broadcast,
+    "exchange": _pass_round,
+}
 
 
 def _pass_along(group: Group, size: int, dtype: torch.dtype, ring: bool) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.kernels import torch_backend
+from megatron_lite.kernels.meter import meter_for
 
 _logger = logging.getLogger(__name__)
 
@@ -46,13 +47,20 @@ def _backend_on_gpu(device: int) -> ModuleType:
 
 def backend_for(tensor: Tensor) -> ModuleType:
     """Triton, if it is installed and works, for CUDA tensors of up to 32 bits; otherwise torch."""
+    if _forced is None and tensor.is_cuda and tensor.dtype in _TRITON_DTYPES:
+        return _backend_on_gpu(tensor.get_device())
+    if meter := meter_for(tensor):
+        return meter.backend
     if _forced == "triton":
         if tensor.dtype not in _TRITON_DTYPES or tensor.is_meta:
             raise ValueError(f"the Triton kernels take no {tensor.dtype} tensors on {tensor.device}")
         return import_module("megatron_lite.kernels.triton_backend")
-    if _forced is None and tensor.is_cuda and tensor.dtype in _TRITON_DTYPES:
-        return _backend_on_gpu(tensor.get_device())
     return torch_backend
+
+
+def runs_triton(tensor: Tensor) -> bool:
+    """For a kernel that only Triton has. A meter's back end is neither torch's nor Triton's."""
+    return not tensor.is_meta and backend_for(tensor) is not torch_backend
 
 
 @contextmanager

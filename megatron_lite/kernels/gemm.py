@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_lite.kernels.meter import meter_for
 from megatron_lite.kernels.precision import widen
 from megatron_lite.kernels.unrecorded import unrecorded
 
@@ -63,7 +64,7 @@ def _padded(rows: Tensor) -> Tensor:
 @unrecorded
 def _product(x: Tensor, right: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
     on_gpu = x.is_cuda
-    if not on_gpu and x.element_size() == 2:
+    if not on_gpu and x.element_size() == 2 and not x.is_meta:
         wide = _product(widen(x), widen(right), None if bias is None else widen(bias), None)
         return wide.to(x.dtype) if out is None else out.copy_(wide)
     *leading, depth = x.shape
@@ -121,6 +122,8 @@ def accumulate_weight_grad(target: Tensor, grad: Tensor, x: Tensor) -> None:
     left, right, dtype = grad.reshape(-1, outputs).t(), x.reshape(-1, inputs), target.dtype
     if target.is_cuda and dtype != grad.dtype:
         torch.addmm(target, left, right, out_dtype=dtype, out=target)
+    elif meter := meter_for(target):
+        meter.add_product(target, left, right)
     elif target.is_cuda or target.element_size() > 2:
         _add_product(target, left.to(target.dtype), right.to(target.dtype))
     else:

@@ -76,6 +76,8 @@ def _takes_grouped_mm(rows: Tensor, weight: Tensor) -> bool:
 
 def _backend(rows: Tensor, stacked: Tensor) -> ModuleType:
     """Where `grouped_mm` does not serve: Triton's one launch, or torch's loop over the experts of `stacked`."""
+    if rows.is_meta:
+        return backend_for(rows)
     experts = stacked.shape[0]
     is_large = stacked.numel() >= experts * _LARGE_MATRIX_ELEMENTS
     if experts <= (_FEW_LARGE_EXPERTS if is_large else _FEW_EXPERTS) or not stacked.is_contiguous():

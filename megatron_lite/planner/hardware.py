@@ -15,6 +15,8 @@ from megatron_lite.errors import ConfigError
 _PROFILES = Path(__file__).parent / "profiles"
 # A collective's latency grows by this share with each step round its ring.
 _LATENCY_PER_STEP = 0.15
+# What a dense layer launches, forward and backward.
+_KERNELS_OF_A_DENSE_LAYER = 32
 HOST_TIMES = ("host_dense_layer_us", "host_moe_layer_us", "host_collective_us")
 _LATENCIES = ("kernel_latency_us", "intra_node_latency_us", "inter_node_latency_us")
 _MAY_BE_ZERO = ("overlap", "dropout_ns", *_LATENCIES, *HOST_TIMES)
@@ -62,6 +64,11 @@ class Hardware:
     @property
     def memory_bytes(self) -> int:
         return int(self.memory_gib * 2**30)
+
+    @property
+    def host_kernel_us(self) -> float:
+        """What the host takes for each kernel of a layer that it has no figure for."""
+        return self.host_dense_layer_us / _KERNELS_OF_A_DENSE_LAYER if self.device == "cuda" else 0.0
 
     def peak_flops(self, itemsize: int) -> float:
         return (self.peak_tflops if itemsize <= 2 else self.fp32_tflops) * 1e12

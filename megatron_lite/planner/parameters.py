@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from megatron_lite.architecture.model import model_spec
 from megatron_lite.comm import ParallelContext
 from megatron_lite.config import JobConfig, TransformerConfig
 from megatron_lite.layout import Layout, ParamSpec, local_shape
@@ -31,43 +32,48 @@ class Held(NamedTuple):
     itemsize: int
 
 
+_Tensors = list[tuple[ParamSpec, torch.Tensor]]
+
+
 class Inventory:
-    """The tensors of the four parts that stages are made of: "embedding", "dense", "moe" and "head"."""
+    """The tensors of the parts that stages are made of: each distinct layer, then the embedding, and last the head."""
 
     def __init__(self, model: TransformerConfig) -> None:
         self._model = model
-        self._specs: dict[tuple[bool, ...], dict[str, list[tuple[ParamSpec, torch.Tensor]]]] = {}
-        self._held: dict[tuple[int, ...], dict[str, list[Held]]] = {}
+        self._is_built_in = all(kind.built_in for kind in model.kinds())
+        self._specs: dict[tuple[int, ...], list[_Tensors]] = {}
+        self._held: dict[tuple[int, ...], list[list[Held]]] = {}
 
-    def under(self, layout: Layout, sequence_parallel: bool) -> dict[str, list[Held]]:
+    def under(self, layout: Layout, sequence_parallel: bool) -> list[list[Held]]:
         key = (layout.tp, layout.etp, layout.ep, layout.pp > 1, sequence_parallel)
         if key not in self._held:
-            # A spec knows only whether an axis is split, so few models need to be built.
-            splits = (layout.tp > 1, layout.etp > 1, layout.pp > 1, sequence_parallel)
+            # A spec knows only whether an axis is split, so few models need to be built. A user's layer may size an
+            # ordinary module by the number of ranks.
+            tp = min(layout.tp, 2) if self._is_built_in else layout.tp
+            splits = (tp, layout.etp > 1, layout.pp > 1, sequence_parallel)
             if splits not in self._specs:
                 self._specs[splits] = self._build(layout, sequence_parallel)
-            self._held[key] = {
-                part: [_held(spec, tensor, layout) for spec, tensor in tensors]
-                for part, tensors in self._specs[splits].items()
-            }
+            self._held[key] = [[_held(spec, tensor, layout) for spec, tensor in part] for part in self._specs[splits]]
         return self._held[key]
 
-    def _build(self, layout: Layout, sequence_parallel: bool) -> dict[str, list[tuple[ParamSpec, torch.Tensor]]]:
-        model, small = copy.copy(self._model), Layout(tp=layout.tp, dp=layout.etp, etp=layout.etp)
+    def _build(self, layout: Layout, sequence_parallel: bool) -> list[_Tensors]:
+        small = Layout.fit(math.lcm(layout.tp, layout.etp), tp=layout.tp, etp=layout.etp)
+        model = copy.copy(self._model)
         model.set_layout(small)
         model.sequence_parallel = sequence_parallel
         context = ParallelContext.fake(small, 0, torch.device("meta"))
 
-        def chunk(layers: range, first: bool = False, last: bool = False) -> list[tuple[ParamSpec, torch.Tensor]]:
-            return list(sharded_tensors(build_chunk(model, context, layers, embedding=first, head=last)))
+        def chunk(layers: range, *, embedding: bool = False, head: bool = False) -> _Tensors:
+            return list(sharded_tensors(build_chunk(model, context, layers, embedding=embedding, head=head)))
 
-        parts = {"embedding": chunk(range(0), first=True), "head": chunk(range(0), last=True), "dense": [], "moe": []}
-        if layout.pp == 1:  # A tied head is then the embedding's own parameter.
-            both, count = chunk(range(0), first=True, last=True), len(parts["embedding"])
-            parts |= {"embedding": both[:count], "head": both[count:]}
-        for sparse, index in {model.is_moe_layer(index): index for index in range(model.num_layers)}.items():
-            parts["moe" if sparse else "dense"] = chunk(range(index, index + 1))
-        return parts
+        spec = model_spec(model)
+        firsts = map(spec.layer_types.index, range(len(spec.distinct_layers)))
+        layers = [chunk(range(first, first + 1)) for first in firsts]
+        embedding = chunk(range(0), embedding=True)
+        if layout.pp > 1:
+            return [*layers, embedding, chunk(range(0), head=True)]
+        both = chunk(range(0), embedding=True, head=True)  # A tied head is then the embedding's own parameter.
+        return [*layers, both[: len(embedding)], both[len(embedding) :]]
 
 
 def _held(spec: ParamSpec, tensor: torch.Tensor, layout: Layout) -> Held:

@@ -6,9 +6,9 @@ import copy
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
+from megatron_lite.architecture.model import model_spec
 from megatron_lite.config import (
     BatchSchedule,
     JobConfig,
@@ -19,11 +19,10 @@ from megatron_lite.config import (
     validate_job,
 )
 from megatron_lite.layout import Layout
-from megatron_lite.planner.activations import Activations
 from megatron_lite.planner.hardware import Hardware, load_hardware
 from megatron_lite.planner.parameters import Held, Inventory, State, exact_state
-from megatron_lite.planner.shapes import Shapes
-from megatron_lite.planner.timing import Timing, Work
+from megatron_lite.planner.stages import Parts, Stage
+from megatron_lite.planner.timing import Work
 from megatron_lite.schedule import Costs, Timeline, generate, simulate
 
 # Further micro-batches only repeat the schedule's steady state.
@@ -93,89 +92,6 @@ class Plan:
         return {"flags": list(self.flags), **{name: getattr(self, name) for name in names}}
 
 
-class Stage(NamedTuple):
-    """What a virtual stage holds, or some of them together."""
-
-    dense: int
-    moe: int
-    embedding: int
-    head: int
-
-    @classmethod
-    def all_of(cls, model: TransformerConfig, stages: Sequence[range]) -> list[Stage]:
-        sparse = [sum(map(model.is_moe_layer, layers)) for layers in stages]
-        return [
-            cls(len(layers) - moe, moe, index == 0, index == len(stages) - 1)
-            for index, (layers, moe) in enumerate(zip(stages, sparse, strict=True))
-        ]
-
-
-class Parts:
-    """The costs of one micro-batch in each part of a model, whichever stage the part is in."""
-
-    def __init__(self, model: TransformerConfig, seq_length: int, batch: int, hardware: Hardware) -> None:
-        self.model, self.shapes = model, Shapes.of(model, seq_length, batch, hardware.device)
-        timing = Timing(self.shapes, hardware)
-        dense = Work() if model.num_moe_experts and model.moe_layer_freq == 1 else timing.layer(sparse=False)
-        moe = timing.layer(sparse=True) if model.num_moe_experts else Work()
-        self._seconds: dict[Stage, float] = {}
-        self._most_saved: dict[Stage, int] = {}
-        self.works, self._device = (dense, moe, timing.embedding(), timing.head()), hardware.device
-
-    @cached_property
-    def activations(self) -> Activations:
-        return Activations.of(self.shapes, self._device)
-
-    def _recomputed(self, layers: int) -> tuple[float, int, int]:
-        """Under full recompute: the share of a stage's layers that run twice, the runs of them, and the longest."""
-        model, count = self.model, self.model.recompute_num_layers or 1
-        if model.recompute_granularity != "full" or not layers:
-            return 0.0, 0, 0
-        if model.recompute_method == "block":
-            return min(count / layers, 1), min(count, layers), 1
-        return 1.0, -(-layers // count), min(count, layers)
-
-    def seconds(self, stage: Stage) -> float:
-        """The total of `work`, without its details. The search asks about the same few stages again and again."""
-        if stage not in self._seconds:
-            self._seconds[stage] = self._total_seconds(stage)
-        return self._seconds[stage]
-
-    def _total_seconds(self, stage: Stage) -> float:
-        dense, moe, embedding, head = self.works
-        again = self._recomputed(stage.dense + stage.moe)[0] * (stage.dense * dense.forward + stage.moe * moe.forward)
-        ends = stage.embedding * embedding.total + stage.head * head.total
-        return stage.dense * dense.total + stage.moe * moe.total + ends + again
-
-    def work(self, stage: Stage) -> Work:
-        share, total = self._recomputed(stage.dense + stage.moe)[0], Work()
-        for index, (work, count) in enumerate(zip(self.works, stage, strict=True)):
-            total.include(work, count, count * share * (index < 2))
-        return total
-
-    def saved_bytes(self, stage: Stage) -> int:
-        sizes, (share, runs, _) = self.activations, self._recomputed(stage.dense + stage.moe)
-        layers = (1 - share) * (stage.dense * sizes.dense + stage.moe * sizes.moe) + runs * sizes.kept_input
-        return round(layers) + sizes.rotary * bool(layers) + stage.head * sizes.head
-
-    def most_saved_bytes(self, stage: Stage) -> int:
-        """As `saved_bytes`, on a rank whose experts are favoured."""
-        if stage not in self._most_saved:
-            share = self._recomputed(stage.dense + stage.moe)[0]
-            surplus = round((1 - share) * stage.moe * self.activations.moe_surplus)
-            self._most_saved[stage] = self.saved_bytes(stage) + surplus
-        return self._most_saved[stage]
-
-    def deferred_bytes(self, stage: Stage) -> int:
-        """Of one micro-batch, between its two backward passes."""
-        return stage.dense * self.activations.dense_deferred + stage.moe * self.activations.moe_deferred
-
-    def scratch_bytes(self, stage: Stage) -> int:
-        sizes, longest = self.activations, self._recomputed(stage.dense + stage.moe)[2]
-        layer = max(sizes.dense * bool(stage.dense), (sizes.moe + sizes.moe_surplus) * bool(stage.moe))
-        return max(longest * layer + sizes.scratch, stage.head * sizes.head_scratch)
-
-
 def exposed_data_parallel(state: State, job: JobConfig, hardware: Hardware, forward: float, backward: float) -> float:
     """Gradients travel behind one micro-batch's `backward` seconds, and weights behind one's `forward`."""
     settings = job.optimizer
@@ -210,19 +126,20 @@ def predict(job: JobConfig, gpus: int, hardware: Hardware | str, inventory: Inve
     simulated = min(microbatches, _SIMULATED_ROUNDS * layout.pp + microbatches % layout.pp)
     costs = [Costs(works[stage].forward, works[stage].backward, works[stage].weight) for stage in stages]
     timeline = simulate(generate(pipeline.schedule, layout.pp, simulated, pipeline.chunks), costs, message)
-    saved = [parts.saved_bytes(stage) for stage in stages]
-    deferred = [parts.deferred_bytes(stage) for stage in stages]
+    saved = [parts.activations(stage).saved for stage in stages]
+    deferred = [parts.activations(stage).deferred for stage in stages]
     peaks = timeline.peak_memory([parts.most_saved_bytes(stage) for stage in stages], deferred=deferred)
     if pipeline.schedule == "gpipe":
         peaks = tuple(peak * microbatches / simulated for peak in peaks)
 
+    types = model_spec(model).layer_types
     held = (inventory or Inventory(job.model)).under(layout, model.sequence_parallel)
     states: dict[tuple[Stage, ...], State] = {}
     memory, loads, tails = [], [], []
     for rank in range(layout.pp):
         own, load = tuple(stages[rank :: layout.pp]), Work()
         if own not in states:
-            states[own] = exact_state(_tensors_of(rank, model, pipeline, held), job, layout, hardware)
+            states[own] = exact_state(_tensors_of(rank, types, pipeline, held), job, layout, hardware)
         for stage in own:
             load.include(works[stage])
         state, spans = states[own], timeline.spans[rank]
@@ -231,7 +148,7 @@ def predict(job: JobConfig, gpus: int, hardware: Hardware | str, inventory: Inve
         traffic = exposed_data_parallel(state, job, hardware, load.forward, load.backward + load.weight)
         tails.append((max(traffic - idle, 0), state.update_seconds))
         loads.append(load)
-        scratch = max(map(parts.scratch_bytes, own))
+        scratch = max(parts.activations(stage).scratch for stage in own)
         if job.optimizer.grad_reduce_in_bf16 and layout.dp * layout.cp > 1:
             # The copies on the wire pile up as the last backward pass frees its activations.
             scratch = max(scratch, state.gradients // 2 - round(peaks[rank]))
@@ -246,9 +163,12 @@ def predict(job: JobConfig, gpus: int, hardware: Hardware | str, inventory: Inve
     return Plan(job, layout, pipeline, hardware, sum(seconds.values()), seconds, tuple(memory), tuple(saved), timeline)
 
 
-def _tensors_of(rank: int, model: TransformerConfig, pipeline: PipelinePlan, held: dict[str, list[Held]]) -> list[Held]:
-    tensors = list(held["embedding"]) if rank == 0 else []
+def _tensors_of(rank: int, layer_types: Sequence[int], pipeline: PipelinePlan, held: list[list[Held]]) -> list[Held]:
+    *layers, embedding, head = held
+    tensors = list(embedding) if rank == 0 else []
     for stage in pipeline.stages_of(rank):
         for layer in pipeline.stages[stage]:
-            tensors += held["moe" if model.is_moe_layer(layer) else "dense"]
-    return tensors + held["head"] * (rank == pipeline.pp - 1)
+            tensors += layers[layer_types[layer]]
+    if rank == pipeline.pp - 1:
+        tensors += head
+    return tensors

@@ -2,6 +2,7 @@
 
 A layer's cost bounds the step time of every pipeline built from it, which rules most out unseen. The rest get a
 closed formula. The best of those go through training's validator, the schedule simulator and exact byte counts.
+A layer without a formula is measured at a few points for the first two, and at each plan's own for the last.
 """
 
 from __future__ import annotations
@@ -13,13 +14,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from megatron_lite.architecture.option import check_ranges
-from megatron_lite.config import JobConfig, JobLike, as_parsed, plan_pipeline
+from megatron_lite.config import JobConfig, JobLike, TransformerConfig, as_parsed, plan_pipeline
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout, balance_stages
 from megatron_lite.planner.choices import CHUNKS, PP, SPLITS, Choices, Settings, changed, flags_of, with_settings
 from megatron_lite.planner.hardware import Hardware, load_hardware
+from megatron_lite.planner.layers import CostModel
 from megatron_lite.planner.parameters import Inventory, State, rough_state
-from megatron_lite.planner.prediction import Parts, Plan, Stage, as_built, exposed_data_parallel, predict
+from megatron_lite.planner.prediction import Plan, as_built, exposed_data_parallel, predict
+from megatron_lite.planner.stages import Parts, Stage
 
 MAX_GPUS = 1 << 20
 # Candidates that reach the last sieve, beyond those asked for: the formula's order is not quite the simulator's.
@@ -48,13 +51,25 @@ class _Rank(NamedTuple):
 
 class _Search:
     def __init__(self, job: JobConfig, given: frozenset[str], gpus: int, hardware: Hardware, wanted: int) -> None:
-        self._job, self._given, self._gpus, self._hardware, self._wanted = job, given, gpus, hardware, wanted
-        self._choices, self._inventory = Choices(job, given, gpus, hardware), Inventory(job.model)
-        self._length, self._batch = job.training.seq_length or 0, job.training.global_batch_size or 0
+        self._job = job
+        self._given = given
+        self._gpus = gpus
+        self._hardware = hardware
+        self._wanted = wanted
+        self._length = job.training.seq_length or 0
+        self._batch = job.training.global_batch_size or 0
+        self._choices = Choices(job, given, gpus, hardware)
+        # Nothing can be asked of a model until the validator has accepted it under some layout.
+        self._grids = list(self._choices.grids())
+        if not self._grids:
+            raise self._no_layout()
+        self._inventory = Inventory(job.model)
+        self._costs = CostModel(job.model, rough=True)
         self._whole = Stage.all_of(job.model, [range(job.model.num_layers)])[0]
         self._pipelines: dict[tuple[object, ...], tuple[str, list[_Rank]] | None] = {}
         self._states: dict[tuple[object, ...], State] = {}
         self._best: list[_Candidate] = []
+        self._last_deferring: tuple[Parts, Parts] | None = None
         self._seen = 0
 
     def plans(self) -> list[Plan]:
@@ -65,16 +80,21 @@ class _Search:
                 self._try_pipelines(settings | {PP: pp}, parts)
         found = [(plan, c.settings) for c in self._best if (plan := self._plan(c.settings))]
         if not found:
-            raise ConfigError(
-                f"No layout runs on {self._gpus:,} rank(s). The plainest fails so: {self._choices.first_error}"
-            )
+            raise self._no_layout()
         found.sort(key=lambda pair: _order(pair[0]))
         plans = [self._resplit(*pair) if place < _RESPLIT else pair[0] for place, pair in enumerate(found)]
         return sorted(plans, key=_order)
 
+    def _no_layout(self) -> ConfigError:
+        reason = self._choices.first_error
+        return ConfigError(f"No layout runs on {self._gpus:,} rank(s). The plainest fails so: {reason}")
+
+    def _parts(self, model: TransformerConfig, micro_batch: int) -> Parts:
+        return Parts(model, self._length, micro_batch, self._hardware, costs=self._costs)
+
     def _layers(self) -> Iterator[tuple[float, Settings, Parts]]:
         """With each way to run a layer, the step time if nothing but the layers cost any."""
-        for grid in self._choices.grids():
+        for grid in self._grids:
             model = changed(self._job.model, grid)
             replica = model.tensor_model_parallel_size * model.context_parallel_size
             for size in self._choices.micro_batches():
@@ -82,7 +102,11 @@ class _Search:
                     continue
                 for recompute in self._choices.recomputes():
                     built = as_built(changed(model, recompute), Layout(tp=model.tensor_model_parallel_size))
-                    parts = Parts(built, self._length, size, self._hardware)
+                    try:
+                        parts = self._parts(built, size)
+                    except ConfigError as error:  # A module may refuse a layout only as it is built.
+                        self._choices.refused(error)
+                        continue
                     bound = parts.seconds(self._whole) * self._batch * replica / (size * self._gpus)
                     yield bound, grid | recompute | {"micro_batch_size": size}, parts
 
@@ -98,7 +122,7 @@ class _Search:
             stages, alike = Stage.all_of(self._job.model, plan.stages), dict[tuple[Stage, ...], list[int]]()
             for rank in range(pp):
                 alike.setdefault(tuple(sorted(stages[rank::pp])), []).append(rank)
-            ranks = [_Rank(r[0], len(r), own, Stage(*map(sum, zip(*own, strict=True)))) for own, r in alike.items()]
+            ranks = [_Rank(r[0], len(r), own, Stage.sum_of(own)) for own, r in alike.items()]
             self._pipelines[key] = plan.schedule, ranks
         return self._pipelines[key]
 
@@ -121,13 +145,15 @@ class _Search:
                 continue
             live = [_live(name, pp, rank.place, chunks, microbatches) for rank in ranks]
             activations = [
-                count * sum(map(parts.most_saved_bytes, rank.stages)) / chunks + parts.scratch_bytes(rank.stages[-1])
+                count * sum(map(parts.most_saved_bytes, rank.stages)) / chunks
+                + max(parts.activations(stage).scratch for stage in rank.stages)
                 for count, rank in zip(live, ranks, strict=True)
             ]
             if name == "zero-bubble":
+                deferring = self._deferring(parts)
                 for index, (count, rank) in enumerate(zip(live, ranks, strict=True)):
                     # A rank defers the weight passes of one more micro-batch than the rank before it.
-                    growth = max(parts.deferred_bytes(rank.total) - parts.most_saved_bytes(rank.total), 0)
+                    growth = max(deferring.activations(rank.total).deferred - parts.most_saved_bytes(rank.total), 0)
                     activations[index] += min(rank.place + rank.copies, count) * growth
             for optimizer in self._choices.optimizers(layout.dp * layout.cp):
                 states = [self._state(layout, parts.model.sequence_parallel, optimizer, rank.total) for rank in ranks]
@@ -140,11 +166,18 @@ class _Search:
                     bisect.insort(self._best, _Candidate(excess, seconds, self._seen, settings | schedule | optimizer))
                     del self._best[self._wanted :]
 
+    def _deferring(self, parts: Parts) -> Parts:
+        """The same, with weight passes deferred. Only then does a measured layer show what it holds for them."""
+        if self._last_deferring is None or self._last_deferring[0] is not parts:
+            model = changed(parts.model, {"pipeline_schedule": "zero-bubble"})
+            self._last_deferring = parts, self._parts(model, parts.shapes.batch)
+        return self._last_deferring[1]
+
     def _state(self, layout: Layout, sequence_parallel: bool, optimizer: Settings, total: Stage) -> State:
         key = (layout, sequence_parallel, *optimizer.values(), total)
         if key not in self._states:
             held = self._inventory.under(layout, sequence_parallel)
-            parts = [(held[name], count) for name, count in total._asdict().items()]
+            parts = list(zip(held, total.counts, strict=True))
             job = replace(self._job, optimizer=changed(self._job.optimizer, optimizer))
             self._states[key] = rough_state(parts, job, layout, self._hardware)
         return self._states[key]
@@ -168,8 +201,10 @@ class _Search:
             return plan
         model = as_built(plan.job.model, plan.layout)
         parts = Parts(model, self._length, plan.job.training.micro_batch_size, self._hardware)
-        dense, moe, embedding, head = (round(1e9 * parts.seconds(Stage(*(n == m for m in range(4))))) for n in range(4))
-        costs = [moe if model.is_moe_layer(layer) else dense for layer in range(model.num_layers)]
+        again = 1 if model.recompute_granularity == "full" else 0
+        layers = [round(1e9 * (work.total + again * work.forward)) for work in parts.works[:-2]]
+        embedding, head = (round(1e9 * work.total) for work in parts.works[-2:])
+        costs = [layers[place] for place in self._costs.spec.layer_types]
         split = tuple(balance_stages(costs, len(plan.pipeline.stages), embedding, head))
         if split == tuple(map(len, plan.pipeline.stages)):
             return plan

@@ -1,25 +1,28 @@
-"""How long a micro-batch takes in a layer, the embedding and the head, by pass and by cause."""
+"""How long the steps that layers are made of take, by pass and by cause."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from megatron_lite.architecture.kinds.attention import mean_visible_keys
+from megatron_lite.measuring.trace import BLOCKS, FLASH, UNFUSED, AttentionShape
 from megatron_lite.planner.hardware import Hardware
 from megatron_lite.planner.shapes import Shapes
-from megatron_lite.tensor_parallel.cross_entropy import chunk_tokens
 from megatron_lite.tensor_parallel.overlap import count_pieces
 
 # Passes over the scores, forward and backward, besides the GEMMs': softmax, and dropout with its mask.
-_SOFTMAX_PASSES, _DROPOUT_PASSES = (2, 3), (2.5, 2.5)
+_SOFTMAX_PASSES = (2, 3)
+_DROPOUT_PASSES = (2.5, 2.5)
 # Flash attention's backward computes the scores again: five products to forward's two.
 _FLASH_BACKWARD = 2.5
 # Each block of queries computes a whole block on the diagonal, though half of it is hidden.
 _FLASH_BLOCK = {"cuda": 128, "cpu": 512}
-_ROUTING_KERNELS = 16
-_LOGIT_PASSES = {"cuda": 3, "cpu": 6}
-# Of the host's time to launch a layer's kernels, which `Hardware` gives.
-_HOST_FORWARD_SHARE = 0.4
+# `MatmulBlocks` with a cap: a block's queries and keys, and its kernels and passes over the scores, in each direction.
+_BLOCK_QUERIES = 256
+_BLOCK_KEYS = 1024
+_BLOCK_KERNELS = (22, 32)
+_BLOCK_PASSES = (15, 28)
 
 
 @dataclass
@@ -57,58 +60,68 @@ class Timing:
     shapes: Shapes
     hardware: Hardware
 
-    def layer(self, sparse: bool) -> Work:
-        shapes, model, work = self.shapes, self.shapes.model, Work()
-        work.include(self._passes(2 * shapes.stream * model.hidden_size, 3, 4, 2), 1, model.recomputes("layernorm"))
-        sums = 2 if model.add_bias_linear or model.hidden_dropout else 1
-        work.include(self._passes(sums * shapes.stream * model.hidden_size, 3, 2 * (sums - 1), sums))
-        work.include(self._dropout(2 * shapes.stream * model.hidden_size * bool(model.hidden_dropout)))
-
-        width = shapes.query + 2 * shapes.key
-        work.include(self._column_then_row(width, shapes.query))
-        copies = bool(model.rotary_channels) + 2 * model.qk_layernorm
-        work.include(self._passes(shapes.tokens * width, 2 * copies, 2 * max(copies, 1), max(copies, 1)))
-        work.include(self._attention(), 1, model.recomputes("core_attn"))
-        if sparse:
-            work.include(self._moe(), 1, model.recomputes("moe"))
-        else:
-            work.include(self._mlp(model.ffn_hidden_size), 1, model.recomputes("mlp"))
-        if self.hardware.device == "cuda":
-            forward, backward = self._host_seconds(sparse)
-            work.add("host", max(forward - work.forward, 0), max(backward - work.backward - work.weight, 0))
+    def passes(self, elements: float, *, forward: float, backward: float, kernels: int) -> Work:
+        """Memory-bound kernels, which read and write `elements` so many times."""
+        nbytes = elements * self.shapes.size
+        seconds = self.hardware.memory_seconds
+        work = Work()
+        work.add("elementwise", seconds(forward * nbytes, kernels), seconds(backward * nbytes, kernels))
         return work
 
-    def _host_seconds(self, sparse: bool) -> tuple[float, float]:
-        """To launch a layer's forward pass, and its backward pass."""
-        hardware = self.hardware
-        kernels = hardware.host_moe_layer_us if sparse else hardware.host_dense_layer_us
-        forward, backward = self.collectives(sparse)
-        return (
-            1e-6 * (_HOST_FORWARD_SHARE * kernels + forward * hardware.host_collective_us),
-            1e-6 * ((1 - _HOST_FORWARD_SHARE) * kernels + backward * hardware.host_collective_us),
-        )
+    def dropout(self, elements: float) -> Work:
+        """Of the hidden states, if the model has any."""
+        work = Work()
+        if self.shapes.model.hidden_dropout:
+            seconds = elements * self.hardware.dropout_ns * 1e-9
+            work.add("elementwise", seconds, seconds)
+        return work
 
-    def collectives(self, sparse: bool) -> tuple[int, int]:
-        """How many calls a layer makes, forward and backward."""
-        model = self.shapes.model
-        calls = [(0, 0)]
-        if self.shapes.tp > 1:
-            calls.append(self._collectives_of_two_linears())
-            if not sparse or model.moe_shared_expert_intermediate_size:
-                calls.append(self._collectives_of_two_linears())
-            if sparse and not model.sequence_parallel:
-                calls.append((1, 1))
-        if model.context_parallel_size > 1:
-            calls.append((1, 2))
-        if sparse and model.expert_model_parallel_size * model.expert_tensor_parallel_size > 1:
-            calls.append((3, 2))  # The counts, and the rows there and back.
-        forward, backward = zip(*calls, strict=True)
-        return sum(forward), sum(backward)
+    def linear(self, rows: float, inputs: int, outputs: int, pieces: int = 1) -> tuple[float, float, float]:
+        """Its three products."""
+        gemm = self.hardware.gemm_seconds
+        size = self.shapes.size
+        forward = pieces * gemm(rows / pieces, inputs, outputs, size)
+        backward = pieces * gemm(rows / pieces, outputs, inputs, size)
+        weight = 0.0 if self.shapes.model.lora_rank else gemm(outputs, rows, inputs, size, accumulate=True)
+        return forward, backward, weight
 
-    def _collectives_of_two_linears(self) -> tuple[int, int]:
-        """Under SP, a column-parallel layer's backward gathers and scatters, and neither is cut into pieces."""
-        model = self.shapes.model
+    def row_collectives(self) -> tuple[float, float]:
+        """After a row-parallel layer, forward and backward."""
+        shapes = self.shapes
+        if shapes.model.sequence_parallel:
+            seconds = self.hardware.transfer_seconds("all_gather", shapes.whole_bytes, shapes.tp)
+            return seconds, seconds
+        return self.hardware.transfer_seconds("all_reduce", shapes.whole_bytes, shapes.tp), 0.0
+
+    def column_then_row(self, outputs: int, inputs: int) -> Work:
+        """A column-parallel layer with so many local `outputs`, and a row-parallel one with so many `inputs`."""
+        shapes = self.shapes
+        model = shapes.model
+        exposed = self.hardware.exposed_seconds
+        pieces = self._pieces()
+        column = self.linear(shapes.tokens, model.hidden_size, outputs, pieces)
+        row = self.linear(shapes.tokens, inputs, model.hidden_size, pieces)
+        work = Work()
+        work.add("GEMMs", *column)
+        work.add("GEMMs", *row)
+        seconds = self.row_collectives()[0]
+        # A weight pass that is deferred cannot hide the reduction, and gathers for itself.
+        deferred = model.pipeline_schedule == "zero-bubble"
+        reduction = exposed(seconds, 0 if deferred else column[2])
         if not model.sequence_parallel:
+            work.add("TP", seconds, reduction)
+            return work
+        cover = (pieces - 1) / pieces
+        forward = exposed(seconds, cover * column[0]) + exposed(seconds, cover * row[0])
+        regather = exposed(seconds, 0 if deferred else column[1])
+        work.add("TP", forward, exposed(seconds, cover * row[1]) + reduction, regather)
+        return work
+
+    def collectives_of_column_then_row(self) -> tuple[int, int]:
+        """Under SP, a column-parallel layer's backward gathers and scatters, and neither is cut into pieces."""
+        if self.shapes.tp == 1:
+            return 0, 0
+        if not self.shapes.model.sequence_parallel:
             return 1, 1
         pieces = self._pieces()
         return 2 * pieces, pieces + 2
@@ -118,139 +131,65 @@ class Timing:
         model = self.shapes.model
         return count_pieces(self.shapes.stream) if model.sequence_parallel and model.tp_comm_overlap else 1
 
-    def embedding(self) -> Work:
-        shapes, model = self.shapes, self.shapes.model
-        work = self._passes(shapes.tokens * model.hidden_size, 2, 3, 4)
-        work.include(self._dropout(shapes.stream * model.hidden_size * bool(model.hidden_dropout)))
-        work.add("TP", *self._row_collectives())
-        return work
-
-    def head(self) -> Work:
-        """It finds both its gradients in the forward pass, a chunk of tokens at a time."""
-        shapes, hardware, hidden = self.shapes, self.hardware, self.shapes.model.hidden_size
-        chunks = -(-shapes.tokens // chunk_tokens(shapes.tokens, shapes.vocabulary, hardware.device))
-        rows, work = shapes.tokens / chunks, self._passes(shapes.stream * hidden, 2, 5, 2)
-        work.add("GEMMs", chunks * sum(self._linear(rows, hidden, shapes.vocabulary)))
-        logits = _LOGIT_PASSES[hardware.device] * rows * shapes.vocabulary * shapes.size
-        work.add("elementwise", chunks * hardware.memory_seconds(logits, kernels=4))
-        statistics = hardware.transfer_seconds("all_gather", 12 * rows * shapes.tp, shapes.tp)
-        work.add("TP", chunks * statistics + sum(self._row_collectives()))
-        return work
-
-    def _passes(self, elements: float, forward: float, backward: float, kernels: int) -> Work:
-        """Memory-bound kernels, which read and write `elements` so many times."""
-        work, nbytes, seconds = Work(), elements * self.shapes.size, self.hardware.memory_seconds
-        work.add("elementwise", seconds(forward * nbytes, kernels), seconds(backward * nbytes, kernels))
-        return work
-
-    def _dropout(self, elements: float) -> Work:
-        work, seconds = Work(), elements * self.hardware.dropout_ns * 1e-9
-        work.add("elementwise", seconds, seconds)
-        return work
-
-    def _linear(self, rows: float, inputs: int, outputs: int, pieces: int = 1) -> tuple[float, float, float]:
-        gemm, size = self.hardware.gemm_seconds, self.shapes.size
-        weight = 0.0 if self.shapes.model.lora_rank else gemm(outputs, rows, inputs, size, accumulate=True)
-        forward, backward = gemm(rows / pieces, inputs, outputs, size), gemm(rows / pieces, outputs, inputs, size)
-        return pieces * forward, pieces * backward, weight
-
-    def _row_collectives(self) -> tuple[float, float]:
-        """After a row-parallel layer, forward and backward."""
-        shapes = self.shapes
-        nbytes = shapes.tokens * shapes.model.hidden_size * shapes.size
-        if shapes.model.sequence_parallel:
-            return (self.hardware.transfer_seconds("all_gather", nbytes, shapes.tp),) * 2
-        return self.hardware.transfer_seconds("all_reduce", nbytes, shapes.tp), 0.0
-
-    def _column_then_row(self, outputs: int, inputs: int) -> Work:
-        shapes, model, exposed, work = self.shapes, self.shapes.model, self.hardware.exposed_seconds, Work()
-        pieces = self._pieces()
-        column = self._linear(shapes.tokens, model.hidden_size, outputs, pieces)
-        row = self._linear(shapes.tokens, inputs, model.hidden_size, pieces)
-        work.add("GEMMs", *column)
-        work.add("GEMMs", *row)
-        seconds, cover = self._row_collectives()[0], (pieces - 1) / pieces
-        # A weight pass that is deferred cannot hide the reduction, and gathers for itself.
-        deferred = model.pipeline_schedule == "zero-bubble"
-        reduction = exposed(seconds, 0 if deferred else column[2])
-        if not model.sequence_parallel:
-            work.add("TP", seconds, reduction)
+    def attention(self, shape: AttentionShape) -> Work:
+        """The kernel, and its traffic under CP."""
+        hardware = self.hardware
+        vectors = shape.tokens * (shape.heads + shape.kv_heads) * (shape.head_size + shape.value_size) * shape.size
+        kernel = {FLASH: self._flash, BLOCKS: self._blocks, UNFUSED: self._unfused}[shape.kernel]
+        forward, backward = kernel(shape, vectors)
+        work = Work()
+        work.add("attention", forward, backward)
+        if shape.cp == 1:
             return work
-        forward = exposed(seconds, cover * column[0]) + exposed(seconds, cover * row[0])
-        regather = exposed(seconds, 0 if deferred else column[1])
-        work.add("TP", forward, exposed(seconds, cover * row[1]) + reduction, regather)
+
+        nbytes = 2 * shape.batch * shape.seq_length * shape.kv_heads * shape.head_size * shape.size
+        transfer = hardware.transfer_seconds("all_gather", nbytes, shape.cp, self.shapes.tp)
+        if shape.kernel != FLASH or shape.window is not None or shape.drops:
+            gather = transfer + hardware.memory_seconds(4 * nbytes, 4)
+            work.add("CP", gather, 2 * gather)
+            return work
+        # A rank's own block is 1/cp of its scores. Half of its backward hides each collective there.
+        own = forward / shape.cp if hardware.device == "cuda" else 0.0
+        work.add("CP", max(transfer - own, 0), 2 * max(transfer - _FLASH_BACKWARD * own / 2, 0))
+        work.add("CP", hardware.memory_seconds(2 * vectors, 3), hardware.memory_seconds(2 * nbytes + 3 * vectors, 10))
         return work
 
-    def _activation(self, rows: int, width: int, recomputed: str) -> Work:
-        gates, work = 1 + self.shapes.model.gated_linear_unit, Work()
-        work.include(
-            self._passes(rows * width, gates + 1, 2 * gates + 1, 1), 1, self.shapes.model.recomputes(recomputed)
-        )
-        return work
+    def _flash(self, shape: AttentionShape, vectors: int) -> tuple[float, float]:
+        hardware = self.hardware
+        flops = 2 * _computed_scores(shape, _FLASH_BLOCK[hardware.device]) * (shape.head_size + shape.value_size)
+        seconds = flops / (hardware.peak_flops(shape.size) * hardware.attention_efficiency)
+        seconds += hardware.memory_seconds(vectors, kernels=min(shape.cp, 3))
+        return seconds, _FLASH_BACKWARD * seconds
 
-    def _mlp(self, width: int) -> Work:
-        width //= self.shapes.tp
-        work = self._column_then_row((1 + self.shapes.model.gated_linear_unit) * width, width)
-        work.include(self._activation(self.shapes.tokens, width, "mlp_act"))
-        return work
+    def _blocks(self, shape: AttentionShape, vectors: int) -> tuple[float, float]:
+        """It works in fp32, in many small kernels, and on a GPU it may wait for the host to launch them."""
+        hardware = self.hardware
+        size = max(shape.size, 4)
+        scores = _computed_scores(shape, _BLOCK_QUERIES)
+        strips = -(-shape.seq_length // shape.cp // _BLOCK_QUERIES)
+        blocks = strips * (1.5 + mean_visible_keys(shape.seq_length, shape.window) / _BLOCK_KEYS)
+        products = 2 * scores * (shape.head_size + shape.value_size)
+        products /= hardware.peak_flops(size) * hardware.gemm_efficiency
+        seconds = []
+        for times, passes, kernels in zip((1, _FLASH_BACKWARD), _BLOCK_PASSES, _BLOCK_KERNELS, strict=True):
+            device = times * products + hardware.memory_seconds(passes * scores * size + vectors, blocks * kernels)
+            seconds.append(max(device, blocks * kernels * hardware.host_kernel_us * 1e-6))
+        return seconds[0], seconds[1]
 
-    def _attention(self) -> Work:
-        shapes, model, hardware, work = self.shapes, self.shapes.model, self.hardware, Work()
-        length, peak, cp = shapes.seq_length, hardware.peak_flops(shapes.size), model.context_parallel_size
-        vectors = 2 * shapes.tokens * (shapes.query + shapes.key) * shapes.size
-        if shapes.unfused:
-            scores = shapes.tokens * shapes.heads * length
-            product = 2 * scores * model.kv_channels / (peak * hardware.gemm_efficiency)
-            product += hardware.memory_seconds(scores * shapes.size + vectors / 2)
-            passes = [
-                a + b * bool(model.attention_dropout) for a, b in zip(_SOFTMAX_PASSES, _DROPOUT_PASSES, strict=True)
-            ]
-            forward, backward = (hardware.memory_seconds(count * scores * shapes.size, 2) for count in passes)
-            mask = scores * hardware.dropout_ns * 1e-9 * bool(model.attention_dropout)
-            work.add("attention", 2 * product + forward + mask, 4 * product + backward + mask)
-        else:
-            reach = min(model.window_size[0] + 1, length) if model.window_size else length
-            keys = min(reach - reach**2 / (2 * length) + _FLASH_BLOCK[hardware.device] / 2, length)
-            seconds = 4 * shapes.tokens * keys * shapes.query / (peak * hardware.attention_efficiency)
-            seconds += hardware.memory_seconds(vectors, kernels=min(cp, 3))
-            work.add("attention", seconds, _FLASH_BACKWARD * seconds)
-        if cp > 1:
-            nbytes = 2 * shapes.batch * length * shapes.key * shapes.size
-            transfer = hardware.transfer_seconds("all_gather", nbytes, cp, shapes.tp)
-            if shapes.unfused or model.window_size or model.attention_dropout:
-                gather = transfer + hardware.memory_seconds(4 * nbytes, 4)
-                work.add("CP", gather, 2 * gather)
-            else:
-                # A rank's own block is 1/cp of its scores. Half of its backward hides each collective there.
-                own = seconds / cp if hardware.device == "cuda" else 0.0
-                forward = max(transfer - own, 0) + hardware.memory_seconds(2 * vectors, 3)
-                backward = 2 * max(transfer - _FLASH_BACKWARD * own / 2, 0)
-                work.add("CP", forward, backward + hardware.memory_seconds(2 * nbytes + 3 * vectors, 10))
-        return work
+    def _unfused(self, shape: AttentionShape, vectors: int) -> tuple[float, float]:
+        hardware = self.hardware
+        scores = shape.tokens * shape.heads * shape.seq_length
+        product = scores * (shape.head_size + shape.value_size)
+        seconds = product / (hardware.peak_flops(shape.size) * hardware.gemm_efficiency)
+        seconds += hardware.memory_seconds(scores * shape.size + vectors / 2)
+        both = []
+        for products, softmax, dropout in zip((2, 4), _SOFTMAX_PASSES, _DROPOUT_PASSES, strict=True):
+            passes = softmax + dropout if shape.drops else softmax
+            mask = scores * hardware.dropout_ns * 1e-9 if shape.drops else 0.0
+            both.append(products * seconds + hardware.memory_seconds(passes * scores * shape.size, 2) + mask)
+        return both[0], both[1]
 
-    def _moe(self) -> Work:
-        shapes, model, hardware = self.shapes, self.shapes.model, self.hardware
-        ep, etp, hidden, rows = (
-            model.expert_model_parallel_size,
-            model.expert_tensor_parallel_size,
-            model.hidden_size,
-            shapes.expert_rows,
-        )
-        width, experts = model.moe_ffn_hidden_size // etp, (model.num_moe_experts or 0) // ep
-        work = self._activation(rows, width, "moe_act")
-        for inputs, outputs in ((hidden, (1 + model.gated_linear_unit) * width), (width, hidden)):
-            work.add("GEMMs", *(experts * seconds for seconds in self._linear(rows / experts, inputs, outputs)))
-        sorts = 2 if ep * etp > 1 and experts > 1 else 1
-        work.include(self._passes(rows * hidden, 4 * sorts, 4 * sorts + 1, _ROUTING_KERNELS))
-        shared = Work()
-        if model.moe_shared_expert_intermediate_size:
-            shared = self._mlp(model.moe_shared_expert_intermediate_size)
-            work.include(shared, 1, model.recomputes("shared_experts"))
-        exchange = hardware.transfer_seconds("all_to_all", rows * hidden * shapes.size, ep * etp)
-        counts = hardware.transfer_seconds("all_to_all", 0, ep * etp)
-        exposed = [exchange + hardware.exposed_seconds(exchange, cover) for cover in (shared.forward, shared.backward)]
-        work.add("EP", counts + exposed[0], exposed[1])
-        if not model.sequence_parallel:
-            gather = hardware.transfer_seconds("all_gather", shapes.tokens * hidden * shapes.size, shapes.tp)
-            work.add("TP", gather, gather)
-        return work
+
+def _computed_scores(shape: AttentionShape, block: int) -> float:
+    keys = min(mean_visible_keys(shape.seq_length, shape.window) + block / 2, shape.seq_length)
+    return shape.tokens * shape.heads * keys

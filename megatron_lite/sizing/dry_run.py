@@ -16,6 +16,7 @@ from megatron_lite.display import format_bytes, format_table
 from megatron_lite.engine.rank import RankEngine
 from megatron_lite.errors import ConfigError, UserError
 from megatron_lite.layout import Layout
+from megatron_lite.measuring.stand_ins import FusedAttentionOnMeta
 from megatron_lite.models import count_parameters
 from megatron_lite.resolution.datasets import open_named_data
 from megatron_lite.resolution.job import ResolvedJob
@@ -47,7 +48,7 @@ def measure_rank(job: JobConfig, layout: Layout, pp_rank: int) -> RankMemory:
     passes = engine.passes(engine.load_batch([{"tokens": ids, "labels": ids}]))
     activations = {}
     for stage in engine.plan.stages_of(pp_rank):
-        with LiveBytes() as live:
+        with LiveBytes() as live, FusedAttentionOnMeta():
             output = passes.forward(stage, 0, passes.new_buffer().requires_grad_() if stage else None)
             activations[stage] = live.current - output.nbytes
     parameters = sum(param.numel() for param in engine.model.parameters())

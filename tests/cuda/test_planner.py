@@ -10,6 +10,7 @@ from megatron_lite import parallel_state
 from megatron_lite.config import parse_job
 from megatron_lite.engine.hardware import tune_process
 from megatron_lite.planner import load_hardware, plan_job, predict
+from megatron_lite.planner.layers import CostModel
 from megatron_lite.planner.shapes import Shapes
 from megatron_lite.planner.timing import Timing
 from megatron_lite.sizing.calibration import measure_hardware
@@ -142,7 +143,7 @@ def collectives_of_a_layer(flags):
 def test_the_host_floor_counts_a_layers_collectives(flags):
     job = job_of(flags, layers=1)
     timing = Timing(Shapes.of(job.model, job.training.seq_length, 1, "cuda"), load_hardware("h100-sxm"))
-    counted = sum(timing.collectives(sparse=bool(job.model.num_moe_experts)))
+    counted = sum(CostModel(job.model).parts(timing)[0].collectives)
     assert run_as(Role(world_size=4), collectives_of_a_layer, flags) == counted
 
 

@@ -31,6 +31,7 @@ from megatron_lite.kernels.attention.varlen import VarlenFlash
 from megatron_lite.kernels.attention.whole import NOT_CUDNN, whole_attention
 from megatron_lite.kernels.attention.whole import as_one_ungrouped_sample as as_one_ungrouped_sample  # Released here.
 from megatron_lite.kernels.attention.zigzag import Zigzag
+from megatron_lite.kernels.meter import meter_for
 from megatron_lite.kernels.softcap import check_softcap
 from megatron_lite.layout import context_spans
 from megatron_lite.rng import Dropout, seeded_generator
@@ -102,6 +103,11 @@ def attention(
         q, k, v = _as_wide_as_values(q, k, v)
         if rebuild is not None:
             rebuild = rebuild._replace(function=partial(_rebuild_as_wide_as_values, rebuild.function))
+
+    if meter := meter_for(q):
+        return meter.attention(
+            q, k, v, pattern, mask=mask, dropout=dropout, fused=fused, expand=expand, softcap=softcap, sinks=sinks
+        )
 
     kernel: Kernel
     if not fused or mask is not None or (dropout is not None and dropout_is_hashed(q.device)):

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from megatron_lite.kernels import torch_backend
-from megatron_lite.kernels.backend import backend_for
+from megatron_lite.kernels.backend import runs_triton
 from megatron_lite.kernels.precision import widen
 
 
@@ -13,7 +12,7 @@ def merge_(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:
 
     Outputs are `[s, heads, d]` with a contiguous last dimension, and logsumexps are `[heads, s]`.
     """
-    if backend_for(out) is not torch_backend:
+    if runs_triton(out):
         from megatron_lite.kernels.attention import triton_merge
 
         triton_merge.merge_(out, lse, part, part_lse)

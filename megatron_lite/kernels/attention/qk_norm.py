@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.kernels import torch_backend
-from megatron_lite.kernels.backend import backend_for
+from megatron_lite.kernels.backend import runs_triton
 from megatron_lite.kernels.operands import Rotary
 from megatron_lite.kernels.weight_gradient import sink_of
 
@@ -21,7 +20,7 @@ def fuses_qk_norm(qkv: Tensor, weight: Tensor, rotary: Rotary) -> bool:
     length, batch, _ = qkv.shape
     half, odd = divmod(weight.shape[0], 2)
     return (
-        backend_for(qkv) is not torch_backend
+        runs_triton(qkv)
         and qkv.dtype == weight.dtype
         and qkv.is_contiguous()
         and not (odd or rotary.interleaved)

@@ -13,15 +13,14 @@ Outputs are contiguous `[s, b, heads, d]`. `logsumexps` are `[rows, b, heads]` v
 import torch
 from torch import Tensor
 
-from megatron_lite.kernels import torch_backend
-from megatron_lite.kernels.backend import backend_for
+from megatron_lite.kernels.backend import runs_triton
 from megatron_lite.kernels.precision import widen
 
 
 def add_sinks_(out: Tensor, logsumexps: list[Tensor], sinks: Tensor) -> None:
     """Turn o and l into O and L, in place."""
     for rows, lse in zip(_by_rows(out, logsumexps), logsumexps, strict=True):
-        if backend_for(out) is torch_backend:
+        if not runs_triton(out):
             rows.mul_(torch.sigmoid(lse - sinks).unsqueeze(3))
             lse.copy_(torch.logaddexp(lse, sinks.to(lse.dtype)))
         else:
@@ -35,7 +34,7 @@ def sinks_gradient(grad: Tensor, out: Tensor, logsumexps: list[Tensor], sinks: T
     terms = logsumexps[0].new_empty(out.shape[:3])
     parts = (_by_rows(x, logsumexps) for x in (grad, out, terms))
     for grad_rows, out_rows, term_rows, lse in zip(*parts, logsumexps, strict=True):
-        if backend_for(out) is torch_backend:
+        if not runs_triton(out):
             torch.mul((widen(grad_rows) * out_rows).sum(3), -torch.exp(sinks - lse), out=term_rows)
         else:
             from megatron_lite.kernels.attention import triton_sinks

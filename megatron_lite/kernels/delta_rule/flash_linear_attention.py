@@ -11,8 +11,7 @@ from importlib.util import find_spec
 
 from torch import Tensor
 
-from megatron_lite.kernels import torch_backend
-from megatron_lite.kernels.backend import backend_for
+from megatron_lite.kernels.backend import runs_triton
 from megatron_lite.kernels.delta_rule.documents import Documents
 
 _logger = logging.getLogger(__name__)
@@ -27,7 +26,7 @@ def accepts(k: Tensor, v: Tensor) -> bool:
     """It is made for 16 bits: its fp32 products are rounded to TF32."""
     if not v.is_cuda or v.element_size() != 2 or k.shape[-1] > _WIDEST_KEY:
         return False
-    return backend_for(v) is not torch_backend and _load() is not None
+    return runs_triton(v) and _load() is not None
 
 
 def gated_delta_rule(

@@ -18,7 +18,6 @@ import torch
 from torch import Tensor, nn
 
 from megatron_lite.architecture.registry import MIXER
-from megatron_lite.architecture.sublayer import SublayerSpec
 from megatron_lite.comm import Group, autograd
 from megatron_lite.config import TransformerConfig
 from megatron_lite.errors import ConfigError
@@ -27,7 +26,6 @@ from megatron_lite.layout import Init, ParamSpec, Part
 from megatron_lite.tensor_parallel import ColumnParallelLinear, RowParallelLinear, ShardedModule
 from megatron_lite.tensor_parallel.matmul import parallel_matmul
 from megatron_lite.tensor_parallel.module import InitMethod, init_rule
-from megatron_lite.transformer.measuring import measure_flops
 from megatron_lite.transformer.norm import Norm, SplitNorm
 from megatron_lite.transformer.sublayer import Slot, Sublayer, output_init
 
@@ -143,10 +141,6 @@ class CustomSublayer(Sublayer):
     @property
     def sums_plain_gradients(self) -> bool:
         return self.tp_size > 1
-
-    @classmethod
-    def measure_flops(cls, spec: SublayerSpec, config: TransformerConfig, seq_length: int) -> int:
-        return measure_flops(cls, spec, config, seq_length)
 
     def lora_targets(self) -> Iterator[tuple[str, nn.Module]]:
         """Column layers count as the sublayer's first linear, and row layers as its last."""

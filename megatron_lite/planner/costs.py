@@ -1,0 +1,35 @@
+"""What a part of a model costs one rank for one micro-batch, whether by a formula or by measurement."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from megatron_lite.planner.activations import Activations
+from megatron_lite.planner.timing import Work
+
+# `Hardware` gives the host's time for a dense layer. These are the shares of its parts, by their launches.
+HOST_SHARE_OF_ATTENTION = 0.45
+HOST_SHARE_OF_MLP = 0.3
+HOST_SHARE_OF_STREAM = 1 - HOST_SHARE_OF_ATTENTION - HOST_SHARE_OF_MLP
+
+
+class PartCosts(NamedTuple):
+    """Of a sublayer, a layer, the embedding or the head.
+
+    Attributes:
+        host_us: What the host takes to launch its kernels, forward and backward.
+        collectives: How many it makes in forward, and in backward.
+    """
+
+    work: Work
+    activations: Activations
+    host_us: float = 0.0
+    collectives: tuple[int, int] = (0, 0)
+
+    def then(self, other: PartCosts) -> PartCosts:
+        """Of this part followed by the other."""
+        work = Work()
+        work.include(self.work)
+        work.include(other.work)
+        collectives = self.collectives[0] + other.collectives[0], self.collectives[1] + other.collectives[1]
+        return PartCosts(work, self.activations.then(other.activations), self.host_us + other.host_us, collectives)

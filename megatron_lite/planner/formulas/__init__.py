@@ -1,0 +1,45 @@
+"""Formulas for the commonest kinds of layer, which spare the search its measurements. No kind needs one.
+
+A formula is used only for a spec whose every field it knows. Anything else is measured, and the tests hold each formula
+to the measurement.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from megatron_lite.architecture.model import BranchSpec
+from megatron_lite.planner.costs import PartCosts
+from megatron_lite.planner.formulas import attention, mlp, moe
+from megatron_lite.planner.timing import Timing
+
+Formula = Callable[[Any, Timing, int], PartCosts]
+"""(spec, timing, the bytes that it takes to keep the input for backward) -> costs."""
+
+_FORMULAS: dict[str, Formula] = {"attention": attention.costs, "mlp": mlp.costs, "moe": moe.costs}
+_ANY_VALUE = attention.ANY_VALUE | mlp.ANY_VALUE | moe.ANY_VALUE
+_SOME_VALUES = attention.SOME_VALUES
+_OF_EVERY_SPEC = {"kind", "hidden_size", "norm"}
+
+
+def formula_for(branch: BranchSpec) -> Formula | None:
+    if branch.kind.built_in and _is_known(branch.sublayer):
+        return _FORMULAS.get(branch.sublayer.kind)
+    return None
+
+
+def _is_known(spec: Any) -> bool:
+    """A field that no formula lists must be switched off: None, False, 0, or its default."""
+    if type(spec) not in _ANY_VALUE:
+        return False
+    for entry in fields(spec):
+        value = getattr(spec, entry.name)
+        if entry.name in _ANY_VALUE[type(spec)] | _OF_EVERY_SPEC:
+            known = not (is_dataclass(value) and type(value) in _ANY_VALUE) or _is_known(value)
+        else:
+            known = not value or value == entry.default or value in _SOME_VALUES.get((type(spec), entry.name), ())
+        if not known:
+            return False
+    return True

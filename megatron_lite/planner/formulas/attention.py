@@ -1,0 +1,89 @@
+"""The costs of the mixer `attention`."""
+
+from __future__ import annotations
+
+from megatron_lite.architecture.kinds.attention import AttentionSpec
+from megatron_lite.measuring.trace import UNFUSED, AttentionShape, attention_kernel
+from megatron_lite.planner.activations import Activations
+from megatron_lite.planner.costs import HOST_SHARE_OF_ATTENTION, PartCosts
+from megatron_lite.planner.shapes import Shapes
+from megatron_lite.planner.timing import Timing
+
+ANY_VALUE: dict[type, set[str]] = {
+    AttentionSpec: {"heads", "kv_heads", "head_size", "qkv_bias", "output_bias", "scale", "window", "rotary"}
+}
+SOME_VALUES: dict[tuple[type, str], tuple[object, ...]] = {
+    (AttentionSpec, "qk_norm"): ("head",),
+    (AttentionSpec, "softmax_type"): ("vanilla",),
+}
+
+
+def costs(spec: AttentionSpec, timing: Timing, kept_input: int) -> PartCosts:
+    shapes = timing.shapes
+    shape = _shape_of(spec, shapes)
+    query = shape.heads * spec.head_size
+    width = query + 2 * shape.kv_heads * spec.head_size
+    # With more ranks than KV heads, each projects a slice of one, and an all-to-all completes it.
+    projected = (spec.heads + 2 * spec.kv_heads) * spec.head_size // shapes.tp
+
+    work = timing.column_then_row(projected, query)
+    copies = 0 if spec.rotary is None else 1
+    if spec.qk_norm:
+        copies += 2
+    kernels = max(copies, 1)
+    work.include(timing.passes(shapes.tokens * width, forward=2 * copies, backward=2 * kernels, kernels=kernels))
+    work.include(timing.attention(shape), recomputed=shapes.model.recomputes("core_attn"))
+
+    forward, backward = timing.collectives_of_column_then_row()
+    if projected < width:
+        nbytes = shapes.tokens * (width - query) * shapes.size
+        exchange = timing.hardware.transfer_seconds("all_to_all", nbytes, shapes.tp)
+        work.add("TP", exchange, exchange)
+        work.include(timing.passes(shapes.tokens * width, forward=2, backward=2, kernels=2))
+        forward += 1
+        backward += 1
+    if shape.cp > 1:
+        forward += 1
+        backward += 2
+    host_us = HOST_SHARE_OF_ATTENTION * timing.hardware.host_dense_layer_us
+    return PartCosts(work, _activations(spec, shapes, shape, kept_input), host_us, (forward, backward))
+
+
+def _shape_of(spec: AttentionSpec, shapes: Shapes) -> AttentionShape:
+    model = shapes.model
+    drops = model.attention_dropout > 0
+    return AttentionShape(
+        seq_length=shapes.seq_length,
+        batch=shapes.batch,
+        cp=model.context_parallel_size,
+        heads=spec.heads // shapes.tp,
+        kv_heads=max(spec.kv_heads // shapes.tp, 1),
+        head_size=spec.head_size,
+        value_size=spec.head_size,
+        size=shapes.size,
+        window=spec.window,
+        kernel=attention_kernel(shapes.device, fused=model.fused_attention, drops=drops, capped=False),
+        drops=drops,
+    )
+
+
+def _activations(spec: AttentionSpec, shapes: Shapes, shape: AttentionShape, kept_input: int) -> Activations:
+    of_one_head = shapes.tokens * spec.head_size * shapes.size
+    rotated_heads = shape.heads + shape.kv_heads
+    vectors = 2 * rotated_heads * of_one_head  # Q, K, V and the result.
+    saved = kept_input + vectors
+    if spec.qk_norm:
+        saved += rotated_heads * of_one_head + shapes.statistics_bytes(spec.norm, shapes.tokens * rotated_heads)
+    if not shapes.model.recomputes("core_attn"):
+        for_each_query = shapes.seq_length * shapes.size if shape.kernel == UNFUSED else shapes.precise_size
+        saved += shapes.tokens * shape.heads * for_each_query
+    tables = []
+    if spec.rotary is not None:
+        tables.append((spec.rotary, shapes.tokens // shapes.batch * spec.rotary.channels * shapes.precise_size))
+    return Activations(
+        saved=saved,
+        # A deferred weight pass holds each linear's input and its output's gradient.
+        deferred=shapes.input_bytes + shapes.whole_bytes + vectors,
+        scratch=max(3 * shape.heads * of_one_head, shape.scratch_bytes(shapes.device)),
+        tables=tuple(tables),
+    )

@@ -1,0 +1,129 @@
+"""The costs of any kind of sublayer, from a trace of its module."""
+
+from __future__ import annotations
+
+import math
+from itertools import accumulate
+
+from megatron_lite.architecture.model import BranchSpec
+from megatron_lite.architecture.registry import FEED_FORWARD
+from megatron_lite.measuring.sublayer import Point, measure_sublayer
+from megatron_lite.measuring.trace import FORWARD, WEIGHT, Attend, Collective, Launch, Trace
+from megatron_lite.planner.activations import Activations
+from megatron_lite.planner.costs import PartCosts
+from megatron_lite.planner.meshes import divisors
+from megatron_lite.planner.shapes import Shapes
+from megatron_lite.planner.timing import Timing, Work
+
+_CAUSES = {"tp": "TP", "cp": "CP", "etp": "EP", "ep": "EP"}
+# What a call of attention takes the host, in plain kernels.
+_KERNELS_OF_ATTENTION = 3
+
+
+class Measured:
+    """Costs one branch of one model under many layouts.
+
+    Where it is `rough`, it measures few points and scales them to the rest: one sample to any micro-batch, and one
+    number of ranks that share out the experts to any other. A feed-forward treats each token on its own, so its whole
+    sequence is scaled to a CP rank's share too.
+    """
+
+    def __init__(self, branch: BranchSpec, *, rough: bool) -> None:
+        self._branch = branch
+        self._rough = rough
+        self._traces: dict[Point, Trace] = {}
+
+    def costs(self, timing: Timing) -> PartCosts:
+        shapes = timing.shapes
+        wanted = Point.of(shapes.model, shapes.seq_length, shapes.batch, shapes.device).seen_by(self._branch)
+        point = self._point_near(wanted)
+        trace = self._trace(shapes, point)
+        scale = wanted.batch / point.batch * point.cp / wanted.cp
+        work, kernels = _time(trace, timing, point, scale=scale, expert_share=point.ep / wanted.ep)
+        forward = sum(call.phase == FORWARD for call in trace.collectives)
+        collectives = forward, len(trace.collectives) - forward
+
+        extra_load = shapes.expert_load - 1
+        table = getattr(self._branch.sublayer, "rotary", self._branch.sublayer)
+        activations = Activations(
+            saved=round(scale * trace.saved),
+            surplus=round(scale * extra_load * trace.saved_by_experts),
+            deferred=round(scale * (trace.deferred + extra_load * trace.deferred_by_experts)),
+            # The layer counts the gradient that comes in.
+            scratch=max(round(scale * trace.scratch * self._load(shapes)) - shapes.input_bytes, 0),
+            tables=((table, trace.shared),),
+        )
+        return PartCosts(work, activations, kernels * timing.hardware.host_kernel_us, collectives)
+
+    def _load(self, shapes: Shapes) -> float:
+        return shapes.expert_load if self._branch.sublayer.has_experts else 1
+
+    def _point_near(self, point: Point) -> Point:
+        if not self._rough:
+            return point
+        fewest_ranks = divisors(point.ep)[:2][-1]
+        cp = 1 if self._branch.role == FEED_FORWARD else point.cp
+        return point._replace(batch=1, cp=cp, ep=fewest_ranks)
+
+    def _trace(self, shapes: Shapes, point: Point) -> Trace:
+        if point not in self._traces:
+            self._traces[point] = measure_sublayer(shapes.model, self._branch, point)
+        return self._traces[point]
+
+
+def _time(trace: Trace, timing: Timing, point: Point, *, scale: float, expert_share: float) -> tuple[Work, int]:
+    """Also how many kernels the host launches. The rank has `scale` times the trace's tokens."""
+    hardware = timing.hardware
+    work = Work()
+    kernels = 0
+    compute = []
+    for step in trace.steps:
+        seconds = 0.0
+        if isinstance(step, Launch):
+            kernels += 1
+            weight_bytes = step.weight_bytes * expert_share if step.experts else step.weight_bytes
+            seconds = hardware.memory_seconds(scale * step.nbytes + weight_bytes, max(step.experts * expert_share, 1))
+            if step.products:
+                flops = scale * sum(product.flops for product in step.products)
+                seconds += flops / (hardware.peak_flops(step.itemsize) * hardware.gemm_efficiency)
+            _add(work, step.phase, "GEMMs" if step.products else "elementwise", seconds)
+        elif isinstance(step, Attend):
+            kernels += _KERNELS_OF_ATTENTION
+            seconds = _add_attention(work, step, timing, batch=step.shape.batch * timing.shapes.batch // point.batch)
+        compute.append(seconds)
+
+    elapsed = list(accumulate(compute))
+    for place, step in enumerate(trace.steps):
+        if isinstance(step, Collective) and not step.in_attention:
+            beside = elapsed[place + step.hidden_by] - elapsed[place]
+            seconds = hardware.exposed_seconds(_transfer_seconds(step, timing, scale), beside)
+            _add(work, step.phase, _CAUSES.get(step.axes[0], "DP"), seconds)
+    return work, kernels
+
+
+def _add(work: Work, phase: str, cause: str, seconds: float) -> None:
+    if phase == FORWARD:
+        work.add(cause, forward=seconds)
+    elif phase == WEIGHT:
+        work.add(cause, weight=seconds)
+    else:
+        work.add(cause, backward=seconds)
+
+
+def _add_attention(work: Work, step: Attend, timing: Timing, *, batch: int) -> float:
+    both = timing.attention(step.shape._replace(batch=batch))
+    seconds = both.backward if step.is_gradient else both.forward
+    for cause, total in both.causes.items():
+        _add(work, step.phase, cause, seconds * total / both.total)
+    return seconds
+
+
+def _transfer_seconds(call: Collective, timing: Timing, scale: float) -> float:
+    model = timing.shapes.model
+    tp = timing.shapes.tp
+    etp = model.expert_tensor_parallel_size
+    sizes = {"tp": tp, "cp": model.context_parallel_size, "etp": etp, "ep": model.expert_model_parallel_size}
+    stride = {"cp": tp, "ep": etp}.get(call.axes[0], 1)
+    ranks = math.prod(sizes.get(axis, 1) for axis in call.axes)
+    op = "send" if call.op == "exchange" else call.op
+    return timing.hardware.transfer_seconds(op, scale * call.nbytes, ranks, stride)

@@ -1,0 +1,138 @@
+"""The costs of a pipeline's stages, from those of their parts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from megatron_lite.architecture.model import model_spec
+from megatron_lite.config import TransformerConfig
+from megatron_lite.planner.activations import Activations
+from megatron_lite.planner.hardware import Hardware
+from megatron_lite.planner.layers import CostModel
+from megatron_lite.planner.shapes import Shapes
+from megatron_lite.planner.timing import Timing, Work
+
+
+class Stage(NamedTuple):
+    """What a virtual stage holds, or some of them together. `layers` counts each of the model's distinct layers."""
+
+    layers: tuple[int, ...]
+    embedding: int
+    head: int
+
+    @classmethod
+    def all_of(cls, model: TransformerConfig, stages: Sequence[range]) -> list[Stage]:
+        spec = model_spec(model)
+        found = []
+        for index, layers in enumerate(stages):
+            types = spec.layer_types[layers.start : layers.stop]
+            counts = tuple(map(types.count, range(len(spec.distinct_layers))))
+            found.append(cls(counts, embedding=index == 0, head=index == len(stages) - 1))
+        return found
+
+    @classmethod
+    def sum_of(cls, stages: Sequence[Stage]) -> Stage:
+        *layers, embedding, head = map(sum, zip(*(stage.counts for stage in stages), strict=True))
+        return cls(tuple(layers), embedding, head)
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        """In the order of `CostModel.parts`."""
+        return *self.layers, self.embedding, self.head
+
+
+class _Recomputed(NamedTuple):
+    """Under full recompute: the share of a stage's layers that run twice, the runs of them, and the longest."""
+
+    share: float = 0.0
+    runs: int = 0
+    longest: int = 0
+
+
+class Parts:
+    """The costs of one micro-batch in each part of a model, and so in any stage."""
+
+    def __init__(
+        self,
+        model: TransformerConfig,
+        seq_length: int,
+        batch: int,
+        hardware: Hardware,
+        *,
+        costs: CostModel | None = None,
+    ) -> None:
+        self.model = model
+        self.shapes = Shapes.of(model, seq_length, batch, hardware.device)
+        parts = (costs or CostModel(model)).parts(Timing(self.shapes, hardware))
+        self.works = [part.work for part in parts]
+        self._bytes = [part.activations for part in parts]
+        # The search asks about the same few stages again and again.
+        self._seconds: dict[Stage, float] = {}
+        self._activations: dict[Stage, Activations] = {}
+
+    def _recomputed(self, stage: Stage) -> _Recomputed:
+        model = self.model
+        layers = sum(stage.layers)
+        count = model.recompute_num_layers or 1
+        if model.recompute_granularity != "full" or not layers:
+            return _Recomputed()
+        if model.recompute_method == "block":
+            return _Recomputed(share=min(count / layers, 1), runs=min(count, layers), longest=1)
+        return _Recomputed(share=1.0, runs=-(-layers // count), longest=min(count, layers))
+
+    def seconds(self, stage: Stage) -> float:
+        """The total of `work`, without its details."""
+        if stage not in self._seconds:
+            share = self._recomputed(stage).share
+            total = stage.embedding * self.works[-2].total + stage.head * self.works[-1].total
+            for count, work in zip(stage.layers, self.works, strict=False):
+                total += count * (work.total + share * work.forward)
+            self._seconds[stage] = total
+        return self._seconds[stage]
+
+    def work(self, stage: Stage) -> Work:
+        share = self._recomputed(stage).share
+        total = Work()
+        for count, work in zip(stage.layers, self.works, strict=False):
+            total.include(work, count, count * share)
+        total.include(self.works[-2], stage.embedding)
+        total.include(self.works[-1], stage.head)
+        return total
+
+    def activations(self, stage: Stage) -> Activations:
+        """Its `saved` bytes include the tables."""
+        if stage not in self._activations:
+            self._activations[stage] = self._find_activations(stage)
+        return self._activations[stage]
+
+    def most_saved_bytes(self, stage: Stage) -> int:
+        """On a rank whose experts are favoured."""
+        activations = self.activations(stage)
+        return activations.saved + activations.surplus
+
+    def _find_activations(self, stage: Stage) -> Activations:
+        share, runs, longest = self._recomputed(stage)
+        model = self.model
+        split = self.shapes.tp if model.distribute_saved_activations and not model.sequence_parallel else 1
+        saved: float = runs * (self.shapes.message_bytes // split)
+        surplus = 0.0
+        deferred = 0
+        largest = 0
+        scratch = 0
+        tables: dict[object, int] = {}
+        for count, layer in zip(stage.layers, self._bytes, strict=False):
+            if count:
+                saved += (1 - share) * count * layer.saved
+                surplus += (1 - share) * count * layer.surplus
+                deferred += count * layer.deferred
+                largest = max(largest, layer.saved + layer.surplus)
+                scratch = max(scratch, layer.scratch)
+                tables.update(layer.tables)
+        saved += sum(tables.values())
+        total = Activations(round(saved), round(surplus), deferred, longest * largest + scratch)
+        if stage.embedding:
+            total = total.then(self._bytes[-2])
+        if stage.head:
+            total = total.then(self._bytes[-1])
+        return total

@@ -16,4 +16,4 @@ def widen(x: Tensor) -> Tensor:
 
 def is_emulated(x: Tensor) -> bool:
     """Whether a GEMM on `x` should be widened: most CPUs have no 16-bit instructions, and emulating them is slow."""
-    return not x.is_cuda and x.element_size() == 2
+    return x.is_cpu and x.element_size() == 2

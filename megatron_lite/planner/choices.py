@@ -6,6 +6,7 @@ import copy
 import itertools
 import math
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 from megatron_lite.config import JobConfig, TransformerConfig, validate_batch, validate_model, validate_sequence
@@ -81,7 +82,8 @@ class Choices:
                 trial = changed(model, settings | {PP: 1})
                 try:
                     layout = trial.layout(self._gpus)
-                    validate_model(trial, layout)
+                    # The pipeline's size is chosen later, and may yet take the ranks that are now replicas.
+                    validate_model(trial, trial.layout())
                     validate_sequence(trial, layout, length)
                 except ConfigError as error:
                     self.refused(error)
@@ -110,19 +112,28 @@ class Choices:
         """The pipeline sizes that leave a number of replicas that the batch divides among."""
         training, replica = self._job.training, model.tensor_model_parallel_size * model.context_parallel_size
         unit = math.lcm(replica, model.expert_model_parallel_size * model.expert_tensor_parallel_size)
+        sizes = [training.global_batch_size or 0, *training.rampup_batch_size[:2]]
         for pp in self._values(PP, [n for n in divisors(self._gpus // unit) if n <= model.num_layers]):
-            sizes = [training.global_batch_size or 0, *training.rampup_batch_size[:2]]
-            if self._gpus % (unit * pp) == 0 and not any(
-                size % (micro_batch * self._gpus // (replica * pp)) for size in sizes
-            ):
+            dp = self._gpus // (replica * pp)
+            divides = self._gpus % (unit * pp) == 0 and not any(size % (micro_batch * dp) for size in sizes)
+            is_forbidden = (pp > 1 and "pp" in self._unsplit_axes) or (dp > 1 and "dp" in self._unsplit_axes)
+            if divides and not is_forbidden:
                 yield pp
             elif self.first_error is None:
-                try:
-                    dp = changed(model, {PP: pp}).layout(self._gpus).dp
-                    for size in sizes:
-                        validate_batch(size, micro_batch, dp)
-                except ConfigError as error:
-                    self.refused(error)
+                self._ask_why_not(changed(model, {PP: pp}), sizes, micro_batch)
+
+    @cached_property
+    def _unsplit_axes(self) -> set[str]:
+        return {axis for kind in self._job.model.kinds() for axis in kind.spec.cannot_split}
+
+    def _ask_why_not(self, model: TransformerConfig, batch_sizes: list[int], micro_batch: int) -> None:
+        try:
+            layout = model.layout(self._gpus)
+            validate_model(model, layout)
+            for size in batch_sizes:
+                validate_batch(size, micro_batch, layout.dp)
+        except ConfigError as error:
+            self.refused(error)
 
     def schedules(self, pp: int) -> list[Settings]:
         model = self._job.model

@@ -5,12 +5,18 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from megatron_lite.planner.activations import Activations
+from megatron_lite.planner.hardware import Hardware
 from megatron_lite.planner.timing import Work
 
 # `Hardware` gives the host's time for a dense layer. These are the shares of its parts, by their launches.
 HOST_SHARE_OF_ATTENTION = 0.45
 HOST_SHARE_OF_MLP = 0.3
 HOST_SHARE_OF_STREAM = 1 - HOST_SHARE_OF_ATTENTION - HOST_SHARE_OF_MLP
+
+
+def host_us_of_experts(hardware: Hardware) -> float:
+    """For a feed-forward that routes tokens. Its launches alone would say too little: it also waits for the counts."""
+    return hardware.host_moe_layer_us - (1 - HOST_SHARE_OF_MLP) * hardware.host_dense_layer_us
 
 
 class PartCosts(NamedTuple):

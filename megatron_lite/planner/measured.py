@@ -10,7 +10,7 @@ from megatron_lite.architecture.registry import FEED_FORWARD
 from megatron_lite.measuring.sublayer import Point, measure_sublayer
 from megatron_lite.measuring.trace import FORWARD, WEIGHT, Attend, Collective, Launch, Trace
 from megatron_lite.planner.activations import Activations
-from megatron_lite.planner.costs import PartCosts
+from megatron_lite.planner.costs import PartCosts, host_us_of_experts
 from megatron_lite.planner.meshes import divisors
 from megatron_lite.planner.shapes import Shapes
 from megatron_lite.planner.timing import Timing, Work
@@ -53,7 +53,10 @@ class Measured:
             scratch=max(round(scale * trace.scratch * self._load(shapes)) - shapes.input_bytes, 0),
             tables=((table, trace.shared),),
         )
-        return PartCosts(work, activations, kernels * timing.hardware.host_kernel_us, collectives)
+        host_us = kernels * timing.hardware.host_kernel_us
+        if self._branch.sublayer.has_experts:
+            host_us = max(host_us, host_us_of_experts(timing.hardware))
+        return PartCosts(work, activations, host_us, collectives)
 
     def _load(self, shapes: Shapes) -> float:
         return shapes.expert_load if self._branch.sublayer.has_experts else 1

@@ -63,6 +63,7 @@ class _Search:
         self._grids = list(self._choices.grids())
         if not self._grids:
             raise self._no_layout()
+        self._choices.first_error = None  # The grids that it refused are not why the rest may fail.
         self._inventory = Inventory(job.model)
         self._costs = CostModel(job.model, rough=True)
         self._whole = Stage.all_of(job.model, [range(job.model.num_layers)])[0]

@@ -44,7 +44,7 @@ def costs(spec: AttentionSpec, timing: Timing, kept_input: int) -> PartCosts:
         backward += 1
     if shape.cp > 1:
         forward += 1
-        backward += 2
+        backward += 3 if shapes.model.recomputes("core_attn") else 2
     host_us = HOST_SHARE_OF_ATTENTION * timing.hardware.host_dense_layer_us
     return PartCosts(work, _activations(spec, shapes, shape, kept_input), host_us, (forward, backward))
 

@@ -6,7 +6,7 @@ import math
 
 from megatron_lite.architecture.kinds.moe import MoESpec, RouterSpec
 from megatron_lite.planner.activations import Activations
-from megatron_lite.planner.costs import HOST_SHARE_OF_MLP, PartCosts
+from megatron_lite.planner.costs import PartCosts, host_us_of_experts
 from megatron_lite.planner.formulas import mlp
 from megatron_lite.planner.shapes import Shapes
 from megatron_lite.planner.timing import Timing, Work
@@ -60,8 +60,7 @@ def costs(spec: MoESpec, timing: Timing, kept_input: int) -> PartCosts:
     balances = model.moe_aux_loss_coeff and model.moe_router_load_balancing_type != "none"
     if balances and shapes.tp * model.context_parallel_size > 1:
         forward += 1
-    host_us = hardware.host_moe_layer_us - (1 - HOST_SHARE_OF_MLP) * hardware.host_dense_layer_us
-    return PartCosts(work, activations, host_us, (forward, backward))
+    return PartCosts(work, activations, host_us_of_experts(hardware), (forward, backward))
 
 
 def _experts_work(spec: MoESpec, timing: Timing, rows: int) -> Work:

@@ -18,6 +18,7 @@ from megatron_lite.convert.stored_model import StoredModel
 OPTIONS = ("dtype", "max_shard_bytes")
 DTYPES = FLOAT_DTYPES
 SETTINGS = None  # `check` reads the family's keys back, and refuses every setting that did not survive.
+TAKES_MTP = True  # `check` refuses it for a family that has none.
 MAX_SHARD_BYTES = 5 * 10**9
 
 

@@ -12,6 +12,8 @@ from typing import Any, Protocol
 from megatron_lite.config import TransformerConfig
 from megatron_lite.convert.huggingface.config_file import ConfigFile
 from megatron_lite.convert.huggingface.location import Location
+from megatron_lite.convert.huggingface.mtp import MTPTable
+from megatron_lite.models.mtp import is_mtp_tensor
 
 Values = dict[str, Any]
 
@@ -171,7 +173,7 @@ class Family:
         common: Nearly every reader has it, so export takes it before any family that is not.
         biased_by_default: The keys of `biases` are true where they are absent.
         ignored: Keys that its class in `transformers` takes and does not apply. Import drops them, with a notice.
-        left_out: Matches stored tensors that its class in `transformers` does not load either. Import lists them.
+        mtp: Where it keeps multi-token prediction, if it has any.
         published_class: An `auto_map` may name this class, for which `transformers` now has its own.
         wrappers: The multimodal models whose text model is of this family, unless their `text_config` names another.
     """
@@ -190,7 +192,7 @@ class Family:
     common: bool = False
     biased_by_default: bool = False
     ignored: tuple[str, ...] = ()
-    left_out: str | None = None
+    mtp: MTPTable | None = None
     published_class: str | None = None
     wrappers: tuple[Wrapper, ...] = ()
 
@@ -199,6 +201,8 @@ class Family:
         ours = dict(self.fixed)
         for setting in (*_EVERY_FAMILY, *self.settings):
             ours |= setting.read(file, ours)
+        if self.mtp:
+            ours["mtp_num_layers"] = file.get(self.mtp.key, int) or None
         # One switch of ours covers every group. Import fills those that the source lacks with zeros.
         groups = self.bias_groups(file)
         config = TransformerConfig(add_bias_linear=bool(groups - {"qkv"}), add_qkv_bias=groups == {"qkv"})
@@ -209,6 +213,9 @@ class Family:
         theirs: Values = {"architectures": [self.architecture], "model_type": self.model_type}
         for setting in self.settings:
             theirs |= setting.write(config)
+        if self.mtp:
+            depths = config.mtp_num_layers or 0
+            theirs[self.mtp.key] = depths if depths and self.mtp.fits(config, depths) else 0
         for group, key in self.biases.items():
             if key:
                 theirs[key] = theirs.get(key, False) or group in biases
@@ -232,6 +239,9 @@ class Family:
         self, name: str, shapes: Mapping[str, tuple[int, ...]], config: TransformerConfig
     ) -> Iterator[Location]:
         """Each place where their files may hold our tensor. `shapes` has every tensor of the model."""
+        if self.mtp and is_mtp_tensor(name):
+            yield from self.mtp.locations(name, shapes[name], config, lambda own: self.locations(own, shapes, config))
+            return
         numbers = _NUMBER.findall(name)
         shape = shapes[name]
         for row in self._rows.get(_NUMBER.sub("{}", name), ()):
@@ -255,6 +265,8 @@ class Family:
             )
 
     def has_place_for(self, name: str) -> bool:
+        if is_mtp_tensor(name):  # Its layer has the rows of the model's last.
+            return self.mtp is not None
         return _NUMBER.sub("{}", name) in self._rows
 
     def _refuse_own_code(self, file: ConfigFile) -> None:

@@ -71,10 +71,11 @@ class HuggingFaceSource:
         generation = read_json(self.path / GENERATION_FILE) if (self.path / GENERATION_FILE).exists() else None
 
         folder.fetch_weights()
-        found = self._without_unused_parts(dequantize(self.files()))
+        found = dequantize(self.files())
         if wrapped:
             found = wrapped.text_tensors(found, self._family.prefix)
             self._untie_a_distinct_head(found)
+        self._settle_mtp(file, found)
         self.shapes = {part.name: tuple(part.shape) for part in logical_tensors(self.config)}
         absent = set(map(bias_group, self.shapes)) - self._family.bias_groups(file) - {None}
         self._places = self._match(found, [n for n in self.shapes if bias_group(n) not in absent])
@@ -165,16 +166,34 @@ class HuggingFaceSource:
         dropped = {*keys.unknown, *keys.of_other_families}
         return {key: value for key, value in file.values.items() if key not in dropped}
 
-    def _without_unused_parts(self, found: dict[str, FileTensor]) -> dict[str, FileTensor]:
-        pattern = self._family.left_out
-        unused = {name for name in found if pattern and re.search(pattern, name)}
-        if unused:
+    def _settle_mtp(self, file: ConfigFile, found: dict[str, FileTensor]) -> None:
+        """`transformers` saves a model's key for multi-token prediction, but not its tensors."""
+        table = self._family.mtp
+        if table is None:
+            return
+        announced = file.get(table.key, int)
+        stored = table.count_depths(self.config, found.__contains__, announced)
+        if announced and stored < announced:
             warnings.warn(
-                f"{self.name} has tensors that transformers does not use either. They are left out, and an export "
-                f"will lack them: {describe_names(sorted(unused))}.",
+                f"{file.name} has {table.key} = {announced}, but the files hold {stored} such layer(s) of multi-token "
+                f"prediction, so the model gets {stored}. The next token's logits do not depend on them.",
                 stacklevel=2,
             )
-        return {name: tensor for name, tensor in found.items() if name not in unused}
+        kept = table.count_depths(self.config, lambda name: not self._omissions.covers(name), stored)
+        self.config.mtp_num_layers = kept or None
+
+    def _equal_copies(self, found: dict[str, FileTensor], places: dict[str, tuple[FileTensor, Location]]) -> set[str]:
+        """Those of the embedding and the head that multi-token prediction has. Ours uses the model's own."""
+        copied = self._family.mtp.copied(self.config) if self._family.mtp else {}
+        copies = found.keys() & copied.keys()
+        self._omissions.allow(
+            [name for name in copies if not _same_values(found[name], places[copied[name]][0])],
+            lambda names: (
+                f"{self.name} has {describe_names(names)}, which should be a copy of the model's embedding or head, "
+                "but differs from it. Here multi-token prediction can only use the model's own."
+            ),
+        )
+        return copies
 
     def _match(self, found: dict[str, FileTensor], wanted: list[str]) -> dict[str, tuple[FileTensor, Location]]:
         family, places = self._family, {}
@@ -196,6 +215,7 @@ class HuggingFaceSource:
             places[name] = (found[location.name], location)
 
         unused = found.keys() - {location.name for _, location in places.values()}
+        unused -= self._equal_copies(found, places)
         if tied and head.name in unused:
             unused.remove(head.name)
             self._check(found[head.name], head)

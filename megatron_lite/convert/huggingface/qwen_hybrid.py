@@ -12,7 +12,6 @@ from megatron_lite.convert.huggingface.rope import Rope
 LINEAR = "linear_attention"
 FIXED = {**decoder.FIXED, "qk_layernorm": True, "layernorm_zero_centered_gamma": True, "attention_output_gate": True}
 BIASES = {"qkv": "attention_bias", "projection": "attention_bias"}
-MULTI_TOKEN_PREDICTION = r"^mtp\."
 
 _SIZES = (
     Same("linear_num_key_heads", "linear_num_key_heads", int, 16),
@@ -26,8 +25,8 @@ _SIZES = (
 class DeltaNets:
     """Which layers are delta nets, and their sizes."""
 
-    # The state is always kept in fp32, and the tensors of multi-token prediction are left out.
-    also_reads = ("full_attention_interval", "mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings")
+    # The state is always kept in fp32.
+    also_reads = ("full_attention_interval", "mamba_ssm_dtype")
 
     def read(self, file: ConfigFile, ours: Values) -> Values:
         pattern = self._pattern(file, ours["num_layers"])
@@ -84,6 +83,7 @@ def settings(*, vocabulary: int, hidden: int, ffn: int, layers: int, kv_heads: i
         DeltaNets(),
         Only("attn_output_gate", True),
         Only("output_gate_type", "swish"),
+        Only("mtp_use_dedicated_embeddings", False),
     )
 
 

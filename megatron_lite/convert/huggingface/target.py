@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,7 @@ from megatron_lite.convert.huggingface.location import Location
 from megatron_lite.convert.huggingface.tokenizer import tokenizer_class
 from megatron_lite.convert.readers import Exported, reader_notices
 from megatron_lite.convert.special_tokens import reply_terminator
-from megatron_lite.convert.stored_model import ORIGIN_KEY, StoredModel
+from megatron_lite.convert.stored_model import ORIGIN_KEY, StoredModel, refuse_mtp
 from megatron_lite.errors import ConfigError
 from megatron_lite.models import logical_tensors
 from megatron_lite.models.omissions import describe_names
@@ -55,6 +56,10 @@ class HuggingFaceTarget:
             if bias_group(name) in (None, *fit.biases):
                 location = next(fit.family.locations(name, self.shapes, fit.config))
                 self.tensors.setdefault(location.name, {})[name] = location
+        copied = fit.family.mtp.copied(fit.config) if fit.family.mtp else {}
+        for theirs, name in copied.items():
+            location = next(fit.family.locations(name, self.shapes, fit.config))
+            self.tensors[theirs] = {name: replace(location, name=theirs)}
 
     def config(self) -> Values:
         """config.json, in the spellings of both transformers 4 and 5."""
@@ -113,7 +118,7 @@ class HuggingFaceTarget:
 
     def norm_shift(self, name: str) -> int:
         """What to add to a tensor, where only one side's norms scale by 1 + w."""
-        if not name.endswith("layernorm.weight"):
+        if not name.endswith(("layernorm.weight", ".enorm.weight", ".hnorm.weight")):
             return 0
         return self._model.config.layernorm_zero_centered_gamma - self._fit.config.layernorm_zero_centered_gamma
 
@@ -166,6 +171,11 @@ class HuggingFaceTarget:
         fits = list(all_fits(config, self._biases))
         if exact := [fit for fit in fits if fit.is_exact]:
             return min(exact, key=self._rank)
+        if config.mtp_num_layers:
+            plain = replace(config, mtp_num_layers=None)
+            if exact := [fit for fit in all_fits(plain, self._biases) if fit.is_exact]:
+                family = min(exact, key=self._rank).family
+                refuse_mtp(self._model, f"The family {family.model_type}, which can express the rest,")
         has_experts = model_spec(config).has_experts
         alike = [fit for fit in fits if model_spec(fit.config).has_experts == has_experts] or fits
         closest = min(alike, key=lambda fit: (fit.distance, self._rank(fit)))

@@ -6,7 +6,6 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from megatron_lite.convert import import_checkpoint
 from megatron_lite.convert.huggingface import open_source
@@ -77,17 +76,15 @@ def test_a_model_trained_here_is_exported_in_their_conventions(tmp_path):
     hf.assert_same_logits(hf.their_logits(loaded), hf.on_checkpoint(saved))
 
 
-def test_a_published_files_further_keys_are_known_and_its_mtp_tensors_are_listed(tmp_path):
+def test_a_published_files_further_keys_are_known(tmp_path):
     source = tmp_path / "source"
     hf.random_model("qwen3_5_text").save_pretrained(source)
-    save_file(hf.tensors_in(source) | {"mtp.fc.weight": torch.ones(16, 32)}, tmp_path / "model.safetensors")
-    (tmp_path / "model.safetensors").replace(source / "model.safetensors")
     keys = {"attn_output_gate": True, "mamba_ssm_dtype": "float32", "mlp_only_layers": [], "full_attention_interval": 4}
     hf.edit_config(source, mtp_num_hidden_layers=1, mtp_use_dedicated_embeddings=False, **keys)
-    with pytest.warns(UserWarning, match=r"left out.*mtp\.fc\.weight"):
+    with pytest.warns(UserWarning, match="mtp_num_hidden_layers = 1, but the files hold 0"):
         imported = import_checkpoint(source, tmp_path / "imported")
     exported = hf.export(imported, tmp_path / "exported")
-    assert "mtp_num_hidden_layers" not in json.loads((exported / "config.json").read_text())
+    assert json.loads((exported / "config.json").read_text())["mtp_num_hidden_layers"] == 0
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from megatron_lite.convert.huggingface import decoder, qwen_hybrid
 from megatron_lite.convert.huggingface.family import Family
+from megatron_lite.convert.huggingface.mtp import QWEN3_NEXT_MTP
 
 FAMILY = Family(
     "qwen3_next",
@@ -20,6 +21,6 @@ FAMILY = Family(
         *qwen_hybrid.EXPERT_WEIGHTS,
     ),
     biases=qwen_hybrid.BIASES,
-    left_out=qwen_hybrid.MULTI_TOKEN_PREDICTION,
+    mtp=QWEN3_NEXT_MTP,
     preference=1,
 )

@@ -1,6 +1,8 @@
 # For one step on one rank. Written by `python -m tests.cuda.budgets`.
 gpt3_175b/first: {launches: 57571, nccl_calls: 13905}
 gpt3_175b/last: {launches: 58270, nccl_calls: 14096}
+gpt_oss_120b/first: {launches: 13880, nccl_calls: 12889}
+gpt_oss_120b/last: {launches: 8668, nccl_calls: 7750}
 llama3_70b/first: {launches: 9421, nccl_calls: 3541}
 llama3_70b/last: {launches: 9260, nccl_calls: 3410}
 llama3_8b/first: {launches: 29456, nccl_calls: 10568}
@@ -34,6 +36,8 @@ packed-cp: {launches: 1448, nccl_calls: 65}
 delta-net: {launches: 3930, nccl_calls: 0}
 delta-net-headwise: {launches: 4822, nccl_calls: 737}
 delta-net-chunkwise: {launches: 5067, nccl_calls: 88}
+sinks-cp: {launches: 1291, nccl_calls: 425}
+sinks-packed-cp: {launches: 1250, nccl_calls: 198}
 compile: {launches: 867, nccl_calls: 0}
 compile-sp: {launches: 988, nccl_calls: 186}
 1f1b/first: {launches: 515, nccl_calls: 9}

@@ -52,6 +52,7 @@ _RUN = "--num-layers 4 --lr 1e-4 --train-iters 100 --global-batch-size 4"
 LLAMA = f"--preset llama3-8b --seq-length 4096 --bf16 {_RUN}"
 MIXTRAL = f"--preset mixtral-8x7b --seq-length 4096 --bf16 {_RUN} --num-layers 2"
 QWEN3_NEXT = f"--preset qwen3-next-80b --bf16 {_RUN} --num-experts 32"
+GPT_OSS = f"--preset gpt-oss-20b --bf16 {_RUN} --num-layers 2"
 GPT2 = f"--preset gpt2 {_RUN} --micro-batch-size 2"
 TP = "--tensor-model-parallel-size 2"
 SP = f"{TP} --sequence-parallel"
@@ -93,6 +94,8 @@ def features():
         "delta-net": Job(QWEN3_NEXT),
         "delta-net-headwise": Job(f"{QWEN3_NEXT} {SP} {CP} {PACKED}", 4, 1),
         "delta-net-chunkwise": Job(f"{QWEN3_NEXT} {CP} {PACKED} --linear-cp-mode chunkwise", 2, 1),
+        "sinks-cp": Job(f"{GPT_OSS} {SP} {CP} {EP} --expert-tensor-parallel-size 2", 4, 3),
+        "sinks-packed-cp": Job(f"{GPT_OSS} {PACKED} {CP} {EP}", 2, 1),
         "compile": Job(f"{LLAMA} --compile"),
         "compile-sp": Job(f"{LLAMA} --compile {SP}", 2, 1),
     }

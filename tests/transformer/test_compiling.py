@@ -38,8 +38,9 @@ def largest_difference_from_eager(flags):
         # The first norm, the heads' split, the sum with the second norm, the activation, and the last sum.
         (f"{LLAMA} {layout(tp=2, sp=True)}", 5),
         (f"{MOE} {PACKED}", 4),
+        (f"{LLAMA} {NO_DROPOUT} --softmax-type learnable --quick-geglu --activation-func-clamp-value 0.5", 5),
     ],
-    ids=["llama", "gpt zero-bubble", "tp", "moe"],
+    ids=["llama", "gpt zero-bubble", "tp", "moe", "sinks and a clamp"],
 )
 def test_all_layers_and_steps_share_unbroken_graphs_that_match_eager(flags, graphs, counters, monkeypatch):
     compile_ = torch.compile

@@ -67,6 +67,8 @@ class PeftAdapter:
         stored, alpha = self._model.stored_config, self._model.stored_config.lora_alpha
         targets = {theirs: _UP_TO_LAYER.sub("", theirs) for theirs in self._weights}
         parameters = {target for theirs, target in targets.items() if self._is_parameter(theirs)}
+        # PEFT finds out for itself which way stacked experts lie.
+        places = [place for parts in self._weights.values() for place in parts.values()]
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -76,7 +78,7 @@ class PeftAdapter:
             "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
             "lora_dropout": 0.0,
             "bias": "none",
-            "fan_in_fan_out": any(place.transposed for parts in self._weights.values() for place in parts.values()),
+            "fan_in_fan_out": any(place.transposed and place.expert is None for place in places),
             "target_modules": sorted(map(_module, set(targets.values()) - parameters)),
             "modules_to_save": [_module(theirs).rpartition(".")[2] for theirs in self._tables()] or None,
         }

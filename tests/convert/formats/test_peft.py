@@ -35,6 +35,7 @@ def adapter_config(folder):
         ("mixtral", "--lora-target-modules linear_fc1"),
         ("mixtral", "--lora-target-modules router"),
         ("qwen3_moe", f"--lora-target-modules {DENSE} router --lora-train-embeddings"),
+        ("gpt_oss", f"--lora-target-modules {DENSE} router"),
         ("qwen3_moe sparse", "--lora-target-modules linear_fc2"),
     ],
 )

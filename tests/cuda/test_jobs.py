@@ -47,7 +47,7 @@ def test_a_job_runs_within_its_budgets(name, subtests):
 
     if model.context_parallel_size == 1 and not job.config.data.reset_attention_mask:
         with subtests.test("the kernel of plain attention"):
-            assert attention_kernels(step) == {expected_attention(model)}
+            assert attention_kernels(step) == expected_attention(model)
 
     with subtests.test("reserved memory is what the planner predicts"):
         predicted = sum(plan.memory[stage]) / GIB
@@ -69,6 +69,8 @@ def attention_kernels(events):
 
 def expected_attention(model):
     if model.dtype_name == "float32":
-        return "memory-efficient"
+        return {"memory-efficient"}
     # Some of cuDNN's kernels resolve a dropout rate only to 1/16.
-    return "FlashAttention" if model.attention_dropout else "cuDNN"
+    if model.attention_dropout:
+        return {"FlashAttention"}
+    return {"cuDNN" if model.window_of(layer) is None else "FlashAttention" for layer in range(model.num_layers)}

@@ -90,7 +90,7 @@ class SublayerSpec:
     @classmethod
     def of(cls, model: TransformerConfig, layer: int, kind: str) -> Self:
         """The spec of the global, 0-based `layer`."""
-        values = {"kind": kind, "norm": NormSpec.of(model)} | cls.derive(model, layer)
+        values: dict[str, Any] = {"kind": kind, "norm": NormSpec.of(model)} | cls.derive(model, layer)
         for entry in fields(cls):
             if entry.name in values:
                 continue

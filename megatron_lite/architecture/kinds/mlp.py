@@ -68,7 +68,7 @@ class MLPSpec(SublayerSpec):
 
 def mlp_spec(model: TransformerConfig, width: int) -> MLPSpec:
     """The model's MLP at another width, as an expert is."""
-    values = MLPSpec.derive(model, 0) | {"width": width}
+    values: dict[str, Any] = MLPSpec.derive(model, 0) | {"width": width}
     return MLPSpec(kind="mlp", hidden_size=model.hidden_size, norm=NormSpec.of(model), **values)
 
 

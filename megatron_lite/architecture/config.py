@@ -434,6 +434,11 @@ class TransformerConfig:
         """Whether selective recompute covers one of `RECOMPUTE_MODULES`."""
         return self.recompute_granularity == "selective" and module in (self.recompute_modules or ["core_attn"])
 
+    @property
+    def recomputes_mtp(self) -> bool:
+        """Whether each depth of multi-token prediction is recomputed whole. `block` covers only the model's layers."""
+        return self.recompute_granularity == "full" and self.recompute_method != "block"
+
     def layout(self, world_size: int | None = None) -> Layout:
         """These parallel sizes on `world_size` ranks. Default: as few ranks as will do."""
         tp, cp, pp = (self.tensor_model_parallel_size, self.context_parallel_size, self.pipeline_model_parallel_size)

@@ -84,7 +84,7 @@ class GPTModel(FramedModule):
                 )
             self.output_layer = OutputLayer(config, self.embedding or self.embedding_copy, scope)
             if mtp:
-                self.mtp = MTPBlock(config, mtp, scope.child("mtp"), stage_layers=len(self.decoder.layers))
+                self.mtp = MTPBlock(config, mtp, scope.child("mtp"))
         self.head: nn.Module | None = None
         if has_own_seed and embedding_at_both_ends and self.pre_process != self.post_process:
             self._start_tied_copies_equal()

@@ -35,12 +35,13 @@ class MTPLayer(ShardedModule):
     `index` is global and 0-based. It counts on from the model's last layer, so that a router has a number of its own.
     """
 
-    def __init__(self, config: TransformerConfig, spec: MTPSpec, scope: Scope, *, index: int, recompute: bool) -> None:
+    def __init__(self, config: TransformerConfig, spec: MTPSpec, scope: Scope, *, index: int) -> None:
         super().__init__(config, scope)
         self._tp_group = scope.context.group("tp")
         self._sequence_parallel = config.sequence_parallel and self._tp_group.size() > 1
-        self._recompute = recompute
-        self._distribute_input = recompute and bool(config.distribute_saved_activations) and not self._sequence_parallel
+        self._recompute = config.recomputes_mtp
+        distributes = bool(config.distribute_saved_activations) and not self._sequence_parallel
+        self._distribute_input = self._recompute and distributes
         self._residual_dtype = residual_dtype(config)
         width = config.hidden_size
 
@@ -76,18 +77,12 @@ class MTPLayer(ShardedModule):
 
 
 class MTPBlock(ShardedModule):
-    """Every depth. It follows the `stage_layers` layers of the last pipeline stage."""
+    """Every depth, on the last pipeline stage."""
 
-    def __init__(self, config: TransformerConfig, spec: MTPSpec, scope: Scope, *, stage_layers: int) -> None:
+    def __init__(self, config: TransformerConfig, spec: MTPSpec, scope: Scope) -> None:
         super().__init__(config, scope)
         self.layers = nn.ModuleList(
-            MTPLayer(
-                config,
-                spec,
-                scope.child(f"layers.{place}"),
-                index=config.num_layers + place,
-                recompute=_is_recomputed(config, stage_layers + place),
-            )
+            MTPLayer(config, spec, scope.child(f"layers.{place}"), index=config.num_layers + place)
             for place in range(spec.depths)
         )
 
@@ -98,10 +93,3 @@ class MTPBlock(ShardedModule):
             hidden = layer(hidden, tokens, embedding, frame)
             by_depth.append(hidden)
         return by_depth
-
-
-def _is_recomputed(config: TransformerConfig, place_in_stage: int) -> bool:
-    """Each depth is a run of its own, since the output layer needs its result."""
-    if config.recompute_granularity != "full":
-        return False
-    return config.recompute_method != "block" or place_in_stage < (config.recompute_num_layers or 1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from megatron_lite.architecture.model import BranchSpec, LayerSpec, model_spec
+from megatron_lite.architecture.model import BranchSpec, LayerSpec, MTPSpec, model_spec
 from megatron_lite.architecture.registry import FEED_FORWARD
 from megatron_lite.config import TransformerConfig
 from megatron_lite.planner.activations import Activations
@@ -28,10 +28,15 @@ class CostModel:
         self._layers = [self._branches_of(layer) for layer in self.spec.distinct_layers]
 
     def parts(self, timing: Timing) -> list[PartCosts]:
-        """Of each of the spec's `distinct_layers`, then of the embedding, and last of the head."""
+        """Of each of the spec's `distinct_layers`, then of the embedding, and last of the head with any MTP."""
         branches = {branch: branch.costs(timing) for branch in self._branches.values()}
         layers = [_layer(branches[mixer], branches[feed_forward], timing) for mixer, feed_forward in self._layers]
-        return [*layers, self._embedding(timing), self._head(timing)]
+        head = self._head(timing)
+        if mtp := self.spec.mtp:
+            depth = self._mtp_depth(mtp, timing).then(head)
+            for _ in range(mtp.depths):
+                head = head.then(depth)
+        return [*layers, self._embedding(timing), head]
 
     def layer(self, layer: LayerSpec, timing: Timing) -> PartCosts:
         """Of any layer, also one outside the stack. To count a block beside the head, join it to that with `then`."""
@@ -53,6 +58,21 @@ class CostModel:
         work.include(timing.dropout(shapes.stream * spec.hidden_size))
         work.add("TP", *timing.row_collectives())
         return PartCosts(work, Activations(scratch=3 * shapes.whole_bytes))
+
+    def _mtp_depth(self, spec: MTPSpec, timing: Timing) -> PartCosts:
+        """One depth of multi-token prediction, up to its final norm. From there on it costs what the head does."""
+        shapes = timing.shapes
+        model = shapes.model
+        costs = self._embedding(timing).then(_mtp_projection(spec, timing)).then(self.layer(spec.layer, timing))
+        if not model.recomputes_mtp:
+            return costs
+        work = Work()
+        work.include(costs.work, recomputed=1)
+        whole = costs.activations
+        split = shapes.tp if model.distribute_saved_activations and not model.sequence_parallel else 1
+        scratch = whole.scratch + whole.saved + whole.surplus
+        activations = whole._replace(saved=shapes.input_bytes // split, surplus=0, scratch=scratch)
+        return costs._replace(work=work, activations=activations)
 
     def _head(self, timing: Timing) -> PartCosts:
         """The final norm, and the projection with its loss."""
@@ -80,6 +100,24 @@ def loss_costs(timing: Timing) -> PartCosts:
     work.add("TP", chunks * statistics + sum(timing.row_collectives()))
     scratch = 2 * shapes.whole_bytes + most_rows * row_bytes
     return PartCosts(work, Activations(saved=shapes.input_bytes, scratch=scratch))
+
+
+def _mtp_projection(spec: MTPSpec, timing: Timing) -> PartCosts:
+    """Two norms, and a column-parallel layer from their joined results, whose output is gathered."""
+    shapes = timing.shapes
+    width = shapes.model.hidden_size
+    work = timing.passes(2 * shapes.stream * width, forward=4, backward=5, kernels=3)
+    work.add("GEMMs", *timing.linear(shapes.tokens, 2 * width, width // shapes.tp))
+    gather = timing.hardware.transfer_seconds("all_gather", shapes.whole_bytes, shapes.tp)
+    if shapes.model.sequence_parallel:
+        work.add("TP", 3 * gather, 3 * gather, 2 * gather)
+    else:
+        work.add("TP", gather, 4 * gather)
+    joined = 2 * shapes.input_bytes
+    saved = shapes.message_bytes + shapes.input_bytes + 2 * shapes.statistics_bytes(spec.norm, shapes.stream) + joined
+    # The embedding's gradient waits for the weight pass too.
+    deferred = joined + shapes.whole_bytes // shapes.tp + shapes.whole_bytes
+    return PartCosts(work, Activations(saved=saved, deferred=deferred, scratch=4 * shapes.whole_bytes))
 
 
 def _multiplying(timing: Timing) -> Work:

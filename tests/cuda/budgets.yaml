@@ -38,6 +38,8 @@ delta-net-headwise: {launches: 4822, nccl_calls: 737}
 delta-net-chunkwise: {launches: 5067, nccl_calls: 88}
 sinks-cp: {launches: 1291, nccl_calls: 425}
 sinks-packed-cp: {launches: 1250, nccl_calls: 198}
+mtp: {launches: 1543, nccl_calls: 0}
+mtp-every-axis: {launches: 594, nccl_calls: 149}
 compile: {launches: 867, nccl_calls: 0}
 compile-sp: {launches: 988, nccl_calls: 186}
 1f1b/first: {launches: 515, nccl_calls: 9}

@@ -96,6 +96,8 @@ def features():
         "delta-net-chunkwise": Job(f"{QWEN3_NEXT} {CP} {PACKED} --linear-cp-mode chunkwise", 2, 1),
         "sinks-cp": Job(f"{GPT_OSS} {SP} {CP} {EP} --expert-tensor-parallel-size 2", 4, 3),
         "sinks-packed-cp": Job(f"{GPT_OSS} {PACKED} {CP} {EP}", 2, 1),
+        "mtp": Job(f"{LLAMA} --mtp-num-layers 2"),
+        "mtp-every-axis": Job(f"{MIXTRAL} {SP} {CP} {PP} {EP} {ZERO} {PACKED} --mtp-num-layers 1", 16, 13),
         "compile": Job(f"{LLAMA} --compile"),
         "compile-sp": Job(f"{LLAMA} --compile {SP}", 2, 1),
     }

@@ -36,6 +36,7 @@ packed-cp: {launches: 1448, nccl_calls: 65}
 delta-net: {launches: 3930, nccl_calls: 0}
 delta-net-headwise: {launches: 4822, nccl_calls: 737}
 delta-net-chunkwise: {launches: 5067, nccl_calls: 88}
+soft-caps: {launches: 5477, nccl_calls: 0}
 sinks-cp: {launches: 1291, nccl_calls: 425}
 sinks-packed-cp: {launches: 1250, nccl_calls: 198}
 mtp: {launches: 1543, nccl_calls: 0}

@@ -94,6 +94,7 @@ def features():
         "delta-net": Job(QWEN3_NEXT),
         "delta-net-headwise": Job(f"{QWEN3_NEXT} {SP} {CP} {PACKED}", 4, 1),
         "delta-net-chunkwise": Job(f"{QWEN3_NEXT} {CP} {PACKED} --linear-cp-mode chunkwise", 2, 1),
+        "soft-caps": Job(f"{LLAMA} --num-layers 2 --attn-logit-softcapping 50 --final-logit-softcapping 30"),
         "sinks-cp": Job(f"{GPT_OSS} {SP} {CP} {EP} --expert-tensor-parallel-size 2", 4, 3),
         "sinks-packed-cp": Job(f"{GPT_OSS} {PACKED} {CP} {EP}", 2, 1),
         "mtp": Job(f"{LLAMA} --mtp-num-layers 2"),

@@ -70,6 +70,8 @@ def attention_kernels(events):
 
 
 def expected_attention(model):
+    if model.attn_logit_softcapping:
+        return set()
     if model.dtype_name == "float32":
         return {"memory-efficient"}
     # Some of cuDNN's kernels resolve a dropout rate only to 1/16.

@@ -12,6 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 GRADIENTS, RESUME = "training/test_gradients.py", "training/test_resume.py"
 SURVIVING, LAYERS, MOE = "training/test_surviving.py", "tensor_parallel/test_layers.py", "transformer/test_moe.py"
+GPT_OSS = "models/test_gpt_oss.py"
 
 # By name: the file, the right code, the wrong code, and the tests that should fail.
 MUTANTS = {
@@ -119,6 +120,36 @@ MUTANTS = {
         "derive_key(self.key, epoch)",
         "self.key",
         "training/test_custom_run.py",
+    ),
+    "gpt-oss: no TP sum for the router's bias": (
+        "transformer/moe/router.py",
+        "ParamSpec((offsets,), partial=scope.context.layout.tp > 1)",
+        "ParamSpec((offsets,))",
+        GPT_OSS,
+    ),
+    "gpt-oss: every ETP rank adds the experts' bias": (
+        "transformer/moe/experts.py",
+        "bias = bias * 0",
+        "pass",
+        GPT_OSS,
+    ),
+    "gpt-oss: backward does not see the sinks": (
+        "kernels/attention/sinks.py",
+        "lse.copy_(torch.logaddexp(lse, sinks.to(lse.dtype)))",
+        "pass",
+        "kernels/test_attention_variants.py",
+    ),
+    "gpt-oss: gate and up do not alternate": (
+        "convert/huggingface/families/gpt_oss.py",
+        "alternating = part[1] > 1",
+        "alternating = False",
+        GPT_OSS,
+    ),
+    "gpt-oss: YaRN's ramp is always rounded": (
+        "architecture/rotary.py",
+        "if model.yarn_correction_range_round_to_int:",
+        "if True:",
+        GPT_OSS,
     ),
     "no checksum on reading": (
         "checkpoint/reader.py",

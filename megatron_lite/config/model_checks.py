@@ -254,6 +254,8 @@ def _check_back_ends(model: TransformerConfig, spec: ModelSpec, layout: Layout) 
     widths = {"--hidden-size": model.hidden_size}
     for branch in spec.distinct_branches:
         widths |= branch.sublayer.matrix_widths(layout)
+    if spec.mtp:
+        widths["the projection of multi-token prediction"] = model.hidden_size // layout.tp
     for name, width in widths.items():
         require(
             width % 16 == 0,

@@ -55,7 +55,7 @@ class Metadata:
             metadata = cls(**{entry.name: stored[entry.name] for entry in fields(cls) if entry.name in stored})
             metadata._check_types()
             model = metadata.model()
-            if model.num_layers > len(checkpoint.tensors) or (model.num_moe_experts or 0) > len(checkpoint.tensors):
+            if max(model.num_layers, model.mtp_num_layers or 0, model.num_moe_experts or 0) > len(checkpoint.tensors):
                 raise ValueError("it has more layers or experts than tensors")
             validate_model(model, Layout())
         except UnknownKindError as error:

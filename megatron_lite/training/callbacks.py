@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -44,7 +45,7 @@ class Run:
         get a line of their own at once. What several ranks log under one name is averaged.
         """
         for name, value in metrics.items():
-            if name in RECORD_KEYS:
+            if name in RECORD_KEYS or re.fullmatch(r"mtp_\d+_loss", str(name)):
                 raise ConfigError(f"The run logs {name!r} itself. Give your metric another name.")
             if not isinstance(value, SupportsFloat) or math.prod(getattr(value, "shape", ())) != 1:
                 raise ConfigError(f"The metric {name!r} is a {type(value).__name__}, but must be one number.")

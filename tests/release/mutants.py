@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]
 GRADIENTS, RESUME = "training/test_gradients.py", "training/test_resume.py"
 SURVIVING, LAYERS, MOE = "training/test_surviving.py", "tensor_parallel/test_layers.py", "transformer/test_moe.py"
 GPT_OSS = "models/test_gpt_oss.py"
+MTP = "models/test_mtp.py"
 
 # By name: the file, the right code, the wrong code, and the tests that should fail.
 MUTANTS = {
@@ -32,6 +33,21 @@ MUTANTS = {
         "",
         GRADIENTS,
     ),
+    "MTP looks into the next document": (
+        "engine/lookahead.py",
+        "inside &= numbers[:, later] == numbers[:, None]",
+        "pass",
+        MTP,
+    ),
+    "MTP counts one rank's targets": (
+        "engine/passes.py",
+        'self._context.group("cp", "dp").all_reduce(targets)',
+        "pass",
+        MTP,
+    ),
+    "MTP's copy of the embedding drifts": ("models/gpt.py", "tied_across_stages=True", "tied_across_stages=False", MTP),
+    "MTP's norms miss their sum under SP": ("models/mtp.py", "partial=self._sequence_parallel", "partial=False", MTP),
+    "MTP misses the loss scale": ("engine/passes.py", "depth_weight = self._loss_scale * ", "depth_weight = ", MTP),
     "replicas count twice in the norm": ("optim/optimizer.py", "if bucket.primary\n", "if True\n", GRADIENTS),
     "no clipping": ("engine/rank.py", ".clamp(min=1) if limit", ".clamp(min=1, max=1) if limit", "optim"),
     "norms decay": ("optim/buckets.py", "len(spec.parts[0].shape) > 1", "True", "optim"),

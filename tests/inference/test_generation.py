@@ -4,9 +4,10 @@ import torch
 from megatron_lite.errors import UserError
 from megatron_lite.inference import Decoder, InferenceModel, KeyValueCache, Sampling, generate
 from tests.checkpoints import full_logits, on_models, random_checkpoint
-from tests.jobs import GPT, GPT_OSS, LLAMA, MOE
+from tests.jobs import GPT, GPT_OSS, LATENT, LLAMA, MOE
 
 TOKENS = torch.randint(101, (15,), generator=torch.Generator().manual_seed(1)).tolist()
+MLA = f"{LLAMA} --no-group-query-attention --multi-latent-attention {LATENT}"
 SCALED = "--rope-scaling-factor 4 --rope-original-max-position-embeddings 8 --rope-scaling-type"
 
 
@@ -21,14 +22,16 @@ SCALED = "--rope-scaling-factor 4 --rope-original-max-position-embeddings 8 --ro
         (f"{LLAMA} {SCALED} llama3", 5, {}),
         (f"{LLAMA} {SCALED} yarn --rotary-interleaved", 5, {"tp": 2}),
         (MOE, 5, {"tp": 4}),
+        (f"{MLA} --q-lora-rank 9 --qk-layernorm --rotary-scaling-factor 4", 5, {"tp": 2}),
+        (f"{MLA} --window-size 3 --attn-logit-softcapping 1.5", 1, {}),
         (f"{MOE} --window-size 4 --moe-shared-expert-intermediate-size 8", 7, {"tp": 2, "dp": 2, "ep": 2, "pp": 2}),
         (f"{GPT} --num-experts 4 --max-position-embeddings 15", 3, {"tp": 2, "etp": 1, "ep": 2}),
         (GPT_OSS, 7, {"tp": 4}),
         (f"{LLAMA} --softmax-type off-by-one --attn-logit-softcapping 1 --final-logit-softcapping 2", 3, {"tp": 2}),
     ],
     ids=[
-        *("gpt", "tied", "few KV heads", "window", "long prompt", "llama3", "yarn", "MoE", "MoE 4D", "full table"),
-        *("sinks", "soft caps"),
+        *("gpt", "tied", "few KV heads", "window", "long prompt", "llama3", "yarn", "MoE"),
+        *("MLA", "MLA window", "MoE 4D", "full table", "sinks", "soft caps"),
     ],
 )
 def test_cached_decoding_equals_the_full_forward(tmp_path, flags, prompt_length, sizes):

@@ -18,7 +18,7 @@ from megatron_lite.models.mtp import is_mtp_tensor
 Values = dict[str, Any]
 
 # Hugging Face models switch the biases of these groups of linear layers on and off separately.
-BIAS_GROUPS = {"qkv": ".linear_qkv.", "projection": ".linear_proj.", "mlp": ".linear_fc"}
+BIAS_GROUPS = {"qkv": ".linear_qkv", "projection": ".linear_proj.", "mlp": ".linear_fc"}
 
 
 def bias_group(name: str) -> str | None:
@@ -174,6 +174,7 @@ class Family:
         biased_by_default: The keys of `biases` are true where they are absent.
         ignored: Keys that its class in `transformers` takes and does not apply. Import drops them, with a notice.
         mtp: Where it keeps multi-token prediction, if it has any.
+        aliases: Other values of `model_type` that publishers give the same model. An export has the usual one.
         published_class: An `auto_map` may name this class, for which `transformers` now has its own.
         wrappers: The multimodal models whose text model is of this family, unless their `text_config` names another.
     """
@@ -193,6 +194,7 @@ class Family:
     biased_by_default: bool = False
     ignored: tuple[str, ...] = ()
     mtp: MTPTable | None = None
+    aliases: tuple[str, ...] = ()
     published_class: str | None = None
     wrappers: tuple[Wrapper, ...] = ()
 

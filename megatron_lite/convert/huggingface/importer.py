@@ -59,6 +59,9 @@ class HuggingFaceSource:
         families = all_families()
         wrapped = find_wrapped_text(file, families)
         file, dequantize = split_quantization(self.settings(wrapped.file if wrapped else file))
+        for family in families.values():
+            if file.values.get("model_type") in family.aliases:
+                file = ConfigFile({**file.values, "model_type": family.model_type}, file.name)
         if (model_type := file.get("model_type", str)) not in families:
             file.refuse("model_type", f"The families are {', '.join(families)}. A --plugin can add another.")
         self._family = families[model_type]

@@ -93,7 +93,10 @@ class HuggingFaceTarget:
         """One of their tensors, on the meta device."""
         ours, location = next(iter(self.tensors[theirs].items()))
         stored = self._model.checkpoint.tensors.get(ours) if self._keep_dtypes else None
-        return torch.empty(location.shape, dtype=stored.dtype if stored else getattr(torch, self._dtype), device="meta")
+        dtype = stored.dtype if stored else getattr(torch, self._dtype)
+        if stored is None and ours.endswith(".expert_bias"):  # In 16 bits it would choose other experts.
+            dtype = torch.promote_types(dtype, torch.float32)
+        return torch.empty(location.shape, dtype=dtype, device="meta")
 
     def fill(self, theirs: str, out: Tensor) -> Tensor:
         """Read one of their tensors into `out`, which has its layout."""

@@ -46,6 +46,11 @@ _HYBRID = {
 }
 _HYBRID |= {"linear_conv_kernel_dim": 3, "partial_rotary_factor": 0.5}
 _HYBRID_EXPERTS = {**_HYBRID, **_EXPERTS, "shared_expert_intermediate_size": 20}
+_DEEPSEEK = {**_NO_SPECIAL_TOKENS, "n_routed_experts": 12, "moe_intermediate_size": 4, "n_shared_experts": 2}
+# Megatron-LM would score a group by its best one here, and transformers takes two.
+_DEEPSEEK |= {"num_experts_per_tok": 3, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.7}
+_DEEPSEEK |= {"num_nextn_predict_layers": 0}
+_LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 7, "qk_nope_head_dim": 5, "qk_rope_head_dim": 8, "v_head_dim": 6}
 
 MODELS = {
     "gpt2": ("gpt2", {}),
@@ -117,6 +122,35 @@ MODELS = {
             "rope_scaling": {"rope_type": "yarn", "beta_fast": 4.0, "beta_slow": 0.5, "truncate": False, **_STRETCH},
         },
     ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        {
+            **_DEEPSEEK,
+            **_LATENT,
+            "q_lora_rank": 9,
+            "first_k_dense_replace": 1,
+            "attention_bias": True,
+            "rope_scaling": {"rope_type": "yarn", "beta_fast": 4.0, "mscale": 2.0, "mscale_all_dim": 0.5, **_STRETCH},
+        },
+    ),
+    "glm4_moe": (
+        "glm4_moe",
+        {**_DEEPSEEK, "first_k_dense_replace": 2, "attention_bias": True, "use_qk_norm": True, "n_group": 2},
+    ),
+    "glm4_moe_lite": (
+        "glm4_moe_lite",
+        {
+            **_DEEPSEEK,
+            **_LATENT,
+            "num_attention_heads": 6,
+            "num_key_value_heads": 6,
+            "q_lora_rank": None,
+            "v_head_dim": 15,
+            "rope_interleave": False,
+            "mlp_layer_types": ["sparse", "dense", "sparse"],
+            "rope_scaling": {"rope_type": "yarn", "mscale_all_dim": 0.5, **_STRETCH},
+        },
+    ),
     "granite": (
         "granite",
         {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.7, "logits_scaling": 0.9},
@@ -167,6 +201,9 @@ def randomize(model):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.normal_(0, 0.3 if parameter.ndim > 1 else 0.7, generator=generator)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("e_score_correction_bias", "expert_bias")):
+                buffer.normal_(0, 0.2, generator=generator)
 
 
 def their_logits(model):

@@ -42,7 +42,8 @@ def test_logits_match_transformers_after_import_and_after_export_from_a_parallel
 def test_absent_keys_mean_what_they_mean_in_transformers(model_type):
     family, spelled_out = all_families()[model_type], transformers.AutoConfig.for_model(model_type).to_dict()
     implied, stated = (family.read(ConfigFile(values, "config")).architecture() for values in ({}, spelled_out))
-    assert implied == stated
+    # Without the key for multi-token prediction, import counts its layers in the files.
+    assert implied == stated | {"mtp_num_layers": None}
 
 
 @pytest.mark.parametrize("name", ["llama", "llama3", "llama linear", "llama yarn"])

@@ -36,6 +36,7 @@ def oracle(tmp_path_factory):
         model = transformers.AutoModelForCausalLM.from_pretrained(
             folder / "source", dtype=torch.float64, attn_implementation="eager", experts_implementation="eager"
         )
+        model.double()  # Some families load their routers in fp32 in any case.
         return model, open_source(folder / "source"), import_checkpoint(folder / "source", folder / "imported")
 
     return make

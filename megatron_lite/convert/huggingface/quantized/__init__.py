@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from megatron_lite.convert.huggingface.config_file import ConfigFile
-from megatron_lite.convert.huggingface.quantized import mxfp4
+from megatron_lite.convert.huggingface.quantized import block_fp8, mxfp4
 from megatron_lite.convert.huggingface.weight_files import FileTensor
 
 Dequantizer = Callable[[dict[str, FileTensor]], dict[str, FileTensor]]
@@ -13,7 +13,7 @@ Dequantizer = Callable[[dict[str, FileTensor]], dict[str, FileTensor]]
 
 _KEY = "quantization_config"
 # By `quant_method`. Each checks the rest of the quantization_config.
-_METHODS: dict[str, Callable[[ConfigFile], Dequantizer]] = {"mxfp4": mxfp4.dequantizer}
+_METHODS: dict[str, Callable[[ConfigFile], Dequantizer]] = {"fp8": block_fp8.dequantizer, "mxfp4": mxfp4.dequantizer}
 
 
 def split_quantization(file: ConfigFile) -> tuple[ConfigFile, Dequantizer]:

@@ -28,6 +28,12 @@ CASES = {
     "final_logit_softcapping": (30.0, {}, ()),
     "attn_logit_softcapping": (30.0, {}, ()),
     "rope_scaling_type": ("longrope", LONGROPE, FOLDERS),
+    "activation_func": ("quick_gelu", {}, ()),
+    "activation_func_clamp_value": (7.0, {}, ()),
+    "glu_linear_offset": (1.0, {}, ()),
+    "softmax_type": ("learnable", {}, ()),
+    "add_router_bias": (True, {"num_moe_experts": 2}, ()),
+    "attention_output_gate": (True, {}, ()),
 }
 
 

@@ -98,7 +98,8 @@ class Activation:
         return {"activation_func": _ACTIVATIONS[name]}
 
     def write(self, config: TransformerConfig) -> Values:
-        return {self.theirs: next(name for name, ours in _ACTIVATIONS.items() if ours == config.activation)}
+        names = (name for name, ours in _ACTIVATIONS.items() if ours == config.activation)
+        return {self.theirs: next(names, self.default)}
 
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "relu": "relu", "relu2": "squared_relu"}

@@ -1,3 +1,4 @@
+import gc
 import math
 
 import pytest
@@ -6,6 +7,7 @@ import transformers
 
 from megatron_lite.convert.huggingface import open_source
 from megatron_lite.convert.importing import import_checkpoint
+from megatron_lite.inference import InferenceModel
 from megatron_lite.training import Engine
 from tests import jobs
 from tests.convert.huggingface import hf_models as hf
@@ -43,3 +45,20 @@ def test_a_chat_models_export_alone_has_its_template_and_stop_tokens(tmp_path):
         return prompt, tokenizer.eos_token_id, sorted(tokenizer.all_special_ids), generation
 
     assert behaviour(exported) == behaviour(name)
+
+
+def test_smollm3_gives_the_logits_of_transformers_and_comes_back_bit_for_bit(tmp_path):
+    """It has 3B parameters, so only one copy is in memory at a time."""
+    name = "HuggingFaceTB/SmolLM3-3B"
+    imported = import_checkpoint(name, tmp_path / "imported")
+    ids = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
+    (ours,) = InferenceModel(imported).run(ids[None], lambda _, head, hidden: head(hidden, gather=True))
+    gc.collect()
+    with torch.no_grad():
+        expected = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(ids).logits
+    torch.testing.assert_close(ours.transpose(0, 1), expected, rtol=0, atol=1e-3)
+
+    exported = hf.export(imported, tmp_path / "exported")
+    hf.assert_same_bits(hf.tensors_in(exported), hf.tensors_in(open_source(name).path))
+    assert transformers.AutoTokenizer.from_pretrained(exported)(TEXT).input_ids == ids[0].tolist()
+    assert transformers.AutoConfig.from_pretrained(exported).no_rope_layers == [1, 1, 1, 0] * 9

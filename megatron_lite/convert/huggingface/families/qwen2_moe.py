@@ -30,5 +30,4 @@ FAMILY = Family(
     ),
     biases={"qkv": "qkv_bias"},
     biased_by_default=True,
-    forced_tokenizer="Qwen2Tokenizer",
 )

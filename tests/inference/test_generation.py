@@ -45,6 +45,20 @@ def test_cached_decoding_equals_the_full_forward(tmp_path, flags, prompt_length,
     torch.testing.assert_close(found, full_logits(path, TOKENS)[prompt_length - 1 :], rtol=1e-10, atol=1e-10)
 
 
+@pytest.mark.parametrize("prompt_length", [5, 7, 8])
+def test_longrope_starts_afresh_when_the_text_outgrows_the_original_length(tmp_path, prompt_length):
+    """Experts pad a pass to a multiple of TP, which must not count as text."""
+    factors = "--longrope-short-factors 1.5 2 --longrope-long-factors 3 7"
+    path = random_checkpoint(tmp_path, f"{MOE} {SCALED} longrope {factors} --rope-original-max-position-embeddings 7")
+
+    def decode(model):
+        decoder = Decoder(model, 10)
+        return [decoder.feed(TOKENS[:prompt_length]), *(decoder.feed([token]) for token in TOKENS[prompt_length:10])]
+
+    expected = [full_logits(path, TOKENS[:length])[-1] for length in range(prompt_length, 11)]
+    torch.testing.assert_close(on_models(path, decode, tp=2, pp=2)[-1], expected, rtol=1e-10, atol=1e-10)
+
+
 def test_a_seed_gives_the_same_tokens_on_every_rank_of_every_layout(tmp_path):
     path = random_checkpoint(tmp_path, MOE)
 

@@ -18,6 +18,13 @@ if TYPE_CHECKING:
 
 _DEFAULT_CONTEXT_LENGTH = 2048
 
+# The settings that only one architecture has.
+OWN_SETTINGS = {
+    "granite": ("embedding_multiplier", "residual_multiplier", "logit_multiplier", "softmax_scale"),
+    "smollm3": ("no_rope_freq",),
+}
+INTERLEAVED_ROPE = ("llama", "granite", "smollm3")
+
 _OUTSIDE_LAYERS = {
     EMBEDDING.removesuffix(".weight"): "token_embd",
     "embedding.position_embeddings": "position_embd",
@@ -49,6 +56,10 @@ def architecture_of(config: TransformerConfig) -> str:
     """The nearest architecture. `llama` is the most general: it also takes biases, experts and llama3 scaling."""
     if config.position_embedding_type == "learned_absolute":
         return "gpt2"
+    if config.rotary_channels and not all(map(config.has_rope, range(config.num_layers))):
+        return "smollm3"
+    if _multipliers(config) != (1, 1, 1, config.kv_channels**-0.5):
+        return "granite"
     if config.qk_layernorm:
         return "qwen3moe" if config.num_moe_experts else "qwen3"
     only_qkv_bias = config.add_qkv_bias and not config.add_bias_linear
@@ -62,6 +73,7 @@ def architecture_of(config: TransformerConfig) -> str:
 def check_architecture(model: StoredModel) -> None:
     config, architecture = model.config, architecture_of(model.config)
     limits = Limits(f"GGUF's {architecture} architecture", config)
+    limits.require_known(OWN_SETTINGS.get(architecture, ()))
     if architecture == "gpt2":
         limits.require(
             normalization=("LayerNorm",),
@@ -76,6 +88,11 @@ def check_architecture(model: StoredModel) -> None:
         limits.require_plain_attention()
         return
     limits.require_llama_block()
+    if architecture in OWN_SETTINGS:
+        limits.require(qk_layernorm=(False,), num_moe_experts=(None,), add_bias_linear=(False,), add_qkv_bias=(False,))
+    has_rope = [config.has_rope(layer) for layer in range(config.num_layers)]
+    if architecture == "smollm3" and has_rope != [(layer + 1) % 4 != 0 for layer in range(config.num_layers)]:
+        limits.refuse("no_rope_freq", "it leaves RoPE out of just every fourth layer")
     if architecture != "llama":
         limits.require(rope_scaling_type=("none", "linear", "yarn"))
     if config.qk_layernorm:
@@ -129,6 +146,17 @@ def add_settings(writer: GGUFWriter, config: TransformerConfig) -> None:
         writer.add_expert_feed_forward_length(config.moe_ffn_hidden_size)
     if config.rotary_channels:
         _add_rope(writer, config)
+    if architecture_of(config) == "granite":
+        embeddings, residual, logits, scores = _multipliers(config)
+        writer.add_embedding_scale(embeddings)
+        writer.add_residual_scale(residual)
+        writer.add_logit_scale(1 / logits)
+        writer.add_attention_scale(scores)
+
+
+def _multipliers(config: TransformerConfig) -> tuple[float, float, float, float]:
+    scores = config.softmax_scale or config.kv_channels**-0.5
+    return config.embedding_multiplier, config.residual_multiplier, config.logit_multiplier, scores
 
 
 def _add_rope(writer: GGUFWriter, config: TransformerConfig) -> None:

@@ -17,6 +17,8 @@ from torch import Tensor
 from megatron_lite.convert.engine_weights import read_weight, require_finite, row_blocks, write_values
 from megatron_lite.convert.export_options import ExportOptions
 from megatron_lite.convert.gguf.architecture import (
+    INTERLEAVED_ROPE,
+    OWN_SETTINGS,
     add_settings,
     architecture_of,
     check_architecture,
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 
 SINGLE_FILE = True
 OPTIONS = ("dtype",)
+SETTINGS = tuple(name for names in OWN_SETTINGS.values() for name in names)
 
 _TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "q8_0": "Q8_0"}
 DTYPES = tuple(_TYPES)
@@ -107,7 +110,7 @@ def _entries(model: StoredModel, file_type: str) -> list[_Entry]:
     if config.rotary_channels and config.rope_scaling_type == "llama3":
         divisors = torch.tensor(rope_divisors(config), dtype=torch.float32)
         entries.append(_Entry("rope_freqs.weight", (len(divisors),), "F32", [lambda: divisors]))
-    read = partial(read_weight, model, interleaved_rope=architecture == "llama")
+    read = partial(read_weight, model, interleaved_rope=architecture in INTERLEAVED_ROPE)
     for name, sources in tensor_sources(model.shapes, architecture).items():
         first = model.shapes[sources[0]]
         shape = (len(sources), *first) if "_exps." in name else (len(sources) * first[0], *first[1:])

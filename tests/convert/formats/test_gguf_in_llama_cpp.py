@@ -42,6 +42,10 @@ MODELS = {
     "qwen3": {"qk_layernorm": True, "kv_channels": 32},
     "qwen3 with our settings": {"qk_layernorm": True, **OURS},
     "qwen3moe": {"qk_layernorm": True, **EXPERTS},
+    "granite": {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "logit_multiplier": 0.3, "softmax_scale": 0.1},
+    "granite with yarn": {"logit_multiplier": 2.0, "kv_channels": 32, "rope_scaling_type": "yarn", **SCALED, **OURS},
+    "smollm3": {"no_rope_freq": 4, "num_layers": 5},
+    "smollm3 with yarn": {"no_rope_freq": 4, "num_layers": 4, "kv_channels": 32, "rope_scaling_type": "yarn", **SCALED},
 }
 
 

@@ -38,9 +38,9 @@ GPT2 = {
 }
 
 
-def save_model(folder, tokenizer=None, origin=None, edit=None, **settings):
-    """Save a Llama with other `settings`, and return its weights. All are random, norms and biases too."""
-    config = TransformerConfig(**LLAMA | settings)
+def save_model(folder, tokenizer=None, origin=None, edit=None, config=None, **settings):
+    """Save `config`, or a Llama with other `settings`, and return its weights. All are random, norms too."""
+    config = config or TransformerConfig(**LLAMA | settings)
     generator = torch.Generator().manual_seed(0)
     weights = {}
     for part in logical_tensors(config):

@@ -54,6 +54,8 @@ STRUCTURES = [
     "--window-size 3,0 --window-attn-skip-freq 2",
     "--position-embedding-type rope --no-rope-freq 2",
     "--position-embedding-type rope --window-size 6,0 --window-attn-skip-freq 3 --window-rotary-base 50",
+    "--position-embedding-type rope --kv-channels 4 --rope-scaling-type longrope --longrope-short-factors 1 1.5 "
+    "--longrope-long-factors 2 5 --rope-original-max-position-embeddings 12",
     "--scale-embeddings --softmax-scale 0.3",
     "--embedding-multiplier 3 --residual-multiplier 0.4 --logit-multiplier 0.6",
     "--final-logit-softcapping 2",

@@ -9,9 +9,8 @@ import pytest
 from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.convert import import_checkpoint
 from megatron_lite.convert.huggingface import decoder, families
-from megatron_lite.convert.huggingface.families import register_family
-from megatron_lite.convert.huggingface.family import Family, Same, Weight
 from megatron_lite.errors import UserError
+from megatron_lite.plugin import Family, Same, Weight, register_family
 from tests import jobs
 from tests.convert.huggingface import hf_models as hf
 from tests.convert.test_nothing_dropped import WRITERS, use

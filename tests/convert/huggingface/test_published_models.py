@@ -1,6 +1,7 @@
 import gc
 import math
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -47,6 +48,7 @@ def test_a_chat_models_export_alone_has_its_template_and_stop_tokens(tmp_path):
     assert behaviour(exported) == behaviour(name)
 
 
+@pytest.mark.skipif(psutil.virtual_memory().total < 20 * 2**30, reason="needs 20 GiB of memory")
 def test_smollm3_gives_the_logits_of_transformers_and_comes_back_bit_for_bit(tmp_path):
     """It has 3B parameters, so only one copy is in memory at a time."""
     name = "HuggingFaceTB/SmolLM3-3B"

@@ -165,10 +165,11 @@ class Arguments:
         config.share_embeddings_and_output_weights = not get("untie_embeddings_and_output_weights", bool)
         config.moe_layer_freq = self._layer_pattern("moe_layer_freq", default=1)
         config.window_attn_skip_freq = self._layer_pattern("window_attn_skip_freq") if config.window_size else None
-        config.no_rope_freq = self._layer_pattern("no_rope_freq") or None
         if not config.moe_shared_expert_intermediate_size:
             config.moe_shared_expert_gate = False
         self._read_positions(config)
+        if config.position_embedding_type == "rope":
+            config.no_rope_freq = self._layer_pattern("no_rope_freq") or None
 
         # megatron-core accepts --openai-gelu and --apply-residual-connection-post-layernorm, and ignores both.
         legacy = get("use_legacy_models", bool, not (get("use_mcore_models", bool) or "ckpt_format" in self._values))
@@ -184,7 +185,7 @@ class Arguments:
         omissions.allow(
             self.unsupported(),
             lambda names: (
-                f"{self._folder} sets what megatron_lite does not have: {self.describe(names)}. "
+                f"{self._folder} sets what the import cannot take over: {self.describe(names)}. "
                 "Its weights may compute something else without that."
             ),
         )

@@ -126,8 +126,8 @@ class MegatronSource:
             now = config.architecture()
             # Megatron sets the QKV bias whenever the other biases are on.
             idle = {"vocab_size", "add_qkv_bias"} if config.add_bias_linear else {"vocab_size"}
-            if changed := [name for name in now if now[name] != recorded[name] and name not in idle]:
-                lost.append(describe_names(f"{name} = {recorded[name]}" for name in changed))
+            if changed := [name for name in now if now[name] != recorded.get(name) and name not in idle]:
+                lost.append(describe_names(f"{name} = {recorded.get(name)}" for name in changed))
         if lost:
             warnings.warn(f"--config replaces what the checkpoint records: {'; '.join(lost)}.", stacklevel=2)
 

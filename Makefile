@@ -47,6 +47,7 @@ lint: install
 
 benchmark: install
 	$(BIN)/python -m benchmarks.throughput
+	$(BIN)/python -m benchmarks.families
 
 benchmark-cuda: install-cuda
 	$(CUDA_BIN)/pip install --quiet --constraint constraints-cuda.txt --requirement benchmarks/cuda/requirements.txt

@@ -13,7 +13,7 @@ from megatron_lite.kernels.delta_rule import chunked
 from megatron_lite.kernels.delta_rule.convolution import causal_convolution
 from megatron_lite.kernels.delta_rule.documents import Documents
 from megatron_lite.kernels.delta_rule.gated_norm import gated_norm
-from megatron_lite.kernels.delta_rule.rule import gated_delta_rule
+from megatron_lite.kernels.delta_rule.rule import gated_delta_rule, gated_delta_rule_outputs
 
 CPU = torch.device("cpu")
 
@@ -95,6 +95,20 @@ def test_sixteen_bits_keep_the_state_in_fp32():
     wide_out, wide_state = gated_delta_rule(*(x.float() for x in inputs))
     assert torch.equal(out, wide_out.bfloat16())
     assert torch.equal(state, wide_state)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("boundaries", [None, ((0, 3, 130, 200), (0, 200))])
+def test_flash_linear_attention_agrees_with_our_rule(boundaries):
+    pytest.importorskip("fla")
+    inputs = [x.cuda() for x in rule_inputs(200, dk=128, dv=128, dtype=torch.float32)[0]]
+    inputs[:3] = [x.bfloat16() for x in inputs[:3]]
+    documents = boundaries and Documents(boundaries, inputs[0].device)
+    theirs, ours = (
+        gated_delta_rule_outputs(*inputs, documents=documents),
+        gated_delta_rule(*inputs, documents=documents),
+    )
+    assert_same([theirs], ours[:1], inputs, tolerance=2**-5)
 
 
 def test_operations_and_saved_bytes_grow_no_faster_than_the_sequence():

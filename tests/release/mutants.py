@@ -14,6 +14,7 @@ GRADIENTS, RESUME = "training/test_gradients.py", "training/test_resume.py"
 SURVIVING, LAYERS, MOE = "training/test_surviving.py", "tensor_parallel/test_layers.py", "transformer/test_moe.py"
 GPT_OSS = "models/test_gpt_oss.py"
 MTP = "models/test_mtp.py"
+DELTA_NET = "transformer/test_gated_delta_net.py"
 
 # By name: the file, the right code, the wrong code, and the tests that should fail.
 MUTANTS = {
@@ -166,6 +167,30 @@ MUTANTS = {
         "if model.yarn_correction_range_round_to_int:",
         "if True:",
         GPT_OSS,
+    ),
+    "delta net: no TP sum of the shared norm's gradient without SP": (
+        "transformer/mixers/gated_delta_net.py",
+        "partial=tp > 1",
+        "partial=self.sequence_parallel",
+        DELTA_NET,
+    ),
+    "delta net: headwise CP leaves the runs in the ranks' order": (
+        "transformer/mixers/delta_recurrence.py",
+        "reorder_runs(_exchange(by_rank, group).flatten(0, 1), ranks, to_ranks=False)",
+        "_exchange(by_rank, group).flatten(0, 1)",
+        DELTA_NET,
+    ),
+    "delta net: chunkwise CP forgets the runs before the last": (
+        "transformer/mixers/delta_recurrence.py",
+        "constant + factor @ states[-1]",
+        "constant",
+        DELTA_NET,
+    ),
+    "delta net: the convolution crosses documents": (
+        "transformer/mixers/delta_recurrence.py",
+        "causal_convolution(qkv, self.taps, documents=documents)",
+        "causal_convolution(qkv, self.taps)",
+        "convert/huggingface/test_qwen_hybrids.py",
     ),
     "no checksum on reading": (
         "checkpoint/reader.py",

@@ -9,6 +9,7 @@ from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 
+import torch
 from torch import Tensor
 
 from megatron_lite.kernels.backend import runs_triton
@@ -25,6 +26,8 @@ _WIDEST_KEY = 256
 def accepts(k: Tensor, v: Tensor) -> bool:
     """It is made for 16 bits: its fp32 products are rounded to TF32."""
     if not v.is_cuda or v.element_size() != 2 or k.shape[-1] > _WIDEST_KEY:
+        return False
+    if torch.are_deterministic_algorithms_enabled():  # It picks its tiles by timing them, so two runs may round apart.
         return False
     return runs_triton(v) and _load() is not None
 

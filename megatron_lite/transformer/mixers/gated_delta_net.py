@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Self
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -123,4 +124,5 @@ class GatedDeltaNet(Sublayer):
 
 
 def _log_of_uniform_rates(a_log: Tensor) -> None:
-    a_log.uniform_(0.01, 16).log_()
+    """Always drawn in fp32: torch's generator gives other numbers in float64."""
+    a_log.copy_(torch.empty_like(a_log, dtype=torch.float32).uniform_(0.01, 16).log_())

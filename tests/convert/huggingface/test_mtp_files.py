@@ -5,8 +5,9 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from safetensors.torch import save_file
-from transformers.modeling_layers import MtpLayer
+from transformers.modeling_layers import MtpLayer, MtpModel
 
 from megatron_lite.convert import import_checkpoint
 from megatron_lite.convert.huggingface import open_source
@@ -87,6 +88,45 @@ def test_an_import_leaves_it_out_if_asked(tmp_path):
     hf.edit_config(tmp_path, mtp_num_hidden_layers=0)
     with pytest.raises(CheckpointError, match=r"unknown tensor mtp\.fc\.weight.*--leave-out 'mtp\.\*'"):
         open_source(tmp_path)
+
+
+def save_with_a_further_layer(name, folder):
+    """As DeepSeek and GLM publish theirs: a fourth layer, which `config.json` does not count."""
+    deeper = hf.random_model(name, num_hidden_layers=4)
+    deeper.save_pretrained(folder)
+    hf.edit_config(folder, num_hidden_layers=3, num_nextn_predict_layers=1)
+    generator, stored = torch.Generator().manual_seed(1), hf.tensors_in(folder)
+    tensors = {part: torch.randn(16, generator=generator) for part in ("enorm", "hnorm", "shared_head.norm")}
+    tensors["eh_proj"] = 0.3 * torch.randn(16, 32, generator=generator)
+    tensors["embed_tokens"], tensors["shared_head.head"] = stored["model.embed_tokens.weight"], stored["lm_head.weight"]
+    add_tensors(folder, {f"model.layers.3.{part}.weight": tensor for part, tensor in tensors.items()})
+    return folder
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "glm4_moe"])
+def test_the_layer_after_the_last_is_the_one_that_transformers_drafts_with(name, tmp_path):
+    source = save_with_a_further_layer(name, tmp_path / "source")
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    model._keys_to_ignore_on_load_unexpected = [r"model\.layers\.3.*"]  # Its class has the published model's number.
+    expected = their_loss(model, MtpModel.from_pretrained(model).layers[0].eval())
+    imported = import_checkpoint(source, tmp_path / "imported")
+    assert our_loss(imported) == pytest.approx(expected, rel=1e-5)
+    hf.assert_same_bits(hf.tensors_in(hf.export(imported, tmp_path / "exported")), hf.tensors_in(source))
+
+
+def test_a_copy_that_differs_is_refused_until_it_is_left_out(tmp_path):
+    head = "model.layers.3.shared_head.head.weight"
+    add_tensors(save_with_a_further_layer("glm4_moe", tmp_path), {head: torch.ones(101, 16)})
+    with pytest.raises(CheckpointError, match=rf"{head}, which should be a copy.*--leave-out {head}"):
+        open_source(tmp_path)
+    with pytest.warns(UserWarning, match=f"Left out, as --leave-out asks: {head}"):
+        assert open_source(tmp_path, leave_out=[head]).config.mtp_num_layers == 1
+
+
+def test_a_folder_that_announces_it_but_lacks_it_imports_with_a_notice(tmp_path):
+    hf.random_model("deepseek_v3", num_nextn_predict_layers=1).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="num_nextn_predict_layers = 1, but the files hold 0"):
+        assert open_source(tmp_path).config.mtp_num_layers is None
 
 
 HYBRID = f"{jobs.LLAMA} {jobs.DELTA_NET} --attention-output-gate --qk-layernorm --num-layers 2"

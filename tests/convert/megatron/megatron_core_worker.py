@@ -21,6 +21,8 @@ def run_on_cpu():
     torch.cuda.synchronize = lambda *_: None
     torch.cuda.get_rng_state = lambda *_, **__: torch.get_rng_state()
     torch.Tensor.cuda = lambda self, *_, **__: self
+    ones = torch.ones  # It makes the window's mask.
+    torch.ones = lambda *size, device=None, **more: ones(*size, device="cpu" if device == "cuda" else device, **more)
     # Without Transformer Engine, the router reads this name and nothing defines it.
     importlib.import_module("megatron.core.transformer.moe.moe_utils").te_general_gemm = None
 

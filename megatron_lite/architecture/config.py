@@ -131,8 +131,8 @@ class TransformerConfig:
     moe_router_bias_update_rate: float = option(1e-3, "How far that bias moves in a step.", minimum=0)
     moe_router_load_balancing_type: str = option(
         "seq_aux_loss",
-        "The balancing loss: per sequence, or per micro-batch (aux_loss).",
-        choices=("seq_aux_loss", "aux_loss", "none"),
+        "The balancing loss: per sequence, per micro-batch (aux_loss), or over the global batch.",
+        choices=("seq_aux_loss", "aux_loss", "global_aux_loss", "none"),
     )
     moe_aux_loss_coeff: float = option(0.0, "Weight of the balancing loss.", minimum=0)
     moe_z_loss_coeff: float | None = option(None, "Weight of the router's z-loss.", minimum=0)

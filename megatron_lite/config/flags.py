@@ -17,6 +17,7 @@ from megatron_lite.config.job import JobConfig
 from megatron_lite.config.python_values import describe_stray_attributes, settle_values
 from megatron_lite.config.settings import (
     KINDS_SECTION,
+    ONE_VALUE_ONLY,
     WITHOUT_EFFECT,
     Setting,
     all_settings,
@@ -138,7 +139,7 @@ def _add_job_flags(parser: argparse.ArgumentParser) -> None:
         groups[setting.section].add_argument(
             f"--{name}",
             action=_Record,
-            nargs=0 if setting.is_switch else "+" if setting.many else None,
+            nargs=0 if setting.is_switch else "+" if setting.many or name in ONE_VALUE_ONLY else None,
             metavar="|".join(choices) or {int: "N", float: "X"}.get(setting.item_type, "VALUE"),
             help=describe(setting).replace("%", "%%") if listed else argparse.SUPPRESS,
             default=argparse.SUPPRESS,

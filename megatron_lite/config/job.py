@@ -96,6 +96,10 @@ class CheckpointConfig:
     add_weights: tuple[str, ...] = option(
         (), "Globs of tensors that the pretrained model lacks, such as '*.gate.*', to start from their initial values."
     )
+    moe_use_upcycling: bool = option(
+        False, "Make the experts from the MLPs of the dense model that the run starts from. A rerun resumes --save."
+    )
+    moe_upcycling_granularity: int = option(1, "The number of experts that upcycling cuts each MLP into.", minimum=1)
 
 
 @dataclass

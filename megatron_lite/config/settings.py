@@ -105,6 +105,12 @@ UNSUPPORTED = {
     "use-checkpoint-opt-param-scheduler": "on resume, the command line's schedule applies. Repeat its flags",
 }
 
+# Megatron-LM's flags that take a list there, and one value here.
+ONE_VALUE_ONLY = dict.fromkeys(
+    ("moe-router-load-balancing-type", "moe-aux-loss-coeff"),
+    "a run has one balancing loss here. Keep one type and its coefficient",
+)
+
 KINDS_SECTION = "kinds of layer"
 
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
@@ -135,6 +141,8 @@ class Setting:
             return self.details.parse(",".join(words))
         if self.many:
             return tuple(map(self._read_item, words))
+        if len(words) > 1 and (reason := ONE_VALUE_ONLY.get(self.flag.removeprefix("--"))):
+            raise ValueError(reason)
         if len(words) != 1:
             raise ValueError("expected one value")
         return self._read_item(words[0])

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from megatron_lite.comm import ParallelContext
 from megatron_lite.config import TransformerConfig
 from megatron_lite.engine.batch import LocalBatch
+from megatron_lite.engine.load_history import LoadHistory
 from megatron_lite.engine.result import StepResult
 from megatron_lite.errors import ConfigError
 from megatron_lite.models import GPTModel
@@ -43,6 +44,7 @@ class StepPasses:
         loss_scale: Tensor,
         loss: Loss | None = None,
         reducer: GradientReducer | None = None,
+        load_history: LoadHistory | None = None,
     ) -> None:
         config = next(iter(chunks.values())).config
         self._config = config
@@ -58,6 +60,9 @@ class StepPasses:
         self.result = StepResult.zeros(config, batch.size, batch.seq_length, context.device)
         if context.rank == 0:
             self.result.add("loss_scale", loss_scale)
+        self._balancing_costs = None
+        if load_history is not None and all(chunk.training for chunk in chunks.values()):
+            self._balancing_costs = load_history.token_costs(self._batch)
 
         if self.num_stages - 1 in chunks:
             mask = self._batch.tensors["loss_mask"]
@@ -149,6 +154,7 @@ class StepPasses:
             position_ids=inputs["position_ids"].t() if "position_ids" in inputs else None,
             documents=batch.documents[microbatch] if batch.documents else None,
             lengths=None if batch.lengths is None else batch.lengths[microbatch],
+            balancing_costs=self._balancing_costs,
         )
 
     def _count_routing(self, frame: Frame) -> None:

@@ -18,6 +18,7 @@ from megatron_lite.checkpoint import DamagedCheckpointError, Saver, Shard
 from megatron_lite.comm import ParallelContext, shutdown_world
 from megatron_lite.config import BatchSchedule, plan_pipeline, validate_batch
 from megatron_lite.engine.batch import GlobalBatch, LocalBatch, load_batch
+from megatron_lite.engine.load_history import EXPERT_LOADS, LoadHistory, load_history
 from megatron_lite.engine.loading import load_state
 from megatron_lite.engine.passes import HeadBuilder, Loss, StepPasses
 from megatron_lite.engine.replicas import check_replicas
@@ -100,6 +101,7 @@ class RankEngine:
         self._loss_scale = LossScale(settings, job.model.dtype_name == "float16", device)
         self._learning_rate = LearningRate(settings, job.training, BatchSchedule(job.training, layout.dp).full_size)
         self._routers = [module for module in self._model.modules() if isinstance(module, Router)]
+        self._load_history = LoadHistory.of(job.model, context)
         self._outside_layers = self._wait_layer_by_layer()
         self._tensors = tensors
         self.saver = Saver(context.world)
@@ -217,6 +219,8 @@ class RankEngine:
             self.synchronize()
         for router in self._routers:
             router.update_bias(result.load_on_device(router.layer_number - 1) * ~skip)
+        if self._load_history is not None:
+            self._load_history.update(result, skip)
         self._loss_scale.update(skip)
         self.iteration += 1
         self.consumed_samples += result.samples
@@ -231,7 +235,14 @@ class RankEngine:
         key = rng.derive_key(self.job.training.seed, "step", self.iteration)
         scale = self._loss_scale.value
         return StepPasses(
-            self._chunks, self.context, batch, key=key, loss_scale=scale, loss=self._loss, reducer=self._reducer
+            self._chunks,
+            self.context,
+            batch,
+            key=key,
+            loss_scale=scale,
+            loss=self._loss,
+            reducer=self._reducer,
+            load_history=self._load_history,
         )
 
     def _run(self, batch: LocalBatch, *, training: bool) -> StepResult:
@@ -297,6 +308,8 @@ class RankEngine:
                 "steps": int(readback.read(self.optimizer.steps, "optimizer steps")),
                 "loss_scale": readback.read(scale.state, "loss scale") if scale.dynamic else None,
             }
+            if self._load_history is not None:
+                metadata.optimizer[EXPERT_LOADS] = self._load_history.to_json()
         extras = None if tokenizer is None else lambda path: tokenizer.save(path / TOKENIZER_FOLDER)
         shards = self._shards(optimizer=optimizer)
         return self.saver.save(folder, self.iteration, shards, metadata.to_json(), extras, background)
@@ -319,6 +332,7 @@ class RankEngine:
     def _load(self, source: WeightSource, *, progress: bool, optimizer: bool) -> None:
         self._follow_the_model()
         self._notify(*load_state(self.state, self._tensors, self.job, source, resume=progress, optimizer=optimizer))
+        self._notify(*load_history(self._load_history, source, optimizer=optimizer))
         metadata = source.metadata
         stored = metadata.optimizer if optimizer else None
         self.source = source

@@ -54,7 +54,11 @@ class StepResult:
         return self.values[_SUMS.index(name)]
 
     def load_on_device(self, layer: int) -> Tensor:
-        return self.values[self._loads].view(len(self.moe_layers), -1)[self.moe_layers.index(layer)]
+        return self.loads_on_device()[self.moe_layers.index(layer)]
+
+    def loads_on_device(self) -> Tensor:
+        """`[MoE layers, E]`."""
+        return self.values[self._loads].view(len(self.moe_layers), -1)
 
     def mtp_on_device(self) -> Tensor:
         """`[2, depths]`: the summed losses, and the counts of targets."""

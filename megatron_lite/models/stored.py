@@ -29,7 +29,8 @@ class Metadata:
         params_dtype: What the model computes in. Its stored weights may be wider.
         architecture: `TransformerConfig.architecture()`.
         settings: The other settings of the run that wrote it, by flag, for reporting what changed.
-        optimizer: Its name, its count of updates and the loss scale's state; None if it was not saved.
+        optimizer: Its name, its count of updates, the loss scale's state and any expert loads that
+            `global_aux_loss` remembers; None if it was not saved.
         origin: What an imported model brought along for its exports, such as its generation settings.
     """
 

@@ -93,7 +93,7 @@ def matching(names: Iterable[str], globs: Sequence[str]) -> list[str]:
 
 def flag_for(names: Collection[str]) -> str:
     """The flag that would add these tensors."""
-    globs = _without_numbers("mtp.*" if is_mtp_tensor(name) else escape(name) for name in names)
+    globs = without_numbers("mtp.*" if is_mtp_tensor(name) else escape(name) for name in names)
     if not 0 < len(globs) <= _GLOBS_SUGGESTED:
         globs = ["*"]
     return f"--add-weights {shlex.join(globs)}"
@@ -103,7 +103,7 @@ def list_new_weights(names: Collection[str], globs: Sequence[str]) -> list[str]:
     """Notices that name each of the tensors that `globs` have added, and each glob that added none."""
     notices = []
     if names:
-        listed = names if len(names) <= _GLOBS_SUGGESTED else _without_numbers(names)
+        listed = names if len(names) <= _GLOBS_SUGGESTED else without_numbers(names)
         notices.append(
             f"{len(names):,} new tensor(s) start from their initial values, as --add-weights asks: {', '.join(listed)}."
         )
@@ -115,6 +115,6 @@ def list_new_weights(names: Collection[str], globs: Sequence[str]) -> list[str]:
     return notices
 
 
-def _without_numbers(names: Iterable[str]) -> list[str]:
+def without_numbers(names: Iterable[str]) -> list[str]:
     """One entry stands for all layers and experts."""
     return list(dict.fromkeys(re.sub(r"\.\d+(?=\.)", ".*", name) for name in names))

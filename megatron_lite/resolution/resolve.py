@@ -18,6 +18,7 @@ from megatron_lite.resolution.datasets import settle_data
 from megatron_lite.resolution.job import ResolvedJob
 from megatron_lite.resolution.resume import check_architecture, check_optimizer, with_architecture
 from megatron_lite.resolution.tokenizer import settle_vocabulary
+from megatron_lite.resolution.upcycling import find_upcycled_run, settle_upcycling
 from megatron_lite.resolution.weight_source import WeightSource
 
 LayoutChooser = Callable[[JobConfig, frozenset[str], int | None], tuple[JobConfig, str]]
@@ -88,6 +89,7 @@ def resolve_model(parsed: ParsedJob, *, tokenizer: Tokenizer | None = None) -> R
     source, resume = _find_source(job.checkpoint, notices, dry_run=job.training.dry_run)
     if job.checkpoint.load and not find_checkpoint(job.checkpoint.load):
         notices.append(f"--load {job.checkpoint.load} holds no checkpoint yet, so the run starts at iteration 0.")
+    source, resume = settle_upcycling(job, source, parsed.given, resume=resume, notices=notices)
     if source:
         job = _adopt_architecture(job, source, parsed.given)
     job.model.max_position_embeddings = job.model.max_position_embeddings or job.training.seq_length
@@ -97,6 +99,8 @@ def resolve_model(parsed: ParsedJob, *, tokenizer: Tokenizer | None = None) -> R
 
 
 def _find_source(config: CheckpointConfig, notices: list[str], *, dry_run: bool) -> tuple[WeightSource | None, bool]:
+    if run := find_upcycled_run(config, notices.append):
+        return run, True
     if config.load:
         fresh_start = config.save and Path(config.load).resolve() == Path(config.save).resolve()
         if find_checkpoint(config.load) or not (fresh_start or config.pretrained_checkpoint or dry_run):
@@ -115,6 +119,8 @@ def _adopt_architecture(job: JobConfig, source: WeightSource, given: frozenset[s
     """Flags that describe a whole model must agree with the checkpoint, also in what they leave out."""
     adopts = job.checkpoint.use_checkpoint_args or job.checkpoint.pretrained_checkpoint or not job.model.num_layers
     left_open = {"vocab_size", "max_position_embeddings", "lora_train_embeddings"} - given
+    if job.checkpoint.moe_use_upcycling:  # The granularity gives the experts' width.
+        left_open |= {"moe_ffn_hidden_size"} - given
     job = with_architecture(job, source.metadata, given if adopts else job.model.architecture().keys() - left_open)
     if "max_position_embeddings" not in given:  # So that a shorter phase does not forget a longer one.
         job.model.max_position_embeddings = source.metadata.longest_sequence()

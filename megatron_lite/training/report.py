@@ -168,8 +168,7 @@ class Reporter:
         model = self._job.model
         tags = {}
         if model.num_moe_experts and model.moe_aux_loss_coeff and model.moe_router_load_balancing_type != "none":
-            per_sequence = model.moe_router_load_balancing_type == "seq_aux_loss"
-            tags["seq_load_balancing_loss" if per_sequence else "load_balancing_loss"] = "balancing_loss"
+            tags[model.moe_router_load_balancing_type.replace("aux_loss", "load_balancing_loss")] = "balancing_loss"
         if model.num_moe_experts and model.moe_z_loss_coeff:
             tags["z_loss"] = "z_loss"
         return tags

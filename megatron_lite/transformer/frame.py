@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -69,6 +69,7 @@ class Frame:
         routing: Filled by the routers, by layer. Recompute overwrites an entry, so none counts twice.
         lengths: `[b]`: where each sample's padding starts, if any has some.
         tokens_so_far: In inference, the number of real tokens up to this pass's last.
+        balancing_costs: For `global_aux_loss`, by layer, `[1, E]`: the loss for each unit of a real token's score.
     """
 
     context: ParallelContext
@@ -87,6 +88,7 @@ class Frame:
     _shared: dict[Hashable, Any] = field(default_factory=dict)
     lengths: Tensor | None = field(default=None, kw_only=True)
     tokens_so_far: int | None = field(default=None, kw_only=True)
+    balancing_costs: Mapping[int, Tensor] | None = field(default=None, kw_only=True)
 
     @property
     def text_length(self) -> int:

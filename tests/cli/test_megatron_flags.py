@@ -66,7 +66,8 @@ def test_their_close_relatives_are_accepted_with_one_notice():
     "flags",
     [
         "--moe-router-load-balancing-type sinkhorn",
-        "--moe-router-load-balancing-type global_aux_loss",
+        "--moe-router-load-balancing-type seq_aux_loss global_aux_loss",
+        "--moe-aux-loss-coeff 1e-4 1e-2",
         "--moe-expert-capacity-factor 1.5",
         "--tokenizer-type TikTokenizer",
         "--fp8-recipe delayed",

@@ -5,7 +5,7 @@ import torch
 
 from megatron_lite.transformer import MoELayer
 from null_gpu.engine import batch_for, build_engine
-from null_gpu.events import Gemm, Kernel, Launch, Mark, Readback, Sync, of_type
+from null_gpu.events import Gemm, Kernel, Launch, Mark, NcclCall, Readback, Sync, of_type
 from null_gpu.processes import run_as
 from null_gpu.role import Role
 from null_gpu.tracing import mark, measure
@@ -105,3 +105,22 @@ def test_mixtrals_few_large_experts_keep_cublas_for_their_weight_gradients():
     layer, sublayer = run_as(Role(no_oom=True), events_of_a_layer, flags)
     assert sum(gemm.accumulates and gemm.m * gemm.n >= 4096 * 14336 for gemm in of_type(sublayer, Gemm)) == 2 * 8
     assert len(of_type(layer, Launch)) < 100
+
+
+def events_of_a_step(flags):
+    engine = build_engine(f"{QWEN} --bf16 --num-layers 2 --vocab-size 1024 --moe-ffn-hidden-size 64 {flags}")
+    batch = batch_for(engine)
+    return measure(lambda: engine.train_step(batch), warm_up=1).events
+
+
+def test_the_global_balancing_loss_reads_nothing_and_needs_fewer_collectives():
+    layout = "--context-parallel-size 2 --expert-model-parallel-size 4 --global-batch-size 4"
+    sequence, whole = (
+        run_as(Role(world_size=4), events_of_a_step, f"{layout} --moe-router-load-balancing-type {kind}")
+        for kind in ("seq_aux_loss", "global_aux_loss")
+    )
+    assert of_type(whole, Readback) == of_type(sequence, Readback)
+    assert len(of_type(whole, Sync)) == len(of_type(sequence, Sync))
+    # One all-reduce for the step takes the place of one for each layer and micro-batch.
+    assert len(of_type(whole, NcclCall)) == len(of_type(sequence, NcclCall)) - 2 * 2 + 1
+    assert len(of_type(whole, Launch)) <= len(of_type(sequence, Launch)) + 15

@@ -68,6 +68,8 @@ def test_a_loss_that_is_defined_on_a_micro_batch_keeps_its_size():
     assert max(plan.job.training.micro_batch_size for plan in plan_job(flags, 8)) > 1
     held = plan_job(f"{flags} --moe-router-load-balancing-type aux_loss", 8)
     assert {plan.job.training.micro_batch_size for plan in held} == {1}
+    free = plan_job(f"{flags} --moe-router-load-balancing-type global_aux_loss --moe-aux-loss-coeff 0.01", 8)
+    assert max(plan.job.training.micro_batch_size for plan in free) > 1
 
 
 def test_when_nothing_fits_it_says_what_is_over_and_what_would_do(capsys):

@@ -83,6 +83,7 @@ MOE_SWITCHES = [
     "--moe-z-loss-coeff 0.1",
     "--add-router-bias",
     "--moe-router-load-balancing-type aux_loss",
+    "--moe-router-load-balancing-type global_aux_loss --moe-aux-loss-coeff 1",
     "--moe-router-topk 3",
     "--num-experts 12 --moe-router-num-groups 3 --moe-router-group-topk 2 --moe-router-group-score-topk 2",
 ]

@@ -23,11 +23,11 @@ MAX_SHARD_BYTES = 5 * 10**9
 
 
 def check(model: StoredModel, options: ExportOptions) -> None:
-    HuggingFaceTarget(model, options.dtype)
+    HuggingFaceTarget(model, options.dtype, may_rewrite=True)
 
 
 def write(model: StoredModel, target: Path, options: ExportOptions) -> None:
-    converted = HuggingFaceTarget(model, options.dtype)
+    converted = HuggingFaceTarget(model, options.dtype, may_rewrite=True)
     for notice in converted.notices():
         warnings.warn(notice, stacklevel=2)
     write_tokenizer_files(model, target)

@@ -16,6 +16,7 @@ from megatron_lite.convert.huggingface.family import Family, Values, bias_group
 from megatron_lite.convert.huggingface.fit import Fit, all_fits
 from megatron_lite.convert.huggingface.keys import sort_keys
 from megatron_lite.convert.huggingface.location import Location
+from megatron_lite.convert.huggingface.rewrites import RewrittenModel, nearest_to_a_family
 from megatron_lite.convert.huggingface.tokenizer import tokenizer_class
 from megatron_lite.convert.readers import Exported, reader_notices
 from megatron_lite.convert.special_tokens import reply_terminator
@@ -36,17 +37,21 @@ class HuggingFaceTarget:
     """Refuses a model that no family can express.
 
     `dtype` defaults to what the model computes in; an import that was never trained keeps each tensor's.
+    With `may_rewrite`, an MoE may be given other tensors with the same function, so only `fill` and `read` may be used
+    to get them.
 
     Attributes:
         shapes: Of each of our tensors that the family has room for, by name.
         tensors: For each of their tensors, in forward order, our tensors that fill it.
     """
 
-    def __init__(self, model: StoredModel, dtype: str | None = None) -> None:
+    def __init__(self, model: StoredModel, dtype: str | None = None, *, may_rewrite: bool = False) -> None:
         self._model, self._brought = model, model.metadata.origin.get(ORIGIN_KEY, {})
         self._dtype = dtype or model.metadata.params_dtype
         self._keep_dtypes = dtype is None and bool(self._brought) and not model.metadata.settings
         self._biases = self._needed_biases()
+        if may_rewrite:
+            self._model = nearest_to_a_family(model, self._biases)
         self._fit = fit = self._choose_family()
         self.family = fit.family
         self.shapes = {part.name: tuple(part.shape) for part in logical_tensors(fit.config)}
@@ -82,6 +87,8 @@ class HuggingFaceTarget:
     def notices(self) -> list[str]:
         """What a user of the exported folder must be told."""
         notices = reader_notices("hf", self.exported())
+        if isinstance(self._model, RewrittenModel):
+            notices.append(self._model.notice(self.family.model_type))
         if foreign := self._foreign_keys():
             notices.append(
                 f"config.json leaves out the imported {describe_names(foreign)}: this model was run without them, "
@@ -227,4 +234,4 @@ class HuggingFaceTarget:
 
 def huggingface_config(model: StoredModel, dtype: str | None = None) -> dict[str, Any]:
     """The config.json of this model's `hf` export."""
-    return HuggingFaceTarget(model, dtype).config()
+    return HuggingFaceTarget(model, dtype, may_rewrite=True).config()

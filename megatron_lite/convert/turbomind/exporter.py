@@ -25,7 +25,7 @@ from megatron_lite.convert.engine_weights import (
     write_values,
 )
 from megatron_lite.convert.export_options import ExportOptions
-from megatron_lite.convert.huggingface import huggingface_config, write_tokenizer_files
+from megatron_lite.convert.huggingface.target import HuggingFaceTarget, write_tokenizer_files
 from megatron_lite.convert.limits import Limits
 from megatron_lite.convert.readers import Exported, reader_notices
 from megatron_lite.convert.special_tokens import SpecialTokens, reply_terminator
@@ -136,7 +136,7 @@ def _model_card(model: StoredModel) -> dict[str, object]:
     """The config.json beside the tokenizer, from which lmdeploy learns the kind of model and its length."""
     config = model.config
     try:
-        return huggingface_config(model)
+        return HuggingFaceTarget(model).config()
     except ConfigError:  # TurboMind runs some models that no Hugging Face family describes.
         family = "Mixtral" if config.num_moe_experts else "Llama"
         length = {"max_position_embeddings": config.max_position_embeddings} if config.max_position_embeddings else {}

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from megatron_lite.architecture.kinds.moe import RouterSpec
 from megatron_lite.config import TransformerConfig
+from megatron_lite.errors import ConfigError
 from megatron_lite.kernels.routing import GroupLimit, RouterLosses, Scoring, choose_experts, weigh_experts
 from megatron_lite.kernels.sorting import count_by_sample
 from megatron_lite.layout import ParamSpec, Part
@@ -23,6 +24,7 @@ class Router(ShardedModule):
     The balancing loss of n tokens is `E / (k n^2) x sum over experts of (tokens sent) x (summed score)`.
     Only the scores have a gradient, so each rank takes its own tokens' scores with the counts of all:
     one small all-reduce over TP x CP, and the ranks' losses sum to the whole. Padding counts in nothing.
+    `global_aux_loss` needs no all-reduce here: the frame brings a forecast of the whole step's counts.
     """
 
     expert_bias: Tensor | None
@@ -91,7 +93,10 @@ class Router(ShardedModule):
         """`counts` is `[b, E]`, of this rank's tokens. It may be overwritten."""
         step_tokens = frame.seq_length * frame.step_samples
         balancing_factor = self.num_experts / (self.topk * frame.seq_length * step_tokens)
-        if self.balancing_weight:
+        if self.balancing_weight and self.balancing == "global_aux_loss":
+            counts = self._global_costs(counts, frame, padding)
+            balancing_factor = 1.0
+        elif self.balancing_weight:
             if padding is not None:
                 counts = counts * padding.gains.unsqueeze(1)
             if self.balancing == "aux_loss":  # As if each sample had the micro-batch's mean counts.
@@ -107,6 +112,21 @@ class Router(ShardedModule):
             loss_scale=frame.loss_scale,
             token_weights=None if padding is None else padding.token_weights,
         )
+
+    def _global_costs(self, counts: Tensor, frame: Frame, padding: Padding | None) -> Tensor:
+        """`[b or 1, E]`, to stand in the place of `counts`."""
+        if frame.balancing_costs is None:
+            if counts.is_meta:  # The layer is only being measured.
+                return counts[:1]
+            raise ConfigError(
+                "global_aux_loss needs the loads of whole steps, which only an Engine keeps. In a training loop of "
+                "your own, set moe_router_load_balancing_type to 'aux_loss' or 'seq_aux_loss'."
+            )
+        costs = frame.balancing_costs[self.layer_number - 1]
+        if padding is None:
+            return costs
+        # Every real token of the global batch weighs the same, so this undoes the gains in the tokens' weights.
+        return costs / padding.gains.clamp(min=1).unsqueeze(1)
 
     def update_bias(self, load: Tensor) -> None:
         """Favour the experts that got less than their share of a step's tokens (arXiv 2408.15664)."""

@@ -56,10 +56,8 @@ def test_a_model_trained_from_scratch_finds_a_family_with_its_logits(flags, fami
         (f"{GPT} --group-query-attention --num-query-groups 2", "gpt2, has no place for --num-query-groups 2"),
         (f"{GPT} --apply-residual-connection-post-layernorm", "--apply-residual-connection-post-layernorm"),
         (f"{BIASED} --qk-layernorm", "--qk-layernorm|mlp biases"),
-        (f"{MOE} --moe-shared-expert-intermediate-size 8", "the lack of --moe-shared-expert-gate"),
-        (f"{MOE} --moe-router-score-function sigmoid", "--moe-router-score-function sigmoid"),
-        (f"{MOE} --moe-router-score-function sigmoid --moe-router-topk 1", "--moe-router-score-function sigmoid"),
-        (f"{MOE} --moe-layer-freq 2", "--moe-layer-freq"),
+        (f"{MOE} --moe-router-enable-expert-bias", "mixtral, has no place for --moe-router-enable-expert-bias\\."),
+        (f"{MOE} --moe-shared-expert-intermediate-size 8 --add-router-bias", "no place for --add-router-bias\\."),
     ],
     ids=lambda value: value.split("700")[-1].split("weights")[-1],
 )

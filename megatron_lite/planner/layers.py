@@ -7,7 +7,7 @@ from megatron_lite.architecture.registry import FEED_FORWARD
 from megatron_lite.config import TransformerConfig
 from megatron_lite.planner.activations import Activations
 from megatron_lite.planner.costs import HOST_SHARE_OF_STREAM, PartCosts
-from megatron_lite.planner.formulas import formula_for
+from megatron_lite.planner.formulas import Formula, formula_for
 from megatron_lite.planner.measured import Measured
 from megatron_lite.planner.shapes import Shapes
 from megatron_lite.planner.timing import Timing, Work
@@ -46,7 +46,8 @@ class CostModel:
     def _branches_of(self, layer: LayerSpec) -> tuple[_Branch, _Branch]:
         for branch in layer.branches:
             if branch not in self._branches:
-                self._branches[branch] = _Branch(branch, rough=self._rough)
+                formula = None if self.spec.adapters else formula_for(branch)  # No formula knows LoRA.
+                self._branches[branch] = _Branch(branch, formula, rough=self._rough)
         return self._branches[layer.mixer], self._branches[layer.feed_forward]
 
     def _embedding(self, timing: Timing) -> PartCosts:
@@ -139,9 +140,9 @@ def _layer(mixer: PartCosts, feed_forward: PartCosts, timing: Timing) -> PartCos
 class _Branch:
     """A sublayer with its norms and its sum into the stream."""
 
-    def __init__(self, spec: BranchSpec, *, rough: bool) -> None:
+    def __init__(self, spec: BranchSpec, formula: Formula | None, *, rough: bool) -> None:
         self._spec = spec
-        self._formula = formula_for(spec)
+        self._formula = formula
         self._measured = Measured(spec, rough=rough)
         self._recompute_name = spec.kind.module.recompute_name or ""
 

@@ -87,8 +87,11 @@ class _Search:
         return sorted(plans, key=_order)
 
     def _no_layout(self) -> ConfigError:
-        reason = self._choices.first_error
-        return ConfigError(f"No layout runs on {self._gpus:,} rank(s). The plainest fails so: {reason}")
+        message = f"No layout runs on {self._gpus:,} rank(s). The plainest fails so: {self._choices.first_error}"
+        for kind in self._job.model.kinds() if self._grids else ():
+            if axes := kind.spec.cannot_split:
+                message += f" The {kind.role} {kind.name} rules out {' and '.join(map(str.upper, axes))}."
+        return ConfigError(message)
 
     def _parts(self, model: TransformerConfig, micro_batch: int) -> Parts:
         return Parts(model, self._length, micro_batch, self._hardware, costs=self._costs)

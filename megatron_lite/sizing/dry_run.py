@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from megatron_lite.architecture.flops import embedding_flops, head_flops, layer_flops, mtp_flops
+from megatron_lite.architecture.model import model_spec
 from megatron_lite.comm import ParallelContext
 from megatron_lite.config import BatchSchedule, JobConfig, ParsedJob, PipelinePlan, plan_pipeline, validate_run
 from megatron_lite.data import Splits, Tokenizer
@@ -17,7 +18,9 @@ from megatron_lite.engine.rank import RankEngine
 from megatron_lite.errors import ConfigError, UserError
 from megatron_lite.layout import Layout
 from megatron_lite.measuring.stand_ins import FusedAttentionOnMeta
+from megatron_lite.measuring.sublayer import Point, measure_sublayer
 from megatron_lite.models import count_parameters
+from megatron_lite.planner import predict
 from megatron_lite.resolution.datasets import open_named_data
 from megatron_lite.resolution.job import ResolvedJob
 from megatron_lite.resolution.resolve import resolve_job
@@ -46,13 +49,29 @@ def measure_rank(job: JobConfig, layout: Layout, pp_rank: int) -> RankMemory:
     engine = RankEngine(ResolvedJob(job), context=context)
     ids = np.zeros(job.training.seq_length or 0, dtype=np.int64)
     passes = engine.passes(engine.load_batch([{"tokens": ids, "labels": ids}]))
+    estimates = None if _runs_without_values(job) else _planned_activations(job, layout)
     activations = {}
     for stage in engine.plan.stages_of(pp_rank):
+        if estimates is not None:
+            activations[stage] = estimates[stage]
+            continue
         with LiveBytes() as live, FusedAttentionOnMeta():
             output = passes.forward(stage, 0, passes.new_buffer().requires_grad_() if stage else None)
             activations[stage] = live.current - output.nbytes
     parameters = sum(param.numel() for param in engine.model.parameters())
     return RankMemory(parameters, *engine.state.bytes_held(), activations)
+
+
+def _runs_without_values(job: JobConfig) -> bool:
+    """A user's module may read one. Measuring it then gives a notice."""
+    point = Point(job.training.seq_length or 0)
+    users = [branch for branch in model_spec(job.model).distinct_branches if not branch.kind.built_in]
+    return all(measure_sublayer(job.model, branch, point).failure is None for branch in users)
+
+
+def _planned_activations(job: JobConfig, layout: Layout) -> tuple[int, ...]:
+    """By virtual stage. They are the same on any GPU."""
+    return predict(job, layout.world_size, "h100-sxm").activation_bytes
 
 
 def describe_job(parsed: ParsedJob, world_size: int | None) -> tuple[str, list[str]]:

@@ -8,6 +8,7 @@ from megatron_lite.config import as_parsed
 from megatron_lite.schedule import SCHEDULES
 from null_gpu.role import Role
 from tests.cuda.commands import pretrain
+from tests.jobs import PLUGINS
 from tests.processes import ROOT
 
 # For the CUDA context and NCCL's buffers.
@@ -54,6 +55,10 @@ MIXTRAL = f"--preset mixtral-8x7b --seq-length 4096 --bf16 {_RUN} --num-layers 2
 QWEN3_NEXT = f"--preset qwen3-next-80b --bf16 {_RUN} --num-experts 32"
 GPT_OSS = f"--preset gpt-oss-20b --bf16 {_RUN} --num-layers 2"
 GPT2 = f"--preset gpt2 {_RUN} --micro-batch-size 2"
+GEMMA_LIKE = f"""{LLAMA} --norm-placement sandwich --qk-layernorm --apply-layernorm-1p --scale-embeddings
+    --window-size 1023,0 --window-attn-skip-freq 2 --window-rotary-base 10000 --final-logit-softcapping 30"""
+OLMO_LIKE = f"{LLAMA} --norm-placement post --qk-layernorm --qk-norm-across-heads"
+EVERY_TEST_KIND = "--mixer convolution value_norm convolution attention --feed-forward bilinear mlp mlp bilinear"
 TP = "--tensor-model-parallel-size 2"
 SP = f"{TP} --sequence-parallel"
 PP = "--pipeline-model-parallel-size 2"
@@ -99,6 +104,10 @@ def features():
         "sinks-packed-cp": Job(f"{GPT_OSS} {PACKED} {CP} {EP}", 2, 1),
         "mtp": Job(f"{LLAMA} --mtp-num-layers 2"),
         "mtp-every-axis": Job(f"{MIXTRAL} {SP} {CP} {PP} {EP} {ZERO} {PACKED} --mtp-num-layers 1", 16, 13),
+        "plug-in-sp": Job(f"{LLAMA} {PLUGINS} --mixer gated_attention {SP}", 2, 1),
+        "plug-ins-cp": Job(f"{LLAMA} {PLUGINS} {EVERY_TEST_KIND} {CP}", 2, 1),
+        "gemma-like": Job(GEMMA_LIKE),
+        "olmo-like-tp": Job(f"{OLMO_LIKE} {TP}", 2, 1),
         "compile": Job(f"{LLAMA} --compile"),
         "compile-sp": Job(f"{LLAMA} --compile {SP}", 2, 1),
     }

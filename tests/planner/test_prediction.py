@@ -9,11 +9,14 @@ from megatron_lite.planner import load_hardware, predict
 from megatron_lite.sizing.memory import LiveBytes
 from megatron_lite.training import Engine
 from tests import jobs
-from tests.jobs import GPT, LLAMA, MOE, NO_DROPOUT, ZERO, layout
+from tests.jobs import GPT, LLAMA, MOE, NO_DROPOUT, PLUGINS, ZERO, layout
 
 SIZE = """--hidden-size 128 --ffn-hidden-size 256 --moe-ffn-hidden-size 96 --seq-length 64 --micro-batch-size 2
     --num-layers 4 --ddp-bucket-size 50000 --init-method-std 0.02 --max-position-embeddings 64"""
 FLASH, SELECTIVE = "--attention-dropout 0", "--recompute-granularity selective --recompute-modules"
+BY_LAYER = "--window-attn-skip-freq 2 --no-rope-freq 3 --window-rotary-base 50"
+MULTIPLIERS = "--residual-multiplier 0.5 --embedding-multiplier 3 --logit-multiplier 0.5"
+MIXED = f"{PLUGINS} --mixer convolution gated_attention value_norm attention --feed-forward bilinear mlp mlp bilinear"
 LAYOUTS = [
     (GPT, "", 1),
     (GPT, f"{FLASH} --bf16 --fp32-residual-connection {ZERO}", 2),
@@ -40,6 +43,12 @@ LAYOUTS = [
     (MOE, f"{layout(pp=2, ep=2)} --moe-layer-freq 2 {SELECTIVE} moe_act layernorm {ZERO}", 4),
     (MOE, f"{layout(cp=2, ep=2)} {FLASH} {SELECTIVE} moe", 2),
     (MOE, f"{layout(ep=4)} --recompute-granularity full --global-batch-size 8", 4),
+    (LLAMA, f"{layout(tp=2, sp=True)} {FLASH} --norm-placement sandwich --window-size 7,0 {BY_LAYER}", 2),
+    (LLAMA, f"{layout(tp=2)} {FLASH} --norm-placement post --qk-layernorm --qk-norm-across-heads --bf16", 2),
+    (LLAMA, f"{layout(cp=2)} {FLASH} --attn-logit-softcapping 9 --final-logit-softcapping 9 {MULTIPLIERS}", 2),
+    (MOE, f"{layout(ep=2)} {FLASH} --moe-shared-expert-intermediate-size 64 --moe-shared-expert-gate", 2),
+    (LLAMA, f"{layout(tp=2, pp=2, sp=True)} {FLASH} {MIXED} {SELECTIVE} layernorm core_attn", 4),
+    (LLAMA, f"{layout(cp=2)} {FLASH} {MIXED} --lora-rank 2", 2),
 ]
 
 

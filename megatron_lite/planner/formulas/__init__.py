@@ -19,8 +19,6 @@ Formula = Callable[[Any, Timing, int], PartCosts]
 """(spec, timing, the bytes that it takes to keep the input for backward) -> costs."""
 
 _FORMULAS: dict[str, Formula] = {"attention": attention.costs, "mlp": mlp.costs, "moe": moe.costs}
-_ANY_VALUE = attention.ANY_VALUE | mlp.ANY_VALUE | moe.ANY_VALUE
-_SOME_VALUES = attention.SOME_VALUES
 _OF_EVERY_SPEC = {"kind", "hidden_size", "norm"}
 
 
@@ -32,14 +30,15 @@ def formula_for(branch: BranchSpec) -> Formula | None:
 
 def _is_known(spec: Any) -> bool:
     """A field that no formula lists must be switched off: None, False, 0, or its default."""
-    if type(spec) not in _ANY_VALUE:
+    any_value = attention.ANY_VALUE | mlp.ANY_VALUE | moe.ANY_VALUE
+    if type(spec) not in any_value:
         return False
     for entry in fields(spec):
         value = getattr(spec, entry.name)
-        if entry.name in _ANY_VALUE[type(spec)] | _OF_EVERY_SPEC:
-            known = not (is_dataclass(value) and type(value) in _ANY_VALUE) or _is_known(value)
+        if entry.name in any_value[type(spec)] | _OF_EVERY_SPEC:
+            known = type(value) not in any_value or _is_known(value)
         else:
-            known = not value or value == entry.default or value in _SOME_VALUES.get((type(spec), entry.name), ())
+            known = not value or value in (entry.default, *attention.SOME_VALUES.get(entry.name, ()))
         if not known:
             return False
     return True

@@ -12,10 +12,7 @@ from megatron_lite.planner.timing import Timing
 ANY_VALUE: dict[type, set[str]] = {
     AttentionSpec: {"heads", "kv_heads", "head_size", "qkv_bias", "output_bias", "scale", "window", "rotary"}
 }
-SOME_VALUES: dict[tuple[type, str], tuple[object, ...]] = {
-    (AttentionSpec, "qk_norm"): ("head",),
-    (AttentionSpec, "softmax_type"): ("vanilla",),
-}
+SOME_VALUES = {"qk_norm": ("head",), "softmax_type": ("vanilla",)}
 
 
 def costs(spec: AttentionSpec, timing: Timing, kept_input: int) -> PartCosts:

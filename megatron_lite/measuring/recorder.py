@@ -88,7 +88,9 @@ class Recorder(TorchDispatchMode):
             result = function(*args, **kwargs)
         inputs = _tensors_in([args, list(kwargs.values())])
         made = self._follow_new(_tensors_in(result), inputs)
-        self.add_launch([*inputs, *made], products)
+        # A fused kernel's products with vectors are sums, for which it needs no tensor cores.
+        of_matrices = [product for product in products if min(product.m, product.k, product.n) > 1]
+        self.add_launch([*inputs, *made], of_matrices)
         return result
 
     @contextmanager

@@ -159,11 +159,13 @@ class _Branch:
         activations = inner.activations
         recomputed = shapes.model.recomputes(self._recompute_name)
         work.include(inner.work, recomputed=recomputed)
+        forward, backward = inner.collectives
         if recomputed:
+            backward += forward
             scratch = activations.scratch + activations.saved + activations.surplus
             activations = activations._replace(saved=kept_input, surplus=0, scratch=scratch)
         activations = activations._replace(saved=activations.saved + self._saved_by_norms(shapes))
-        return PartCosts(work, activations, host_us + inner.host_us, inner.collectives)
+        return PartCosts(work, activations, host_us + inner.host_us, (forward, backward))
 
     def _around(self, timing: Timing) -> tuple[Work, float]:
         """The time of all but the sublayer, and the host's."""

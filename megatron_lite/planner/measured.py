@@ -95,13 +95,25 @@ def _time(trace: Trace, timing: Timing, point: Point, *, scale: float, expert_sh
             seconds = _add_attention(work, step, timing, batch=step.shape.batch * timing.shapes.batch // point.batch)
         compute.append(seconds)
 
-    elapsed = list(accumulate(compute))
-    for place, step in enumerate(trace.steps):
-        if isinstance(step, Collective) and not step.in_attention:
-            beside = elapsed[place + step.hidden_by] - elapsed[place]
-            seconds = hardware.exposed_seconds(_transfer_seconds(step, timing, scale), beside)
-            _add(work, step.phase, _CAUSES.get(step.axes[0], "DP"), seconds)
+    _add_collectives(work, trace, timing, list(accumulate(compute)), scale=scale)
     return work, kernels
+
+
+def _add_collectives(work: Work, trace: Trace, timing: Timing, elapsed: list[float], *, scale: float) -> None:
+    """`elapsed` is the compute time up to each step. A group runs its calls in turn, so a kernel hides only one."""
+    busy_until: dict[tuple[str, ...], float] = {}
+    awaited_at: dict[tuple[object, ...], int] = {}
+    for place, call in enumerate(trace.steps):
+        if not isinstance(call, Collective) or call.in_attention:
+            continue
+        seconds = _transfer_seconds(call, timing, scale)
+        if awaited_at.get((call.axes, call.op), -1) >= place:  # The pieces of one transfer share its latency.
+            seconds -= _transfer_seconds(call, timing, 0)
+        awaited_at[call.axes, call.op] = place + call.hidden_by
+        start = max(elapsed[place], busy_until.get(call.axes, 0))
+        beside = max(elapsed[place + call.hidden_by] - start, 0)
+        busy_until[call.axes] = start + min(seconds, beside)
+        _add(work, call.phase, _CAUSES.get(call.axes[0], "DP"), timing.hardware.exposed_seconds(seconds, beside))
 
 
 def _add(work: Work, phase: str, cause: str, seconds: float) -> None:

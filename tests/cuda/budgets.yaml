@@ -41,6 +41,10 @@ sinks-cp: {launches: 1291, nccl_calls: 425}
 sinks-packed-cp: {launches: 1250, nccl_calls: 198}
 mtp: {launches: 1543, nccl_calls: 0}
 mtp-every-axis: {launches: 594, nccl_calls: 149}
+plug-in-sp: {launches: 1005, nccl_calls: 218}
+plug-ins-cp: {launches: 1548, nccl_calls: 58}
+gemma-like: {launches: 941, nccl_calls: 0}
+olmo-like-tp: {launches: 2049, nccl_calls: 145}
 compile: {launches: 867, nccl_calls: 0}
 compile-sp: {launches: 988, nccl_calls: 186}
 1f1b/first: {launches: 515, nccl_calls: 9}

@@ -7,7 +7,7 @@ to the measurement.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import fields, is_dataclass
+from dataclasses import fields
 from typing import Any
 
 from megatron_lite.architecture.model import BranchSpec

@@ -81,6 +81,6 @@ def _activations(spec: AttentionSpec, shapes: Shapes, shape: AttentionShape, kep
         saved=saved,
         # A deferred weight pass holds each linear's input and its output's gradient.
         deferred=shapes.input_bytes + shapes.whole_bytes + vectors,
-        scratch=max(3 * shape.heads * of_one_head, shape.scratch_bytes(shapes.device)),
+        scratch=3 * shape.heads * of_one_head + shape.scratch_bytes(shapes.device),
         tables=tuple(tables),
     )

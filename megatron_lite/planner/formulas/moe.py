@@ -42,6 +42,7 @@ def costs(spec: MoESpec, timing: Timing, kept_input: int) -> PartCosts:
         recomputed = model.recomputes("shared_experts")
         work.include(shared_work, recomputed=recomputed)
         if recomputed:
+            backward += forward
             shared = shared._replace(saved=0 if is_kept else kept_input)
         activations = activations.then(shared)
 

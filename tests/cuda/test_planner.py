@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from megatron_lite import parallel_state
-from megatron_lite.config import parse_job
+from megatron_lite.config import as_parsed, parse_job
 from megatron_lite.engine.hardware import tune_process
 from megatron_lite.planner import load_hardware, plan_job, predict
 from megatron_lite.planner.layers import CostModel
@@ -20,6 +20,7 @@ from null_gpu.events import NcclCall, of_type
 from null_gpu.processes import run_as
 from null_gpu.role import Role
 from null_gpu.tracing import trace
+from tests.cuda.jobs import JOBS
 
 GIB = 2**30
 COMMON = "--bf16 --lr 1e-4 --train-iters 9"
@@ -138,6 +139,7 @@ def collectives_of_a_layer(flags):
         f"llama3-8b {SP} --tp-comm-overlap",
         "llama3-8b --context-parallel-size 4",
         f"mixtral-8x7b {SP} {EP4} --moe-router-load-balancing-type none",
+        f"llama3-8b {SP} --qk-layernorm --qk-norm-across-heads",
     ],
 )
 def test_the_host_floor_counts_a_layers_collectives(flags):
@@ -145,6 +147,27 @@ def test_the_host_floor_counts_a_layers_collectives(flags):
     timing = Timing(Shapes.of(job.model, job.training.seq_length, 1, "cuda"), load_hardware("h100-sxm"))
     counted = sum(CostModel(job.model).parts(timing)[0].collectives)
     assert run_as(Role(world_size=4), collectives_of_a_layer, flags) == counted
+
+
+def saved_by_a_forward_pass(flags):
+    job = as_parsed(flags).job
+    job.model.perform_initialization = False
+    engine = Engine(job)
+    batch = engine.load_batch(batch_for(engine))
+    engine.passes(batch).forward(0, 0, None)  # The libraries allocate their workspaces once.
+    passes = engine.passes(batch)
+    before = torch.cuda.memory_allocated()
+    output = passes.forward(0, 0, None)
+    return torch.cuda.memory_allocated() - before - output.nbytes
+
+
+@pytest.mark.parametrize("name", ["plug-in-sp", "plug-ins-cp", "gemma-like", "olmo-like-tp", "delta-net"])
+def test_activations_of_measured_layers_are_the_gpu_s(name):
+    job = JOBS[name]
+    plan = predict(job.config, job.world_size or 1, "h100-sxm")
+    saved = run_as(Role(world_size=job.world_size), saved_by_a_forward_pass, job.flags)
+    print("RATIO", name, plan.activation_bytes[0] / saved)
+    assert plan.activation_bytes[0] == pytest.approx(saved, rel=0.05)
 
 
 def segments_expand(variables):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from megatron_lite.measuring.meta_calls import call_operator
 from megatron_lite.measuring.trace import FLASH, FORWARD, Attend, AttentionShape, Launch, Product, Step
 
 aten = torch.ops.aten
@@ -46,12 +47,12 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
+        if func.is_view:
+            return func(*args, **kwargs)
+        result = call_operator(func, args, kwargs)
         operator = func.overloadpacket
         if self._fused_products is not None:
             self._fused_products += _products(operator, args, result)
-            return result
-        if func.is_view:
             return result
         inputs = _tensors_in([args, [value for name, value in kwargs.items() if name != "out"]])
         outputs = _tensors_in(result)

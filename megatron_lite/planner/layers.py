@@ -5,9 +5,11 @@ from __future__ import annotations
 from megatron_lite.architecture.model import BranchSpec, LayerSpec, MTPSpec, model_spec
 from megatron_lite.architecture.registry import FEED_FORWARD
 from megatron_lite.config import TransformerConfig
+from megatron_lite.measuring.sublayer import Point
 from megatron_lite.planner.activations import Activations
 from megatron_lite.planner.costs import HOST_SHARE_OF_STREAM, PartCosts
 from megatron_lite.planner.formulas import Formula, formula_for
+from megatron_lite.planner.hardware import Hardware
 from megatron_lite.planner.measured import Measured
 from megatron_lite.planner.shapes import Shapes
 from megatron_lite.planner.timing import Timing, Work
@@ -29,7 +31,9 @@ class CostModel:
 
     def parts(self, timing: Timing) -> list[PartCosts]:
         """Of each of the spec's `distinct_layers`, then of the embedding, and last of the head with any MTP."""
-        branches = {branch: branch.costs(timing) for branch in self._branches.values()}
+        shapes = timing.shapes
+        point = Point.of(shapes.model, shapes.seq_length, shapes.batch, shapes.device)
+        branches = {branch: branch.known_costs(timing, point) for branch in self._branches.values()}
         layers = [_layer(branches[mixer], branches[feed_forward], timing) for mixer, feed_forward in self._layers]
         head = self._head(timing)
         if mtp := self.spec.mtp:
@@ -145,6 +149,14 @@ class _Branch:
         self._formula = formula
         self._measured = Measured(spec, rough=rough)
         self._recompute_name = spec.kind.module.recompute_name or ""
+        self._known: dict[tuple[Point, Hardware], PartCosts] = {}
+
+    def known_costs(self, timing: Timing, point: Point) -> PartCosts:
+        """Many layouts look the same to a branch: a mixer, for one, cannot tell how the experts are shared out."""
+        key = point.seen_by(self._spec), timing.hardware
+        if key not in self._known:
+            self._known[key] = self.costs(timing)
+        return self._known[key]
 
     def costs(self, timing: Timing) -> PartCosts:
         shapes = timing.shapes

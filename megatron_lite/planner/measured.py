@@ -36,12 +36,12 @@ class Measured:
     def costs(self, timing: Timing) -> PartCosts:
         shapes = timing.shapes
         wanted = Point.of(shapes.model, shapes.seq_length, shapes.batch, shapes.device).seen_by(self._branch)
-        point = self._point_near(wanted)
+        point = self._point_near(wanted, shapes)
         trace = self._trace(shapes, point)
         scale = wanted.batch / point.batch * point.cp / wanted.cp
         work, kernels = _time(trace, timing, point, scale=scale, expert_share=point.ep / wanted.ep)
-        forward = sum(call.phase == FORWARD for call in trace.collectives)
-        collectives = forward, len(trace.collectives) - forward
+        phases = [call.phase for call in trace.collectives if _ranks(call, shapes) > 1]
+        collectives = phases.count(FORWARD), len(phases) - phases.count(FORWARD)
 
         extra_load = shapes.expert_load - 1
         table = getattr(self._branch.sublayer, "rotary", self._branch.sublayer)
@@ -61,12 +61,14 @@ class Measured:
     def _load(self, shapes: Shapes) -> float:
         return shapes.expert_load if self._branch.sublayer.has_experts else 1
 
-    def _point_near(self, point: Point) -> Point:
+    def _point_near(self, point: Point, shapes: Shapes) -> Point:
         if not self._rough:
             return point
-        fewest_ranks = divisors(point.ep)[:2][-1]
         cp = 1 if self._branch.role == FEED_FORWARD else point.cp
-        return point._replace(batch=1, cp=cp, ep=fewest_ranks)
+        ep = 1
+        if self._branch.sublayer.has_experts:
+            ep = divisors(shapes.model.num_moe_experts or 1)[:2][-1]  # The fewest ranks that exchange tokens.
+        return point._replace(batch=1, cp=cp, ep=ep)
 
     def _trace(self, shapes: Shapes, point: Point) -> Trace:
         if point not in self._traces:
@@ -133,12 +135,19 @@ def _add_attention(work: Work, step: Attend, timing: Timing, *, batch: int) -> f
     return seconds
 
 
+def _ranks(call: Collective, shapes: Shapes) -> int:
+    model = shapes.model
+    sizes = {
+        "tp": shapes.tp,
+        "cp": model.context_parallel_size,
+        "etp": model.expert_tensor_parallel_size,
+        "ep": model.expert_model_parallel_size,
+    }
+    return math.prod(sizes.get(axis, 1) for axis in call.axes)
+
+
 def _transfer_seconds(call: Collective, timing: Timing, scale: float) -> float:
-    model = timing.shapes.model
-    tp = timing.shapes.tp
-    etp = model.expert_tensor_parallel_size
-    sizes = {"tp": tp, "cp": model.context_parallel_size, "etp": etp, "ep": model.expert_model_parallel_size}
-    stride = {"cp": tp, "ep": etp}.get(call.axes[0], 1)
-    ranks = math.prod(sizes.get(axis, 1) for axis in call.axes)
+    shapes = timing.shapes
+    stride = {"cp": shapes.tp, "ep": shapes.model.expert_tensor_parallel_size}.get(call.axes[0], 1)
     op = "send" if call.op == "exchange" else call.op
-    return timing.hardware.transfer_seconds(op, scale * call.nbytes, ranks, stride)
+    return timing.hardware.transfer_seconds(op, scale * call.nbytes, _ranks(call, shapes), stride)

@@ -173,7 +173,8 @@ class _Search:
     def _deferring(self, parts: Parts) -> Parts:
         """The same, with weight passes deferred. Only then does a measured layer show what it holds for them."""
         if self._last_deferring is None or self._last_deferring[0] is not parts:
-            model = changed(parts.model, {"pipeline_schedule": "zero-bubble"})
+            # Overlap changes nothing that is held, so one measurement serves with it and without.
+            model = changed(parts.model, {"pipeline_schedule": "zero-bubble", "tp_comm_overlap": False})
             self._last_deferring = parts, self._parts(model, parts.shapes.batch)
         return self._last_deferring[1]
 

@@ -166,7 +166,6 @@ def test_activations_of_measured_layers_are_the_gpu_s(name):
     job = JOBS[name]
     plan = predict(job.config, job.world_size or 1, "h100-sxm")
     saved = run_as(Role(world_size=job.world_size), saved_by_a_forward_pass, job.flags)
-    print("RATIO", name, plan.activation_bytes[0] / saved)
     assert plan.activation_bytes[0] == pytest.approx(saved, rel=0.05)
 
 

@@ -9,6 +9,8 @@ llama3_8b/first: {launches: 29456, nccl_calls: 10568}
 llama3_8b/last: {launches: 29421, nccl_calls: 10568}
 mixtral_8x7b/first: {launches: 7509, nccl_calls: 10325}
 mixtral_8x7b/last: {launches: 7567, nccl_calls: 10326}
+qwen3_next_80b/first: {launches: 49272, nccl_calls: 16749}
+qwen3_next_80b/last: {launches: 31797, nccl_calls: 11608}
 one-gpu: {launches: 751, nccl_calls: 0}
 gpt2: {launches: 562, nccl_calls: 0}
 fp32: {launches: 581, nccl_calls: 0}

@@ -15,7 +15,7 @@ from megatron_lite.convert.gguf.architecture import check_architecture
 from megatron_lite.convert.huggingface.config_file import ConfigFile
 from megatron_lite.convert.huggingface.families import all_families
 from megatron_lite.convert.huggingface.family import BIAS_GROUPS, bias_group
-from megatron_lite.convert.limits import Limits
+from megatron_lite.convert.limits import Limits, has_only_standard_kinds
 from megatron_lite.convert.peft.adapter import PeftAdapter
 from megatron_lite.convert.stored_model import StoredModel
 from megatron_lite.errors import UserError
@@ -87,7 +87,7 @@ def row(family, folder):
         f"`{family.model_type}` (and in {wrappers})" if wrappers else f"`{family.model_type}`",
         features(tested),
         verdict(PeftAdapter, model),
-        verdict(CompressedWriter, model, SCHEMES["w8a8"], None),
+        verdict(CompressedWriter, model, SCHEMES["w8a8"], None) if has_only_standard_kinds(small) else "no",
         *(verdict(check_engine, format, read(family, {})) for format in ("gguf", "turbomind", "megatron")),
     ]
     return f"| {' | '.join(cells)} |"

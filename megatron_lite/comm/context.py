@@ -50,6 +50,7 @@ class ParallelContext:
         self.rank = self.world.rank()
         self.coordinates = self.layout.coordinates(self.rank)
         self._groups: dict[tuple[str, tuple[str, ...]], Group] = {}
+        self._instances: dict[tuple[tuple[str, ...], int], tuple[Group, Group]] = {}
         self._create_groups()
 
     def _create_groups(self) -> None:
@@ -75,6 +76,29 @@ class ParallelContext:
     def group(self, *axes: str, channel: str = "compute") -> Group:
         """The group of this rank's peers along `axes`, which are named in grid order."""
         return self._groups[channel, axes]
+
+    def create_instances(self, wanted: int) -> None:
+        """Make the groups of hybrid sharding. All ranks call this together."""
+        made: dict[tuple[_Partition, CommunicatorOptions], Group] = {}
+        for axes in _CHANNELS["gradients"]:
+            count = self.layout.instances(axes, wanted)
+            if count == 1 or (axes, wanted) in self._instances:
+                continue
+            whole = _partition(self.layout, axes)
+            length = len(whole[0]) // count
+            within = tuple(ranks[start : start + length] for ranks in whole for start in range(0, len(ranks), length))
+            across = tuple(ranks[place::length] for ranks in whole for place in range(length))
+            options = self.communicators.options_for(axes, "gradients")
+            for partition, name in ((within, "within an instance"), (across, "across instances")):
+                if (partition, options) not in made:
+                    made[partition, options] = self._make_group(partition, f"{'+'.join(axes)} {name}", options)
+            self._instances[axes, wanted] = made[within, options], made[across, options]
+
+    def instance_groups(self, axes: tuple[str, ...], wanted: int) -> tuple[Group, Group]:
+        """Of a gradient's group: the ranks of this one's instance, and those at its place in every instance."""
+        if self.layout.instances(axes, wanted) == 1:
+            return self.group(*axes, channel="gradients"), FakeProcessGroup()
+        return self._instances[axes, wanted]
 
     @classmethod
     def fake(cls, layout: Layout, rank: int = 0, device: torch.device | None = None) -> ParallelContext:

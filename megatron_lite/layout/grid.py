@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -110,6 +111,15 @@ class Layout:
                 groups.append(self.peers(axes, rank))
                 seen.update(groups[-1])
         return groups
+
+    def instances(self, axes: Sequence[str], wanted: int) -> int:
+        """Hybrid sharding: into how many runs of ranks, each with all the state, a gradient's group is cut.
+
+        Experts have fewer replicas, and take as many of the `wanted` as divide them. Tied weights are never cut.
+        """
+        if "ends" in axes:
+            return 1
+        return math.gcd(wanted, self.edp if "edp" in axes else self.cp * self.dp)
 
     def _strides(self, axes: Sequence[str]) -> dict[str, int]:
         grid = _DENSE_GRID if set(axes) <= set(_DENSE_GRID) else _EXPERT_GRID

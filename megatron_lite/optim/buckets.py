@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_lite.comm import ParallelContext
+from megatron_lite.comm import ParallelContext, Work
 from megatron_lite.layout import Box, Layout, ParamSpec, Part, place_flat_range
 
 # Elements. cuBLAS and NCCL are fastest on aligned addresses.
@@ -49,33 +49,66 @@ class Bucket:
     """Its group is every rank whose gradients are summed: DP and CP, TP too for partial gradients, and
     both ends of the pipeline for tied weights. One reduction does it all, so no sum can come too late.
 
+    This class keeps whole weights and gradients. A `LayerBucket` has them only while its layer runs, so an optimizer
+    reads `owned_weights` and `owned_gradients`, and never `params` or `grads`.
+
     Attributes:
+        group: The ranks that share out the buffers. Under hybrid sharding, those of this rank's instance.
+        replicas: Under hybrid sharding, the ranks with the same share, one in each instance. Otherwise this one alone.
         share: This rank's 1/n of the buffers: what it counts in the gradient norm, and saves.
-        owned: What this rank updates: its share under ZeRO-1, and otherwise everything.
-        primary: False on the TP ranks that hold a mere duplicate of these parameters.
+        owned: What this rank updates: its share under ZeRO, and otherwise everything.
+        owned_weights, owned_gradients: Flat tensors that cover `owned`.
+        primary: False on the ranks that hold a mere duplicate of the share: other TP ranks, and later instances.
     """
 
     def __init__(
-        self, kind: Kind, tensors: Sequence[tuple[ParamSpec, Tensor]], context: ParallelContext, sharded: bool
+        self,
+        kind: Kind,
+        tensors: Sequence[tuple[ParamSpec, Tensor]],
+        context: ParallelContext,
+        sharded: bool,
+        *,
+        instances: int = 1,
     ) -> None:
-        self.kind, self._context = kind, context
-        self.group = context.group(*kind.reduce_axes, channel="gradients")
-        self.primary = not any(getattr(context.coordinates, axis) for axis in kind.duplicate_axes)
+        self.kind = kind
+        self._context = context
+        self.group, self.replicas = context.instance_groups(kind.reduce_axes, instances)
+        is_duplicate = any(getattr(context.coordinates, axis) for axis in kind.duplicate_axes)
+        self.primary = not is_duplicate and self.replicas.rank() == 0
         self.sharded = sharded and self.group.size() > 1
-        self.members, length = [], 0
+        self.members: list[Member] = []
+        offset = 0
         for spec, param in tensors:
-            self.members.append(Member(spec, param, length))
-            length += _aligned(param.numel())
-        length = bucket_length([param.numel() for _, param in tensors], self.group.size())
-        share = length // self.group.size()
+            self.members.append(Member(spec, param, offset))
+            offset += _aligned(param.numel())
+        self.length = bucket_length([param.numel() for _, param in tensors], self.group.size())
+        share = self.length // self.group.size()
         self.share = slice(self.group.rank() * share, (self.group.rank() + 1) * share)
-        self.owned = self.share if self.sharded else slice(0, length)
+        self.owned = self.share if self.sharded else slice(0, self.length)
+        self.gradient_dtype = torch.promote_types(kind.dtype, torch.float32)
+        self._take_over_weights()
+        self._make_gradients()
 
-        self.params = torch.zeros(length, dtype=kind.dtype, device=context.device)
+    def _take_over_weights(self) -> None:
+        self.params = torch.zeros(self.length, dtype=self.kind.dtype, device=self._context.device)
         for member in self.members:
             # Parameter(view) would share one version counter with the whole bucket.
             member.param.data = self.view(self.params, member).copy_(member.param.detach())
-        self.grads = torch.zeros(length, dtype=torch.promote_types(kind.dtype, torch.float32), device=context.device)
+        self.owned_weights = self.params[self.owned]
+
+    def _make_gradients(self) -> None:
+        self.grads = torch.zeros(self.length, dtype=self.gradient_dtype, device=self._context.device)
+        self.owned_gradients = self.grads[self.owned]
+
+    def publish(self) -> Work:
+        """Begin to bring the parameters up to date with all ranks' `owned_weights`, which have changed."""
+        if not self.sharded:
+            return Work()
+        return self.group.all_gather(self.params, self.owned_weights, async_op=True)
+
+    def bytes_held(self) -> tuple[int, int]:
+        """By weights and by gradients, between steps."""
+        return self.params.nbytes, self.grads.nbytes
 
     @staticmethod
     def view(flat: Tensor, member: Member) -> Tensor:
@@ -110,9 +143,16 @@ def fill_buckets(tensors: Sequence[tuple[Kind, int]], size: int) -> list[tuple[K
 
 
 def build_buckets(
-    tensors: Sequence[tuple[ParamSpec, Tensor]], context: ParallelContext, sharded: bool, size: int | None = None
+    tensors: Sequence[tuple[ParamSpec, Tensor]],
+    context: ParallelContext,
+    sharded: bool,
+    size: int | None = None,
+    *,
+    instances: int = 1,
 ) -> list[Bucket]:
     """Move parameters, given in forward order, into buckets."""
     kinds = [(Kind.of(spec, param, context.layout), param.numel()) for spec, param in tensors]
     runs = fill_buckets(kinds, size or default_bucket_size(context.device.type, context.layout))
-    return [Bucket(kind, [tensors[index] for index in run], context, sharded) for kind, run in runs]
+    return [
+        Bucket(kind, [tensors[index] for index in run], context, sharded, instances=instances) for kind, run in runs
+    ]

@@ -38,8 +38,8 @@ class Optimizer:
         self.buckets, self._config = buckets, config
         constants = (config.adam_beta1, config.adam_beta2, config.adam_eps)
         self._apex = apex.FusedAdam(device, *constants) if use_apex and device.type != "meta" else None
-        self._owned_params = [bucket.params[bucket.owned] for bucket in buckets]
-        self.gradients = [bucket.grads[bucket.owned] for bucket in buckets]
+        self._owned_params = [bucket.owned_weights for bucket in buckets]
+        self.gradients = [bucket.owned_gradients for bucket in buckets]
         self.masters = [
             params.to(grads.dtype) for params, grads in zip(self._owned_params, self.gradients, strict=True)
         ]
@@ -105,9 +105,7 @@ class Optimizer:
         urgent = [self._bucket_of[id(param)] for param in first if id(param) in self._bucket_of]
         for bucket in dict.fromkeys([*urgent, *reversed(self.buckets)]):
             if bucket.sharded:
-                self._gathering[bucket] = bucket.group.all_gather(
-                    bucket.params, bucket.params[bucket.share], async_op=True
-                )
+                self._gathering[bucket] = bucket.publish()
 
     def wait_for(self, params: Iterable[Tensor] | None = None) -> None:
         """Finish the gathers that these parameters are in. Default: all of them."""

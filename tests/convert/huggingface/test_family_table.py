@@ -6,6 +6,7 @@ from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
+from megatron_lite.architecture.model import model_spec
 from megatron_lite.architecture.option import flag_of
 from megatron_lite.config import TransformerConfig
 from megatron_lite.convert import ExportOptions
@@ -15,11 +16,12 @@ from megatron_lite.convert.gguf.architecture import check_architecture
 from megatron_lite.convert.huggingface.config_file import ConfigFile
 from megatron_lite.convert.huggingface.families import all_families
 from megatron_lite.convert.huggingface.family import BIAS_GROUPS, bias_group
-from megatron_lite.convert.limits import Limits, has_only_standard_kinds
+from megatron_lite.convert.limits import Limits
 from megatron_lite.convert.peft.adapter import PeftAdapter
 from megatron_lite.convert.stored_model import StoredModel
 from megatron_lite.errors import UserError
 from megatron_lite.models.stored import Metadata
+from megatron_lite.quantization.sites import check_quantizable
 from tests.convert.engine_models import save_model
 from tests.convert.huggingface import hf_models as hf
 
@@ -56,6 +58,11 @@ def verdict(check, *arguments):
     return "yes"
 
 
+def check_quantize(model):
+    check_quantizable(model_spec(model.config).distinct_layers)
+    CompressedWriter(model, SCHEMES["w8a8"], None)
+
+
 def check_engine(format, config):
     """Settings alone decide, so a model of the published size needs no weights here."""
     exporter = import_module(f"megatron_lite.convert.{format}.exporter")
@@ -87,7 +94,7 @@ def row(family, folder):
         f"`{family.model_type}` (and in {wrappers})" if wrappers else f"`{family.model_type}`",
         features(tested),
         verdict(PeftAdapter, model),
-        verdict(CompressedWriter, model, SCHEMES["w8a8"], None) if has_only_standard_kinds(small) else "no",
+        verdict(check_quantize, model),
         *(verdict(check_engine, format, read(family, {})) for format in ("gguf", "turbomind", "megatron")),
     ]
     return f"| {' | '.join(cells)} |"

@@ -77,7 +77,7 @@ class RecordingSink:
     stand_in = None
 
     def __init__(self, parameter: Tensor, recorder: Recorder, deferred: list[Callable[[], None]] | None) -> None:
-        self.target = torch.empty_like(parameter, dtype=compute_dtype(parameter.dtype), requires_grad=False)
+        self.target = torch.empty(parameter.shape, dtype=compute_dtype(parameter.dtype), device=META)
         self.deferring = deferred is not None
         self._recorder = recorder
         self._deferred = deferred

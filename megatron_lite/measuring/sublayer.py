@@ -153,7 +153,8 @@ def _measure_or_estimate(model: TransformerConfig, branch: BranchSpec, point: Po
         except ConfigError:
             raise
         except Exception as error:  # A user's code may raise anything.
-            failure = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            first_line = str(error).partition("\n")[0]
+            failure = f"{type(error).__name__}: {first_line}"
             alone = Point(point.seq_length, device=point.device)
             if config.layout() != Layout() and measure_sublayer(model, branch, alone).failure is None:
                 raise ConfigError(

@@ -18,16 +18,16 @@ UNFUSED = "unfused"
 
 
 class Product(NamedTuple):
-    """`count` products of `[m, k] @ [k, n]`."""
+    """`times` products of `[m, k] @ [k, n]`."""
 
     m: int
     k: int
     n: int
-    count: int = 1
+    times: int = 1
 
     @property
     def flops(self) -> int:
-        return 2 * self.m * self.k * self.n * self.count
+        return 2 * self.m * self.k * self.n * self.times
 
 
 class Launch(NamedTuple):

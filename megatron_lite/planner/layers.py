@@ -31,8 +31,7 @@ class CostModel:
 
     def parts(self, timing: Timing) -> list[PartCosts]:
         """Of each of the spec's `distinct_layers`, then of the embedding, and last of the head with any MTP."""
-        shapes = timing.shapes
-        point = Point.of(shapes.model, shapes.seq_length, shapes.batch, shapes.device)
+        point = _point_of(timing.shapes)
         branches = {branch: branch.known_costs(timing, point) for branch in self._branches.values()}
         layers = [_layer(branches[mixer], branches[feed_forward], timing) for mixer, feed_forward in self._layers]
         head = self._head(timing)
@@ -45,7 +44,8 @@ class CostModel:
     def layer(self, layer: LayerSpec, timing: Timing) -> PartCosts:
         """Of any layer, also one outside the stack. To count a block beside the head, join it to that with `then`."""
         mixer, feed_forward = self._branches_of(layer)
-        return _layer(mixer.costs(timing), feed_forward.costs(timing), timing)
+        point = _point_of(timing.shapes)
+        return _layer(mixer.known_costs(timing, point), feed_forward.known_costs(timing, point), timing)
 
     def _branches_of(self, layer: LayerSpec) -> tuple[_Branch, _Branch]:
         for branch in layer.branches:
@@ -123,6 +123,10 @@ def _mtp_projection(spec: MTPSpec, timing: Timing) -> PartCosts:
     # The embedding's gradient waits for the weight pass too.
     deferred = joined + shapes.whole_bytes // shapes.tp + shapes.whole_bytes
     return PartCosts(work, Activations(saved=saved, deferred=deferred, scratch=4 * shapes.whole_bytes))
+
+
+def _point_of(shapes: Shapes) -> Point:
+    return Point.of(shapes.model, shapes.seq_length, shapes.batch, shapes.device)
 
 
 def _multiplying(timing: Timing) -> Work:

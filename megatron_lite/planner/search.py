@@ -8,8 +8,9 @@ A layer without a formula is measured at a few points for the first two, and at 
 from __future__ import annotations
 
 import bisect
+import heapq
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -38,6 +39,21 @@ class _Candidate(NamedTuple):
     seconds: float
     number: int
     settings: Settings
+
+
+class _Way(NamedTuple):
+    """A way to run the layers.
+
+    Attributes:
+        bound: The step's time if nothing but the layers cost any.
+        recomputes: Settings that each make another way of this one.
+    """
+
+    bound: float
+    number: int
+    settings: Settings
+    parts: Parts
+    recomputes: Sequence[Settings] = ()
 
 
 class _Rank(NamedTuple):
@@ -74,11 +90,16 @@ class _Search:
         self._seen = 0
 
     def plans(self) -> list[Plan]:
-        for bound, settings, parts in sorted(self._layers(), key=lambda entry: entry[0]):
-            if len(self._best) == self._wanted and not self._best[-1].excess and bound > self._best[-1].seconds:
-                break
-            for pp in self._choices.depths(parts.model, settings["micro_batch_size"]):
-                self._try_pipelines(settings | {PP: pp}, parts)
+        queue = list(self._plain_ways())
+        heapq.heapify(queue)
+        while queue and self._could_be_among_the_best(queue[0].bound):
+            way = heapq.heappop(queue)
+            # Recompute only adds time, so it is not costed before the same way without it has come up.
+            for recompute in way.recomputes:
+                if other := self._way(way.settings | recompute):
+                    heapq.heappush(queue, other)
+            for pp in self._choices.depths(way.parts.model, way.settings["micro_batch_size"]):
+                self._try_pipelines(way.settings | {PP: pp}, way.parts)
         found = [(plan, c.settings) for c in self._best if (plan := self._plan(c.settings))]
         if not found:
             raise self._no_layout()
@@ -96,23 +117,30 @@ class _Search:
     def _parts(self, model: TransformerConfig, micro_batch: int) -> Parts:
         return Parts(model, self._length, micro_batch, self._hardware, costs=self._costs)
 
-    def _layers(self) -> Iterator[tuple[float, Settings, Parts]]:
-        """With each way to run a layer, the step time if nothing but the layers cost any."""
+    def _could_be_among_the_best(self, seconds: float) -> bool:
+        return len(self._best) < self._wanted or self._best[-1].excess > 0 or seconds <= self._best[-1].seconds
+
+    def _plain_ways(self) -> Iterator[_Way]:
+        """Those without any recompute that the user did not ask for."""
+        recomputes = [settings for settings in self._choices.recomputes() if settings]
         for grid in self._grids:
             model = changed(self._job.model, grid)
-            replica = model.tensor_model_parallel_size * model.context_parallel_size
             for size in self._choices.micro_batches():
-                if next(self._choices.depths(model, size), None) is None:
-                    continue
-                for recompute in self._choices.recomputes():
-                    built = as_built(changed(model, recompute), Layout(tp=model.tensor_model_parallel_size))
-                    try:
-                        parts = self._parts(built, size)
-                    except ConfigError as error:  # A module may refuse a layout only as it is built.
-                        self._choices.refused(error)
-                        continue
-                    bound = parts.seconds(self._whole) * self._batch * replica / (size * self._gpus)
-                    yield bound, grid | recompute | {"micro_batch_size": size}, parts
+                if any(self._choices.depths(model, size)) and (way := self._way(grid | {"micro_batch_size": size})):
+                    yield way._replace(recomputes=recomputes)
+
+    def _way(self, settings: Settings) -> _Way | None:
+        size = settings["micro_batch_size"]
+        model = changed(self._job.model, {name: settings[name] for name in settings.keys() - {"micro_batch_size"}})
+        tp = model.tensor_model_parallel_size
+        try:
+            parts = self._parts(as_built(model, Layout(tp=tp)), size)
+        except ConfigError as error:  # A module may refuse a layout only as it is built.
+            self._choices.refused(error)
+            return None
+        bound = parts.seconds(self._whole) * self._batch * tp * model.context_parallel_size / (size * self._gpus)
+        self._seen += 1
+        return _Way(bound, self._seen, settings, parts)
 
     def _ranks(self, pp: int, schedule: Settings) -> tuple[str, list[_Rank]] | None:
         key = (pp, *schedule.values())
@@ -145,7 +173,7 @@ class _Search:
             # Fewer micro-batches than stages leave even a clever schedule waiting.
             share = {"interleaved": 1 / chunks, "zero-bubble": 1 / 3}.get(name, 1) if microbatches >= pp else 1
             passes = microbatches * slowest + share * others + 2 * (pp - 1) * message
-            if len(self._best) == self._wanted and not self._best[-1].excess and passes > self._best[-1].seconds:
+            if not self._could_be_among_the_best(passes):
                 continue
             live = [_live(name, pp, rank.place, chunks, microbatches) for rank in ranks]
             activations = [

@@ -25,7 +25,8 @@ from megatron_lite.convert.engine_weights import (
     write_values,
 )
 from megatron_lite.convert.export_options import ExportOptions
-from megatron_lite.convert.huggingface.target import HuggingFaceTarget, write_tokenizer_files
+from megatron_lite.convert.huggingface.target import HuggingFaceTarget
+from megatron_lite.convert.huggingface.tokenizer import write_tokenizer_files
 from megatron_lite.convert.limits import Limits
 from megatron_lite.convert.readers import Exported, reader_notices
 from megatron_lite.convert.special_tokens import SpecialTokens, reply_terminator

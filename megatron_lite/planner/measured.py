@@ -65,10 +65,11 @@ class Measured:
         if not self._rough:
             return point
         cp = 1 if self._branch.role == FEED_FORWARD else point.cp
-        ep = 1
-        if self._branch.sublayer.has_experts:
-            ep = divisors(shapes.model.num_moe_experts or 1)[:2][-1]  # The fewest ranks that exchange tokens.
-        return point._replace(batch=1, cp=cp, ep=ep)
+        if not self._branch.sublayer.has_experts:
+            return point._replace(batch=1, cp=cp)
+        fewest_that_exchange = divisors(shapes.model.num_moe_experts or 1)[:2][-1]
+        # Overlap would change only a shared expert's time, and that by little.
+        return point._replace(batch=1, cp=cp, ep=fewest_that_exchange, tp_comm_overlap=False)
 
     def _trace(self, shapes: Shapes, point: Point) -> Trace:
         if point not in self._traces:

@@ -181,6 +181,8 @@ class _Search:
                 + max(parts.activations(stage).scratch for stage in rank.stages)
                 for count, rank in zip(live, ranks, strict=True)
             ]
+            if not self._could_fit_well_enough(max(activations), passes, layout, parts, ranks):
+                continue
             if name == "zero-bubble":
                 deferring = self._deferring(parts)
                 for index, (count, rank) in enumerate(zip(live, ranks, strict=True)):
@@ -197,6 +199,19 @@ class _Search:
                 if len(self._best) < self._wanted or (excess, seconds) < self._best[-1][:2]:
                     bisect.insort(self._best, _Candidate(excess, seconds, self._seen, settings | schedule | optimizer))
                     del self._best[self._wanted :]
+
+    def _could_fit_well_enough(
+        self, activations: float, seconds: float, layout: Layout, parts: Parts, ranks: list[_Rank]
+    ) -> bool:
+        """By lower bounds of a candidate's bytes and time, which take no further measurement."""
+        if len(self._best) < self._wanted:
+            return True
+        if activations - self._hardware.memory_bytes > self._best[-1].excess:
+            return False
+        leanest = self._choices.optimizers(layout.dp * layout.cp)[-1]
+        states = (self._state(layout, parts.model.sequence_parallel, leanest, rank.total) for rank in ranks)
+        least = activations + min(sum(state[:3]) for state in states)
+        return (max(least - self._hardware.memory_bytes, 0), seconds) < self._best[-1][:2]
 
     def _deferring(self, parts: Parts) -> Parts:
         """The same, with weight passes deferred. Only then does a measured layer show what it holds for them."""

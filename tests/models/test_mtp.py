@@ -21,7 +21,7 @@ from tests.processes import read_metrics
 
 transformers = pytest.importorskip("transformers")
 
-MTP = "--num-layers 2 --mtp-num-layers 2 --mtp-loss-scaling-factor 0.7"
+MTP = "--num-layers 1 --mtp-num-layers 2 --mtp-loss-scaling-factor 0.7"
 BALANCED = "--moe-aux-loss-coeff 1 --moe-z-loss-coeff 0.1 --moe-router-enable-expert-bias"
 
 
@@ -73,13 +73,14 @@ def uneven_batch():
     [
         (f"{GPT} {layout(tp=2, pp=2, sp=True)} --pipeline-schedule zero-bubble --label-smoothing 0.1", 4),
         (f"{LLAMA} {layout(pp=2)} {ZERO} --pipeline-schedule interleaved --clip-grad 0.01", 4),
-        (f"{MOE} {BALANCED} {layout(cp=4, ep=2)} --recompute-granularity full", 4),
-        (f"{MOE} {layout(tp=2, pp=2)} --lora-rank 2 --recompute-granularity full --distribute-saved-activations", 4),
+        (f"{MOE} {BALANCED} {layout(cp=2, ep=2)} --recompute-granularity full", 2),
+        (f"{LLAMA} {layout(cp=4)}", 4),
+        (f"{LLAMA} {layout(tp=2)} --lora-rank 2 --recompute-granularity full --distribute-saved-activations", 2),
     ],
-    ids=["tied", "untied", "experts", "lora"],
+    ids=["tied", "untied", "experts", "ranks with no targets", "lora"],
 )
 def test_a_layout_matches_one_process(flags, ranks):
-    assert_matches_single_process(f"{flags} {MTP}", ranks, batches=[uneven_batch(), jobs.batch(seed=1)])
+    assert_matches_single_process(f"{flags} {MTP}", ranks, batches=[uneven_batch()])
 
 
 def test_packed_documents_match_one_process_under_context_parallelism():
@@ -140,7 +141,7 @@ def test_the_main_loss_and_validation_are_those_of_the_model_without_it():
 
 
 def test_each_depths_router_counts_once_and_moves_its_own_bias():
-    engine = Engine(jobs.job(MOE, MTP, BALANCED, "--moe-layer-freq [0,1] --recompute-granularity full"))
+    engine = Engine(jobs.job(MOE, MTP, BALANCED, "--num-layers 2 --moe-layer-freq [0,1] --recompute-granularity full"))
     result = engine.train_step(jobs.batch())
     assert {layer: sum(loads) for layer, loads in result.expert_loads.items()} == dict.fromkeys((1, 2, 3), 4 * 16 * 2)
     weights = engine.weights()

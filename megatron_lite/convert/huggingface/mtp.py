@@ -23,6 +23,7 @@ class MTPTable:
         modules: Their names of a depth's other modules, by ours.
         copies: Their names of a depth's copies of the model's embedding and head, by our names of those.
         numbered_on: The numbers go on from the model's last layer. Otherwise they start at 0.
+        has_experts: Whether a depth's layer has, even in a model whose own layers have none.
         most_depths: That these names can tell apart.
     """
 
@@ -31,14 +32,15 @@ class MTPTable:
     modules: Mapping[str, str]
     copies: Mapping[str, str] = field(default_factory=dict)
     numbered_on: bool = False
+    has_experts: bool = True
     most_depths: int | None = None
 
     def fits(self, config: TransformerConfig, depths: int) -> bool:
-        """Our layer is like the model's last. Theirs always has full attention, and experts if the model has any."""
+        """Our layer is like the model's last. Theirs has full attention, whatever the model's layers are."""
         last = layer_spec(config, config.num_layers - 1)
         if last.mixer.sublayer.kind == "gated_delta_net":
             return False
-        if config.num_moe_experts and not last.feed_forward.sublayer.has_experts:
+        if last.feed_forward.sublayer.has_experts != self.has_experts:
             return False
         return self.most_depths is None or depths <= self.most_depths
 
@@ -108,4 +110,5 @@ QWEN3_NEXT_MTP = MTPTable(
     },
     most_depths=1,
 )
-QWEN3_5_MTP = replace(QWEN3_NEXT_MTP, key="mtp_num_hidden_layers")
+QWEN3_5_MOE_MTP = replace(QWEN3_NEXT_MTP, key="mtp_num_hidden_layers")
+QWEN3_5_MTP = replace(QWEN3_5_MOE_MTP, has_experts=False)

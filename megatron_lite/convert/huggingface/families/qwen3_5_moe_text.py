@@ -2,7 +2,7 @@
 
 from megatron_lite.convert.huggingface import decoder, qwen_hybrid
 from megatron_lite.convert.huggingface.family import Family, Wrapper
-from megatron_lite.convert.huggingface.mtp import QWEN3_5_MTP
+from megatron_lite.convert.huggingface.mtp import QWEN3_5_MOE_MTP
 
 FAMILY = Family(
     "qwen3_5_moe_text",
@@ -15,6 +15,6 @@ FAMILY = Family(
     ),
     weights=(*qwen_hybrid.QWEN3_5_WEIGHTS, *qwen_hybrid.EXPERT_WEIGHTS),
     biases=qwen_hybrid.BIASES,
-    mtp=QWEN3_5_MTP,
+    mtp=QWEN3_5_MOE_MTP,
     wrappers=(Wrapper("qwen3_5_moe"),),
 )

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from megatron_lite.architecture.option import option
+
+SHARDING_STRATEGIES = ("no_shard", "optim", "optim_grads", "optim_grads_params")
+"""By ZeRO level."""
 
 
 @dataclass
@@ -49,12 +52,37 @@ class OptimizerConfig:
     )
     overlap_grad_reduce: bool = option(True, "Reduce gradient buckets during backward.", kind="layout")
     overlap_param_gather: bool | None = option(
-        None, "ZeRO-1: gather weights during the next forward. Default: on GPUs.", kind="layout"
+        None, "ZeRO: gather weights behind compute. Default: on GPUs, and under ZeRO-3.", kind="layout"
     )
     grad_reduce_in_bf16: bool = option(False, "Send gradients in bf16. They still accumulate in fp32.")
     ddp_bucket_size: int | None = option(
         None, "Elements per bucket. Default: 40M, or 1M per rank if more; 4M on CPUs.", kind="layout", minimum=1
     )
+    _: KW_ONLY
+    data_parallel_sharding_strategy: str | None = option(
+        None,
+        "What the data-parallel ranks share out: nothing, the optimizer's state (ZeRO-1), gradients too (ZeRO-2), "
+        "or weights too (ZeRO-3).",
+        choices=SHARDING_STRATEGIES,
+        kind="layout",
+    )
+    use_megatron_fsdp: bool = option(False, "ZeRO-3, unless a sharding strategy is given.", kind="layout")
+    use_torch_fsdp2: bool = option(False, "The same as --use-megatron-fsdp.", kind="layout")
+    num_distributed_optimizer_instances: int = option(
+        1,
+        "Hybrid sharding: cut the data-parallel ranks into this many groups, and shard only within each.",
+        kind="layout",
+        minimum=1,
+    )
+
+    @property
+    def zero_level(self) -> int:
+        """From 0 to 3, by whichever flag gives it."""
+        if self.data_parallel_sharding_strategy is not None:
+            return SHARDING_STRATEGIES.index(self.data_parallel_sharding_strategy)
+        if self.use_megatron_fsdp or self.use_torch_fsdp2:
+            return 3
+        return 1 if self.use_distributed_optimizer else 0
 
     @property
     def state_names(self) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from megatron_lite.architecture.requirements import TP_FLAG, require
 from megatron_lite.config.batches import BatchSchedule
 from megatron_lite.config.job import JobConfig
 from megatron_lite.config.model_checks import validate_model as validate_model
+from megatron_lite.config.optimizer import OptimizerConfig
 from megatron_lite.layout import Layout
 from megatron_lite.paths import local_path
 
@@ -44,6 +45,26 @@ def validate_batch(global_batch: int, micro_batch: int, dp: int, name: str = "--
     )
 
 
+def validate_sharding(optimizer: OptimizerConfig, layout: Layout) -> None:
+    require(
+        optimizer.zero_level or not optimizer.use_distributed_optimizer,
+        "--use-distributed-optimizer shards the optimizer's state, but --data-parallel-sharding-strategy no_shard "
+        "shards nothing. Keep one of them.",
+    )
+    instances = optimizer.num_distributed_optimizer_instances
+    require(
+        optimizer.zero_level or instances == 1,
+        f"--num-distributed-optimizer-instances {instances} says among which ranks to shard, but nothing is sharded. "
+        "Add --data-parallel-sharding-strategy optim, optim_grads or optim_grads_params.",
+    )
+    replicas = layout.cp * layout.dp
+    require(
+        replicas % instances == 0,
+        f"--num-distributed-optimizer-instances {instances} does not divide the {replicas} rank(s) that hold the same "
+        f"weights (data-parallel size {layout.dp} x context-parallel size {layout.cp}). Use a divisor of {replicas}.",
+    )
+
+
 def validate_job(job: JobConfig, world_size: int | None) -> Layout:
     """Whether the engine can run `job` on `world_size` ranks. Returns the layout."""
     for section in (job.optimizer, job.training, job.checkpoint, job.logging):
@@ -58,6 +79,7 @@ def validate_job(job: JobConfig, world_size: int | None) -> Layout:
         not job.logging.profile or max(job.logging.profile_ranks, default=0) < layout.world_size,
         f"--profile-ranks names a rank beyond the job's {layout.world_size}. Ranks count from 0.",
     )
+    validate_sharding(job.optimizer, layout)
     _check_batches(job, layout)
     _check_learning_rate(job)
     return layout

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from megatron_lite.architecture.option import check_ranges
 from megatron_lite.checkpoint import Checkpoint, CheckpointWriter, Shard
@@ -19,13 +19,13 @@ from megatron_lite.checkpoint.manifest import MAX_CHUNK_BYTES
 from megatron_lite.comm import ParallelContext
 from megatron_lite.config import JobConfig, plan_pipeline, validate_model
 from megatron_lite.config.settings import all_settings
+from megatron_lite.config.validate import validate_sharding
 from megatron_lite.convert.destination import check_destination, new_destination
 from megatron_lite.convert.progress import progress_bar
 from megatron_lite.layout import Box, Layout, place
 from megatron_lite.models.build import build_stages
+from megatron_lite.models.distribution import distribute
 from megatron_lite.models.stored import Metadata, stored_shapes
-from megatron_lite.optim import build_buckets
-from megatron_lite.tensor_parallel import sharded_tensors
 
 # A stored chunk that straddles two reads is read twice, so a read spans many.
 _READ_BYTES = 8 * CHUNK_BYTES
@@ -56,6 +56,7 @@ def reshard_checkpoint(
         check_ranges(section)
     layout = job.model.layout(world_size)
     validate_model(job.model, layout)
+    validate_sharding(job.optimizer, layout)
     checkpoint.verify_extras()
     followers, loose = _tensors_by_weight(checkpoint, shapes)
 
@@ -83,16 +84,12 @@ def _saved_regions(job: JobConfig, layout: Layout, rank: int) -> Iterator[tuple[
     """The regions of weights that `rank` saves: its real modules and buckets, on fake groups and no memory."""
     context = ParallelContext.fake(layout, rank, torch.device("meta"))
     plan = plan_pipeline(job.model, layout.pp, job.training.seq_length or 0)
-    chunks = nn.ModuleList(build_stages(job.model, context, plan).values())
-    tensors = list(sharded_tensors(chunks))
-    trained = [(spec, tensor) for spec, tensor in tensors if tensor.requires_grad]
-    optimizer = job.optimizer
-    for bucket in build_buckets(trained, context, optimizer.use_distributed_optimizer, optimizer.ddp_bucket_size):
+    distribution = distribute(build_stages(job.model, context, plan), context, job.optimizer)
+    for bucket in (*distribution.buckets, *distribution.frozen):
         if bucket.primary:
-            yield from ((part.name, box) for part, box, _ in bucket.regions(bucket.params[bucket.owned], bucket.share))
-    for spec, tensor in tensors:
-        if not tensor.requires_grad:
-            yield from ((piece.part.name, piece.box) for piece in place(spec, layout, rank) if piece.owner)
+            yield from ((part.name, box) for part, box, _ in bucket.regions(bucket.owned_weights, bucket.share))
+    for spec, _ in distribution.fixed:
+        yield from ((piece.part.name, piece.box) for piece in place(spec, layout, rank) if piece.owner)
 
 
 def _tensors_by_weight(

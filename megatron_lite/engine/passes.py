@@ -18,6 +18,7 @@ from megatron_lite.models import GPTModel
 from megatron_lite.models.embedding import residual_dtype
 from megatron_lite.models.output_layer import OutputLayer
 from megatron_lite.optim import GradientReducer
+from megatron_lite.optim.residency import Residency
 from megatron_lite.transformer import Frame
 
 Loss = Callable[[Tensor, Mapping[str, Tensor]], Tensor]
@@ -44,6 +45,7 @@ class StepPasses:
         loss_scale: Tensor,
         loss: Loss | None = None,
         reducer: GradientReducer | None = None,
+        residency: Residency | None = None,
         load_history: LoadHistory | None = None,
     ) -> None:
         config = next(iter(chunks.values())).config
@@ -55,6 +57,7 @@ class StepPasses:
         self._loss_scale = loss_scale
         self._loss = loss
         self._reducer = reducer
+        self._residency = residency
         self.num_stages = len(chunks) * context.layout.pp
         self.num_microbatches = len(batch.first_samples)
         self.result = StepResult.zeros(config, batch.size, batch.seq_length, context.device)
@@ -91,6 +94,8 @@ class StepPasses:
         return torch.empty(shape, dtype=residual_dtype(config), device=self._context.device)
 
     def backward_pass(self, last: bool, deferred: list[Callable[[], object]] | None) -> AbstractContextManager[None]:
+        if self._residency is not None:
+            return self._residency.backward_pass(last, deferred)
         return nullcontext() if self._reducer is None else self._reducer.backward_pass(last, deferred)
 
     def forward(self, stage: int, microbatch: int, received: Tensor | None) -> Tensor:
@@ -108,6 +113,8 @@ class StepPasses:
         if chunk.output_layer is None:
             return hidden
 
+        if self._residency is not None:
+            self._residency.enter_head(stage)
         weights = self._token_weights[microbatch].t()
         if self._loss is None:
             objective, losses = chunk.output_layer.loss(hidden, inputs["labels"].t(), weights)
@@ -117,6 +124,8 @@ class StepPasses:
         self._count("loss", (losses.detach() * inputs["loss_mask"].t()).sum(dtype=torch.float64))
         for depth, later_hidden in enumerate(by_depth):
             objective = objective + self._mtp_objective(chunk.output_layer, later_hidden, microbatch, depth)
+        if self._residency is not None:
+            self._residency.leave_head(stage, objective)
         return objective
 
     def _mtp_objective(self, head: OutputLayer, hidden: Tensor, microbatch: int, depth: int) -> Tensor:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +28,13 @@ from megatron_lite.engine.tensor_checks import check_no_new_parameters, check_te
 from megatron_lite.engine.warm_up import warm_up
 from megatron_lite.errors import ConfigError
 from megatron_lite.kernels.vendor.fp8_weights import steady_weights
+from megatron_lite.layout import ParamSpec
 from megatron_lite.models.build import build_stages
+from megatron_lite.models.distribution import distribute
 from megatron_lite.models.stored import TOKENIZER_FOLDER, Metadata
 from megatron_lite.notices import notify
-from megatron_lite.optim import GradientReducer, LearningRate, LossScale, Optimizer, build_buckets
+from megatron_lite.optim import GradientReducer, LearningRate, LossScale, Optimizer
+from megatron_lite.optim.residency import Residency
 from megatron_lite.pipeline import run_program
 from megatron_lite.resolution.changes import DATASETS, changed_settings, run_settings
 from megatron_lite.resolution.job import ResolvedJob
@@ -81,23 +84,28 @@ class RankEngine:
         device = context.device
 
         self.plan = plan_pipeline(job.model, layout.pp, job.training.seq_length or 0)
-        self._chunks = build_stages(job.model, context, self.plan, seed=job.training.seed)
+        settings = job.optimizer
+        hollow = settings.zero_level == 3
+        self._chunks = build_stages(job.model, context, self.plan, seed=job.training.seed, hollow=hollow)
         self._model = nn.ModuleList(self._chunks.values()).to(device)
         for chunk in self._chunks.values():
             if head is not None:
                 chunk.replace_head(head)
         tensors = [pair for chunk in self._chunks.values() for pair in sharded_tensors(chunk)]
-        trained = [(spec, tensor) for spec, tensor in tensors if tensor.requires_grad]
         check_tensors(list(self._chunks.values()), tensors, context)
-        settings = job.optimizer
-        buckets = build_buckets(trained, context, settings.use_distributed_optimizer, settings.ddp_bucket_size)
+        distribution = distribute(self._chunks, context, settings)
+        buckets = distribution.buckets
         wire_dtype = torch.bfloat16 if settings.grad_reduce_in_bf16 else None
         self._reducer = GradientReducer(buckets, settings.overlap_grad_reduce, wire_dtype)
+        self._residency: Residency | None = None
+        if distribution.units:
+            prefetch = settings.overlap_param_gather is not False
+            self._residency = Residency(distribution.units, self._reducer, prefetch=prefetch)
         if context.world.device.type == "cuda":
-            warm_up(job, context, buckets, self.plan.chunks)
+            warm_up(job, context, [*distribution.frozen, *buckets], self.plan.chunks)
         self.optimizer = Optimizer(buckets, settings, device, job.model.use_apex)
-        self._fixed = [(spec, tensor) for spec, tensor in tensors if not tensor.requires_grad]
-        self.state = TrainingState(context, self.optimizer, self._fixed)
+        self._fixed = distribution.fixed
+        self.state = TrainingState(context, self.optimizer, self._fixed, frozen=distribution.frozen)
         self._loss_scale = LossScale(settings, job.model.dtype_name == "float16", device)
         self._learning_rate = LearningRate(settings, job.training, BatchSchedule(job.training, layout.dp).full_size)
         self._routers = [module for module in self._model.modules() if isinstance(module, Router)]
@@ -132,9 +140,9 @@ class RankEngine:
         """A module may have put a new tensor in a buffer's place, and a script may have added a parameter."""
         live = [pair for chunk in self._chunks.values() for pair in sharded_tensors(chunk)]
         check_no_new_parameters(self._tensors, live)
-        trained = {id(member.param) for bucket in self.optimizer.buckets for member in bucket.members}
+        in_buckets = {id(member.param) for bucket in self.state.buckets for member in bucket.members}
         self._tensors = live
-        self._fixed[:] = [(spec, tensor) for spec, tensor in live if id(tensor) not in trained]
+        self._fixed[:] = [(spec, tensor) for spec, tensor in live if id(tensor) not in in_buckets]
 
     def _wait_layer_by_layer(self) -> list[Tensor]:
         """Have each layer wait for its own weights' gather. Returns the parameters outside all layers."""
@@ -151,8 +159,13 @@ class RankEngine:
 
     @property
     def model(self) -> nn.ModuleList:
-        """This rank's chunks of the model, with up-to-date weights. To change weights, use `state.edit_weights`."""
+        """This rank's chunks of the model, with up-to-date weights. To change weights, use `state.edit_weights`.
+
+        Under ZeRO-3 this gathers them, so every rank asks together. They stay whole until the next step.
+        """
         self.synchronize()
+        if self._residency is not None:
+            self._residency.gather_all()
         return self._model
 
     def synchronize(self) -> None:
@@ -242,6 +255,7 @@ class RankEngine:
             loss_scale=scale,
             loss=self._loss,
             reducer=self._reducer,
+            residency=self._residency,
             load_history=self._load_history,
         )
 
@@ -255,8 +269,13 @@ class RankEngine:
         programs = build_program(
             plan.schedule, plan.pp, passes.num_microbatches, plan.chunks, not training, late_receives=late
         )
-        with steady_weights(self._model.parameters()) if self.job.model.fp8 else nullcontext():
-            run_program(programs[self.context.coordinates.pp], passes, self.context.group("pp", channel="pipeline"))
+        program = programs[self.context.coordinates.pp]
+        with ExitStack() as stack:
+            if self.job.model.fp8 and self.job.optimizer.zero_level < 3:  # ZeRO-3 has no memory for the copies.
+                stack.enter_context(steady_weights(self._model.parameters()))
+            if self._residency is not None:
+                stack.enter_context(self._residency.step(program, training=training))
+            run_program(program, passes, self.context.group("pp", channel="pipeline"))
         return passes.result
 
     def weights(self) -> dict[str, Tensor]:
@@ -279,9 +298,19 @@ class RankEngine:
     def check_replicas(self) -> None:
         """Raise on every rank if two copies of a weight differ in any bit."""
         self.synchronize()
-        # An ordinary module's buffer may follow the samples that its rank has seen.
-        replicas = [(spec, t) for spec, t in self._tensors if isinstance(t, nn.Parameter) or not spec.plain]
-        check_replicas(replicas, self.context)
+        check_replicas(self._replicated_tensors(), self.context)
+
+    def _replicated_tensors(self) -> Iterator[tuple[ParamSpec, Tensor]]:
+        """Under ZeRO-3, each is whole only until the next is asked for."""
+        done = set()
+        for bucket in self._residency.each_bucket_whole() if self._residency else ():
+            for spec, param, _ in bucket.members:
+                done.add(id(param))
+                yield spec, param
+        for spec, tensor in self._tensors:
+            # An ordinary module's buffer may follow the samples that its rank has seen.
+            if id(tensor) not in done and (isinstance(tensor, nn.Parameter) or not spec.plain):
+                yield spec, tensor
 
     def _shards(self, *, optimizer: bool) -> list[Shard]:
         self._follow_the_model()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from megatron_lite.checkpoint import DamagedCheckpointError, Shard
 from megatron_lite.comm import ParallelContext
 from megatron_lite.errors import CheckpointError
 from megatron_lite.layout import ParamSpec, place
-from megatron_lite.optim import Optimizer
+from megatron_lite.optim import Bucket, Optimizer
 from megatron_lite.resolution.weight_source import WeightSource
 
 _VOCABULARY = ("embedding.word_embeddings.weight", "output_layer.weight")
@@ -27,21 +27,38 @@ def has_new_tokens(name: str, stored: tuple[int, ...], shape: tuple[int, ...]) -
     return name in _VOCABULARY and stored[0] < shape[0] and stored[1] == shape[1]
 
 
+def _shards_of(
+    buckets: Sequence[Bucket], tensors: Sequence[Tensor], *, unique: bool, prefix: str = ""
+) -> Iterator[Shard]:
+    """`tensors` cover their buckets' `owned` ranges."""
+    for bucket, owned in zip(buckets, tensors, strict=True):
+        if bucket.primary or not unique:
+            for part, box, view in bucket.regions(owned, bucket.share if unique else bucket.owned):
+                yield Shard(prefix + part.name, part.shape, box, view)
+
+
 @dataclass(frozen=True)
 class TrainingState:
     """Shards are views, so writing to them changes the engine.
 
     With `unique`, the ranks between them yield each element exactly once. Otherwise each yields all that
     it updates. `fixed` lists the tensors that the optimizer does not hold: buffers and frozen weights.
+    Under ZeRO-3 the frozen matrices are sharded too, in the buckets `frozen`.
     """
 
     context: ParallelContext
     optimizer: Optimizer
     fixed: Sequence[tuple[ParamSpec, Tensor]]
+    frozen: Sequence[Bucket] = field(default=(), kw_only=True)
+
+    @property
+    def buckets(self) -> list[Bucket]:
+        return [*self.optimizer.buckets, *self.frozen]
 
     def weights(self, unique: bool = False) -> Iterator[Shard]:
         """Trainable weights come from the master copy, which has every bit."""
-        yield from self._flat(self.optimizer.masters, unique)
+        yield from _shards_of(self.optimizer.buckets, self.optimizer.masters, unique=unique)
+        yield from _shards_of(self.frozen, [bucket.owned_weights for bucket in self.frozen], unique=unique)
         for spec, tensor in self.fixed:
             for piece in place(spec, self.context.layout, self.context.rank):
                 if piece.owner or not unique:
@@ -49,26 +66,20 @@ class TrainingState:
                     yield Shard(piece.part.name, piece.part.shape, piece.box, view)
 
     def gradients(self, unique: bool = False) -> Iterator[Shard]:
-        return self._flat(self.optimizer.gradients, unique)
+        return _shards_of(self.optimizer.buckets, self.optimizer.gradients, unique=unique)
 
     def moments(self, unique: bool = False) -> Iterator[Shard]:
         for name, tensors in self.optimizer.state.items():
-            yield from self._flat(tensors, unique, state_prefix(name))
-
-    def _flat(self, tensors: Sequence[Tensor], unique: bool, prefix: str = "") -> Iterator[Shard]:
-        for bucket, owned in zip(self.optimizer.buckets, tensors, strict=True):
-            if bucket.primary or not unique:
-                for part, box, view in bucket.regions(owned, bucket.share if unique else bucket.owned):
-                    yield Shard(prefix + part.name, part.shape, box, view)
+            yield from _shards_of(self.optimizer.buckets, tensors, unique=unique, prefix=state_prefix(name))
 
     def bytes_held(self) -> tuple[int, int, int]:
-        """By this rank's weights, its gradients, and its optimizer with the master weights."""
-        buckets = self.optimizer.buckets
-        masters = self.optimizer.masters
-        copies = [master for master, bucket in zip(masters, buckets, strict=True) if master.dtype != bucket.kind.dtype]
+        """By this rank's weights, its gradients, and its optimizer with the master weights, between steps."""
+        pairs = zip(self.optimizer.masters, self.optimizer.buckets, strict=True)
+        copies = [master for master, bucket in pairs if master is not bucket.owned_weights]
+        held = [bucket.bytes_held() for bucket in self.buckets]
         return (
-            sum(bucket.params.nbytes for bucket in buckets) + sum(tensor.nbytes for _, tensor in self.fixed),
-            sum(bucket.grads.nbytes for bucket in buckets),
+            sum(weights for weights, _ in held) + sum(tensor.nbytes for _, tensor in self.fixed),
+            sum(gradients for _, gradients in held),
             sum(tensor.nbytes for tensors in (copies, *self.optimizer.state.values()) for tensor in tensors),
         )
 
@@ -77,6 +88,11 @@ class TrainingState:
         self.optimizer.wait_for()
         for shard in self.weights():
             edit(shard)
+        self._publish()
+
+    def _publish(self) -> None:
+        for bucket in self.frozen:
+            bucket.publish().wait()
         self.optimizer.publish()
         self.optimizer.wait_for()
 
@@ -114,8 +130,7 @@ class TrainingState:
         # One rank may find damage in a chunk that no other reads.
         if damage := next(filter(None, self.context.world.all_gather_json(damage)), None):
             raise DamagedCheckpointError(damage).on_all_ranks()
-        self.optimizer.publish()
-        self.optimizer.wait_for()
+        self._publish()
 
     def gather(self, shards: Iterator[Shard]) -> dict[str, Tensor]:
         """Whole tensors on every rank, from `unique` shards. For models that fit on one device."""

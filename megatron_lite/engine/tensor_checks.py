@@ -20,6 +20,7 @@ from megatron_lite.layout import ParamSpec
 from megatron_lite.models import GPTModel
 from megatron_lite.models.omissions import describe_names
 from megatron_lite.tensor_parallel import sharded_tensors
+from megatron_lite.tensor_parallel.hollow import initial_values
 
 Tensors = Sequence[tuple[ParamSpec, Tensor]]
 
@@ -41,7 +42,7 @@ def check_tensors(chunks: Sequence[GPTModel], tensors: Tensors, context: Paralle
 
     if not any(together(context.world, check_own, "", ConfigError)) or context.device.type == "meta":
         return
-    if difference := find_differing_replica(plain, context):
+    if difference := find_differing_replica(((spec, initial_values(tensor)) for spec, tensor in plain), context):
         raise ConfigError(
             f"At the start, {difference}. Draw its initial values from torch's CPU generator, which the engine seeds."
         ).on_all_ranks()

@@ -20,6 +20,7 @@ from megatron_lite.config import JobConfig
 from megatron_lite.measuring.sublayer import Point, measure_sublayer
 from megatron_lite.measuring.trace import Collective
 from megatron_lite.optim.buckets import Bucket
+from megatron_lite.optim.layer_bucket import LayerBucket
 
 # Layers also send statistics, counts and pieces of their activations. An algorithm is chosen over a wide range of
 # sizes, so calls this many times apart meet each one.
@@ -136,14 +137,19 @@ def _reduce_and_gather(buckets: Sequence[Bucket], wire_dtype: torch.dtype | None
     """One bucket of each size. Its gradients, which are zero and stay so, stand in for its weights too."""
     done = set()
     for bucket in buckets:
-        length = len(bucket.grads)
-        likeness = (id(bucket.group), length, bucket.params.dtype)
-        if bucket.group.size() == 1 or likeness in done:
+        length = bucket.length
+        likeness = (id(bucket.group), id(bucket.replicas), length, bucket.kind.dtype)
+        if likeness in done:
             continue
         done.add(likeness)
-        gradients = bucket.grads.view(wire_dtype or bucket.grads.dtype)[:length]
+        if bucket.replicas.size() > 1 and len(bucket.owned_gradients):
+            bucket.replicas.all_reduce(bucket.owned_gradients)
+        if bucket.group.size() == 1:
+            continue
+        zeros = bucket.grads.new_zeros(length) if isinstance(bucket, LayerBucket) else bucket.grads
+        gradients = zeros.view(wire_dtype or zeros.dtype)[:length]
         if bucket.sharded:
-            weights = bucket.grads.view(bucket.params.dtype)[:length]
+            weights = zeros.view(bucket.kind.dtype)[:length]
             bucket.group.reduce_scatter(gradients[bucket.share], gradients)
             bucket.group.all_gather(weights, weights[bucket.share])
         else:

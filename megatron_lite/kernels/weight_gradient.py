@@ -17,7 +17,9 @@ Accumulate = Callable[[Tensor], object]
 class GradientSink(Protocol):
     """The engine attaches one to each trainable parameter, as its attribute `grad_sink`."""
 
-    target: Tensor
+    @property
+    def target(self) -> Tensor:
+        """What to add the gradient to. Ask for it when adding: under ZeRO-2 and -3 its memory comes and goes."""
 
     @property
     def stand_in(self) -> Tensor | None:
@@ -36,9 +38,14 @@ _by_address: WeakValueDictionary[int, GradientSink] = WeakValueDictionary()
 
 
 def attach_sink(weight: Tensor, sink: GradientSink) -> None:
-    """From now on the weight's memory must stay where it is."""
+    """Call it again whenever the weight's memory moves."""
     weight.grad_sink = sink  # type: ignore[attr-defined]
     _by_address[weight.data_ptr()] = sink
+
+
+def forget_address(weight: Tensor) -> None:
+    """Before the weight's memory is freed."""
+    _by_address.pop(weight.data_ptr(), None)
 
 
 def sink_at_address_of(weight: Tensor) -> GradientSink:

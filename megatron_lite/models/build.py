@@ -16,18 +16,30 @@ def build_chunk(
     embedding: bool = False,
     head: bool = False,
     seed: int = 0,
+    hollow: bool = False,
 ) -> GPTModel:
     """This rank's share of some consecutive `layers`, with the `embedding` before them or the `head` after."""
-    return GPTModel(config, pre_process=embedding, post_process=head, layers=layers, scope=Scope(context, seed))
+    scope = Scope(context, seed, hollow=hollow)
+    return GPTModel(config, pre_process=embedding, post_process=head, layers=layers, scope=scope)
 
 
 def build_stages(
-    config: TransformerConfig, context: ParallelContext, plan: PipelinePlan | None = None, *, seed: int = 0
+    config: TransformerConfig,
+    context: ParallelContext,
+    plan: PipelinePlan | None = None,
+    *,
+    seed: int = 0,
+    hollow: bool = False,
 ) -> dict[int, GPTModel]:
-    """This rank's chunks, by virtual stage. With no pipeline, stage 0 is the whole model."""
+    """This rank's chunks, by virtual stage. With no pipeline, stage 0 is the whole model.
+
+    With `hollow`, the matrices have no memory until `distribute` has shared them out.
+    """
     plan = plan or plan_pipeline(config, context.layout.pp)
     last = len(plan.stages) - 1
     return {
-        stage: build_chunk(config, context, plan.stages[stage], embedding=stage == 0, head=stage == last, seed=seed)
+        stage: build_chunk(
+            config, context, plan.stages[stage], embedding=stage == 0, head=stage == last, seed=seed, hollow=hollow
+        )
         for stage in plan.stages_of(context.coordinates.pp)
     }

@@ -16,6 +16,7 @@ from megatron_lite.comm import Work
 from megatron_lite.errors import ConfigError
 from megatron_lite.kernels.weight_gradient import attach_sink
 from megatron_lite.optim.buckets import Bucket
+from megatron_lite.optim.layer_bucket import LayerBucket
 
 Task = Callable[[], object]
 
@@ -59,11 +60,51 @@ class _Sink:
             deferred.append(partial(accumulate, self.target))
 
 
+@dataclass
+class _LayerSink:
+    """As `_Sink`, for a `LayerBucket`, whose buffer is made when the first gradient arrives."""
+
+    find_target: Callable[[], Tensor]
+    state: _PassState
+    untracked: Tensor | None = None
+
+    @property
+    def target(self) -> Tensor:
+        return self.find_target()
+
+    @property
+    def stand_in(self) -> Tensor | None:
+        return self.untracked if self.state.early_forward else None
+
+    @property
+    def deferring(self) -> bool:
+        return self.state.deferred is not None
+
+    def submit(self, accumulate: Callable[[Tensor], object]) -> None:
+        self.state.run(lambda: accumulate(self.find_target()))
+
+
 class GradientReducer:
-    """Buckets are launched in index order, never as they happen to be ready, so all ranks agree."""
+    """Buckets are launched in index order, never as they happen to be ready, so all ranks agree.
+
+    A `LayerBucket` is launched by `reduce_layer`, in every micro-batch. Beside those, the other buckets are small or
+    tied, and wait for the step's end: their readiness could fall between different layers on different ranks.
+
+    Attributes:
+        recomputing: A layer has just run forward again. That hid the reduction before it, whose buffer can therefore
+            be freed before the layer's own is made.
+    """
 
     def __init__(self, buckets: Sequence[Bucket], overlap: bool = True, wire_dtype: torch.dtype | None = None) -> None:
-        self._buckets, self._overlap, self._wire_dtype = buckets, overlap, wire_dtype
+        self._all_buckets = buckets
+        self._layer_buckets = [bucket for bucket in buckets if isinstance(bucket, LayerBucket)]
+        self._buckets = buckets = [bucket for bucket in buckets if not isinstance(bucket, LayerBucket)]
+        self._overlap = overlap
+        self._wire_dtype = wire_dtype
+        self.recomputing = False
+        self._in_flight: list[LayerBucket] = []
+        self._complete_within_instance: list[LayerBucket] = []
+        self._across_instances: dict[Bucket, Work] = {}
         self._state = _PassState()
         self._launched: list[Work] = []
         self._unready: list[set[int]] = []
@@ -79,10 +120,26 @@ class GradientReducer:
                 # This node runs once per backward, after every use, even if each went straight to the sink.
                 self._nodes.append(get_gradient_edge(member.param).node)
                 self._nodes[-1].register_hook(partial(arrived, index, place, target))
+        for index, bucket in enumerate(self._layer_buckets):
+            self._attach_layer_sinks(index, bucket)
+
+    def _attach_layer_sinks(self, index: int, bucket: LayerBucket) -> None:
+        this = weakref.proxy(self)
+        for place, (member, untracked) in enumerate(zip(bucket.members, bucket.untracked_weights(), strict=True)):
+            find_target = partial(GradientReducer._layer_target, this, index, place)
+            attach_sink(untracked, _LayerSink(find_target, self._state))
+            attach_sink(member.param, _LayerSink(find_target, self._state, untracked))
+            self._nodes.append(get_gradient_edge(member.param).node)
+            self._nodes[-1].register_hook(partial(GradientReducer._arrived_in_layer, this, index, place))
 
     def start_step(self) -> None:
         for bucket in self._buckets:
             bucket.grads.zero_()
+        for layer_bucket in self._layer_buckets:
+            layer_bucket.start_step()
+        self._complete_within_instance = []
+        self._across_instances = {}
+        for bucket in self._all_buckets:
             if frozen := [member.spec.parts[0].name for member in bucket.members if not member.param.requires_grad]:
                 raise ConfigError(
                     f"{frozen[0]} was frozen after the optimizer took it over, which would go on updating it. To train "
@@ -113,9 +170,54 @@ class GradientReducer:
         """Afterwards each bucket's `owned` gradients are the sums."""
         while len(self._launched) < len(self._buckets):
             self._launch_next()
+        for layer_bucket in self._layer_buckets:
+            layer_bucket.finish_step()
         for work in self._launched:
             work.wait()
         self._launched = []
+        self._sum_across_instances(self._all_buckets)
+        for work in self._across_instances.values():
+            work.wait()
+
+    def reduce_layer(self, buckets: Sequence[LayerBucket]) -> None:
+        """Backward has passed their layer. Launch them, after its weight work if that is deferred."""
+        if trained := [bucket for bucket in buckets if bucket.trains]:
+            self._state.run(partial(self._launch_layer, trained, last=self._state.last))
+
+    def finish_layer_reductions(self) -> None:
+        """Wait for the launched ones, and free their buffers."""
+        for bucket in self._in_flight:
+            bucket.finish_reduction()
+        self._in_flight = []
+
+    def _launch_layer(self, buckets: list[LayerBucket], *, last: bool) -> None:
+        self.finish_layer_reductions()
+        self._sum_across_instances(self._complete_within_instance)
+        for bucket in buckets:
+            bucket.start_reduction(self._wire_dtype)
+        self._in_flight = buckets
+        self._complete_within_instance = buckets if last else []
+        if not self._overlap:
+            self.finish_layer_reductions()
+
+    def _sum_across_instances(self, buckets: Sequence[Bucket]) -> None:
+        for bucket in buckets:
+            if bucket.replicas.size() > 1 and bucket not in self._across_instances:
+                self._across_instances[bucket] = bucket.replicas.all_reduce(bucket.owned_gradients, async_op=True)
+
+    def _layer_target(self, index: int, place: int) -> Tensor:
+        bucket = self._layer_buckets[index]
+        if not bucket.collecting:
+            if self.recomputing:
+                self.finish_layer_reductions()
+            bucket.collect()
+        return bucket.targets[place]
+
+    def _arrived_in_layer(self, index: int, place: int, *_: object) -> None:
+        param = self._layer_buckets[index].members[place].param
+        if (grad := param.grad) is not None:
+            self._layer_target(index, place).add_(grad)
+            param.grad = None
 
     def _arrived(self, index: int, place: int, target: Tensor, *_: object) -> None:
         spec, param, _offset = self._buckets[index].members[place]
@@ -127,7 +229,7 @@ class GradientReducer:
         if (grad := param.grad) is not None:
             target.add_(grad)
             param.grad = None
-        if self._state.last and not spec.tied:
+        if self._state.last and not spec.tied and not self._layer_buckets:
             self._state.run(partial(self._complete, index, place))
 
     def _complete(self, index: int, place: int) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from megatron_lite.comm import ParallelContext, autograd
 from megatron_lite.config import TransformerConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.kernels.weight_gradient import sink_of
-from megatron_lite.layout import Init, ParamSpec, Part, Piece, local_shape, place
+from megatron_lite.layout import Box, Init, ParamSpec, Part, Piece, local_shape, place, place_flat_range
+from megatron_lite.tensor_parallel.hollow import make_hollow, placeholder
 from megatron_lite.tensor_parallel.initialize import initialize_piece
 
 InitMethod = Callable[[Tensor], Any] | Init | None
@@ -22,11 +24,15 @@ InitMethod = Callable[[Tensor], Any] | Init | None
 
 @dataclass(frozen=True)
 class Scope:
-    """What a module inherits from its parent: where it runs, the run's seed, and its global name."""
+    """What a module inherits from its parent: where it runs, the run's seed, and its global name.
+
+    With `hollow`, its matrices get no memory, and wait for ZeRO-3's buckets to take them over.
+    """
 
     context: ParallelContext
     seed: int
     name: str = ""
+    hollow: bool = field(default=False, kw_only=True)
 
     @classmethod
     def default(cls, config: TransformerConfig, tp_group: object = None) -> Scope:
@@ -93,7 +99,13 @@ class ShardedModule(nn.Module):
     def add_parameter(self, name: str, spec: ParamSpec) -> nn.Parameter:
         """Make this rank's share of `spec`. Assign the result to the attribute `name`."""
         self.specs[name] = spec
-        return nn.Parameter(self._allocate(spec, getattr(torch, self.config.dtype_name)))
+        dtype = getattr(torch, self.config.dtype_name)
+        if not self.scope.hollow or len(spec.parts[0].shape) < 2:
+            return nn.Parameter(self._allocate(spec, dtype))
+        context = self.scope.context
+        param = nn.Parameter(placeholder(local_shape(spec, context.layout), dtype, context.device))
+        make_hollow(param, partial(self._initial_values, spec, dtype))
+        return param
 
     def add_buffer(self, name: str, spec: ParamSpec, dtype: torch.dtype) -> None:
         self.specs[name] = spec
@@ -119,13 +131,27 @@ class ShardedModule(nn.Module):
         for name, spec in self.specs.items():
             self._initialize(getattr(self, name).data.zero_(), spec)
 
-    def _allocate(self, spec: ParamSpec, dtype: torch.dtype) -> Tensor:
+    def _first_device(self) -> torch.device:
+        """Where initial values are drawn."""
         context = self.scope.context
         device = torch.get_default_device()
         if device.type != "meta":
             on_cpu = self.config.use_cpu_initialization and context.device.type == "cuda"
             device = torch.device("cpu") if on_cpu else context.device
-        tensor = torch.zeros(local_shape(spec, context.layout), dtype=dtype, device=device)
+        return device
+
+    def _initial_values(self, spec: ParamSpec, dtype: torch.dtype, start: int, stop: int) -> Tensor:
+        """Elements [start, stop) of what `_allocate` gives, flattened."""
+        context = self.scope.context
+        values = torch.zeros(stop - start, dtype=dtype, device=self._first_device())
+        if self.config.perform_initialization and not values.is_meta:
+            for part, box, offset in place_flat_range(spec, context.layout, context.rank, start, stop):
+                region = values[offset - start : offset - start + box.numel].view(box.shape)
+                initialize_piece(region, Piece(part, box, Box.whole(box.shape), owner=True), self.scope.seed)
+        return values
+
+    def _allocate(self, spec: ParamSpec, dtype: torch.dtype) -> Tensor:
+        tensor = torch.zeros(local_shape(spec, self.scope.context.layout), dtype=dtype, device=self._first_device())
         if self.config.perform_initialization and not tensor.is_meta:
             self._initialize(tensor, spec)
         return tensor
@@ -143,14 +169,14 @@ def sharded_tensors(model: nn.Module) -> Iterator[tuple[ParamSpec, Tensor]]:
     places: dict[str, tuple[str, bool]] = {}
     for path, module in model.named_modules():
         parent, _, attribute = path.rpartition(".")
-        prefix, partial = places.get(parent, ("", False))
+        prefix, is_partial = places.get(parent, ("", False))
         prefix, specs = f"{prefix}.{attribute}".lstrip("."), {}
         if isinstance(module, ShardedModule):
             specs = module.specs
             if module.scope.name:
                 prefix = module.scope.name
-                partial = module.sums_plain_gradients
-        places[path] = prefix, partial
+                is_partial = module.sums_plain_gradients
+        places[path] = prefix, is_partial
 
         for name, tensor in _own_tensors(module, specs).items():
             if id(tensor) in seen:
@@ -159,7 +185,7 @@ def sharded_tensors(model: nn.Module) -> Iterator[tuple[ParamSpec, Tensor]]:
             spec = specs.get(name)
             if spec is None:
                 part = Part(f"{prefix}.{name}".lstrip("."), tuple(tensor.shape))
-                spec = ParamSpec((part,), partial=partial and isinstance(tensor, nn.Parameter), plain=True)
+                spec = ParamSpec((part,), partial=is_partial and isinstance(tensor, nn.Parameter), plain=True)
             yield spec, tensor
 
 

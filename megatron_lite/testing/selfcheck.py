@@ -146,6 +146,9 @@ def _shrink(job: JobConfig, layout: Layout) -> None:
 _AXES = {
     "data parallelism": (),
     "the distributed optimizer": ("use_distributed_optimizer",),
+    "the sharding strategy": ("data_parallel_sharding_strategy", "num_distributed_optimizer_instances"),
+    "--use-megatron-fsdp": ("use_megatron_fsdp", "num_distributed_optimizer_instances"),
+    "--use-torch-fsdp2": ("use_torch_fsdp2", "num_distributed_optimizer_instances"),
     "tensor parallelism": ("tensor_model_parallel_size",),
     "sequence parallelism": ("sequence_parallel", "tensor_model_parallel_size", "tp_comm_overlap"),
     "context parallelism": ("context_parallel_size",),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from megatron_lite.config import TransformerConfig, validate_model
 from megatron_lite.errors import ConfigError
 from megatron_lite.rng import Dropout
 from megatron_lite.tensor_parallel import Scope
+from megatron_lite.tensor_parallel.hollow import build_hollow
 from megatron_lite.tensor_parallel.matmul import Recompute
 from megatron_lite.transformer.compiling import compiles, maybe_compile, with_tensor_key
 from megatron_lite.transformer.frame import Frame, FramedModule
@@ -84,6 +86,9 @@ class ParallelTransformerLayer(FramedModule):
 
     def _sublayer(self, branch: BranchSpec, name: str, *, causal: bool) -> Sublayer:
         slot = Slot(self.config, self.scope.child(name), self.layer_number, causal)
+        if self.scope.hollow and not branch.kind.built_in:
+            slot = slot._replace(scope=replace(slot.scope, hollow=False))
+            return build_hollow(partial(branch.kind.module.build, branch.sublayer, slot))
         return branch.kind.module.build(branch.sublayer, slot)
 
     def forward(

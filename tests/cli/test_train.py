@@ -10,7 +10,7 @@ from megatron_lite.cli import main
 from megatron_lite.config import parse_job
 from megatron_lite.data import IndexedDatasetWriter
 from megatron_lite.training import train
-from tests.jobs import GPT, MOE, PACKED, ZERO, layout
+from tests.jobs import GPT, MOE, PACKED, ZERO, ZERO_2, ZERO_3, layout
 from tests.processes import ROOT, launch, read_metrics
 
 RUN = "--mock-data --train-iters 6 --global-batch-size 8 --log-interval 1 --lr 3e-3 --peak-tflops 1"
@@ -41,6 +41,9 @@ def test_each_axis_and_schedule_follows_one_process_under_torchrun(tmp_path):
     layouts = [
         "",
         ZERO,
+        ZERO_2,
+        f"{ZERO_3} --num-distributed-optimizer-instances 2",
+        layout(pp=2) + f" {ZERO_3} --pipeline-schedule zero-bubble",
         layout(tp=4),
         layout(tp=2, cp=2, sp=True) + " --recompute-granularity full",
         layout(tp=4, sp=True) + " --tp-comm-overlap",

@@ -122,6 +122,11 @@ def draw_job(random, moe):
         flags += ["--num-experts 4 --moe-ffn-hidden-size 8", *(s for s in MOE_SWITCHES if random.random() < 0.5)]
     if random.random() < 0.3:
         flags.append(f"--mtp-num-layers {random.choice([1, 2])} --mtp-loss-scaling-factor 0.7")
+    if random.random() < 0.6:
+        flags.append(random.choice([jobs.ZERO_2, jobs.ZERO_3, jobs.ZERO_3]))
+    if {jobs.ZERO, jobs.ZERO_2, jobs.ZERO_3} & set(flags) and random.random() < 0.4:
+        divisors = [count for count in range(1, cp * dp + 1) if cp * dp % count == 0]
+        flags.append(f"--num-distributed-optimizer-instances {random.choice(divisors)}")
     return " ".join(" ".join(flags).split()), tp * cp * dp * pp
 
 

@@ -123,4 +123,5 @@ def test_the_global_balancing_loss_reads_nothing_and_needs_fewer_collectives():
     assert len(of_type(whole, Sync)) == len(of_type(sequence, Sync))
     # One all-reduce for the step takes the place of one for each layer and micro-batch.
     assert len(of_type(whole, NcclCall)) == len(of_type(sequence, NcclCall)) - 2 * 2 + 1
-    assert len(of_type(whole, Launch)) <= len(of_type(sequence, Launch)) + 15
+    # The forecast is made once a step, for all layers together.
+    assert len(of_type(whole, Launch)) <= len(of_type(sequence, Launch)) + 20

@@ -68,21 +68,27 @@ class Fit:
 def all_fits(config: TransformerConfig, biases: set[str]) -> Iterator[Fit]:
     """`biases` are the groups of linear layers whose biases must be kept."""
     for family in all_families().values():
-        try:
-            file = ConfigFile(family.write(config, biases), family.model_type)
-            read_back = family.read(file)
-            model_spec(read_back)
-        except ConfigError:  # The family's own rules exclude this model.
-            continue
-        groups = family.bias_groups(file)
-        yield Fit(
-            family=family,
-            keys=dict(file.values),
-            config=read_back,
-            wanted=_in_conventions_of(read_back, config),
-            biases=groups,
-            lost_biases=biases - groups,
-        )
+        if fit := fit_of(family, config, biases):
+            yield fit
+
+
+def fit_of(family: Family, config: TransformerConfig, biases: set[str]) -> Fit | None:
+    """None if the family's own rules exclude this model."""
+    try:
+        file = ConfigFile(family.write(config, biases), family.model_type)
+        read_back = family.read(file)
+        model_spec(read_back)
+    except ConfigError:
+        return None
+    groups = family.bias_groups(file)
+    return Fit(
+        family=family,
+        keys=dict(file.values),
+        config=read_back,
+        wanted=_in_conventions_of(read_back, config),
+        biases=groups,
+        lost_biases=biases - groups,
+    )
 
 
 def _in_conventions_of(theirs: TransformerConfig, ours: TransformerConfig) -> TransformerConfig:

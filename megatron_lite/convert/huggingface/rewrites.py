@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -17,7 +18,8 @@ from torch import Tensor
 
 from megatron_lite.architecture.model import model_spec
 from megatron_lite.config import TransformerConfig
-from megatron_lite.convert.huggingface.fit import all_fits
+from megatron_lite.convert.huggingface.family import Values
+from megatron_lite.convert.huggingface.fit import Fit, all_fits, fit_of
 from megatron_lite.convert.stored_model import StoredModel
 from megatron_lite.data import Tokenizer
 from megatron_lite.layout import Box
@@ -25,88 +27,93 @@ from megatron_lite.models.inventory import count_parameters, logical_tensors
 
 
 class _Rewrite(NamedTuple):
-    """`change` edits the settings. `what` tells the user."""
+    """`settings` takes ours and a family's nearest, and gives those of ours to change. `what` tells the user."""
 
-    applies: Callable[[TransformerConfig], object]
-    change: Callable[[TransformerConfig], object]
+    settings: Callable[[TransformerConfig, TransformerConfig], Values]
     what: str
 
 
-def _layers_with_experts(config: TransformerConfig) -> list[bool]:
-    return [config.is_moe_layer(layer) for layer in range(config.num_layers)]
+def _late_dense_layers(ours: TransformerConfig, theirs: TransformerConfig) -> Values:
+    pattern = [ours.is_moe_layer(layer) for layer in range(ours.num_layers)]
+    from_the_first = [layer >= pattern.index(True) for layer in range(ours.num_layers)]
+    if pattern == from_the_first or from_the_first != [theirs.is_moe_layer(layer) for layer in range(ours.num_layers)]:
+        return {}
+    if not theirs.moe_shared_expert_intermediate_size or not set(ours.feed_forward) <= {"mlp", "moe"}:
+        return {}
+    return {
+        "feed_forward": (),
+        "moe_layer_freq": tuple(map(int, from_the_first)),
+        "moe_shared_expert_intermediate_size": max(ours.moe_shared_expert_intermediate_size or 0, ours.ffn_hidden_size),
+    }
 
 
-def _has_late_dense_layers(config: TransformerConfig) -> bool:
-    pattern = _layers_with_experts(config)
-    return pattern != sorted(pattern) and set(config.feed_forward) <= {"mlp", "moe"}
+def _attention_gate(ours: TransformerConfig, theirs: TransformerConfig) -> Values:
+    mixers = {layer.mixer.sublayer.kind for layer in model_spec(ours).distinct_layers}
+    if (
+        theirs.attention_output_gate
+        and not ours.attention_output_gate
+        and mixers - {"gated_delta_net"} == {"attention"}
+    ):
+        return {"attention_output_gate": True}
+    return {}
 
 
-def _give_late_layers_experts(config: TransformerConfig) -> None:
-    first = _layers_with_experts(config).index(True)
-    config.feed_forward = ()
-    config.moe_layer_freq = tuple(int(layer >= first) for layer in range(config.num_layers))
-    shared = config.moe_shared_expert_intermediate_size or 0
-    config.moe_shared_expert_intermediate_size = max(shared, config.ffn_hidden_size)
+def _shared_width(ours: TransformerConfig, theirs: TransformerConfig) -> Values:
+    width = ours.moe_shared_expert_intermediate_size
+    if theirs.moe_shared_expert_intermediate_size in (None, width):
+        return {}
+    experts = math.ceil((width or 1) / ours.moe_ffn_hidden_size)
+    return {"moe_shared_expert_intermediate_size": experts * ours.moe_ffn_hidden_size}
 
 
-def _has_ungated_attention(config: TransformerConfig) -> bool:
-    mixers = {layer.mixer.sublayer.kind for layer in model_spec(config).distinct_layers}
-    return mixers - {"gated_delta_net"} == {"attention"} and not config.attention_output_gate
+def _shared_gate(ours: TransformerConfig, theirs: TransformerConfig) -> Values:
+    if theirs.moe_shared_expert_gate and not ours.moe_shared_expert_gate:
+        return {"moe_shared_expert_gate": True}
+    return {}
 
 
-def _whole_shared_width(config: TransformerConfig) -> int:
-    """That of one expert, or the next multiple."""
-    shared = config.moe_shared_expert_intermediate_size or 1
-    return -(-shared // config.moe_ffn_hidden_size) * config.moe_ffn_hidden_size
+def _scaling_factor(ours: TransformerConfig, theirs: TransformerConfig) -> Values:
+    if (ours.moe_router_topk_scaling_factor or 1) != (theirs.moe_router_topk_scaling_factor or 1):
+        return {"moe_router_topk_scaling_factor": None}
+    return {}
+
+
+def _correction_bias(ours: TransformerConfig, theirs: TransformerConfig) -> Values:
+    if theirs.moe_router_enable_expert_bias and not ours.moe_router_enable_expert_bias:
+        return {"moe_router_enable_expert_bias": True}
+    return {}
 
 
 # In the order in which they apply. Each is a greater change than all those after it.
 _REWRITES = (
-    _Rewrite(
-        _has_late_dense_layers,
-        _give_late_layers_experts,
-        "a dense layer after the first MoE layer is a shared expert beside experts of zeros",
-    ),
-    _Rewrite(
-        _has_ungated_attention,
-        lambda config: config.set_setting("attention_output_gate", True),
-        "attention has a constant gate",
-    ),
-    _Rewrite(
-        lambda config: config.moe_shared_expert_intermediate_size != _whole_shared_width(config),
-        lambda config: config.set_setting("moe_shared_expert_intermediate_size", _whole_shared_width(config)),
-        "zeros make up a shared expert as wide as a whole number of experts",
-    ),
-    _Rewrite(
-        lambda config: config.moe_shared_expert_intermediate_size and not config.moe_shared_expert_gate,
-        lambda config: config.set_setting("moe_shared_expert_gate", True),
-        "the shared expert has a constant gate",
-    ),
-    _Rewrite(
-        lambda config: config.moe_router_topk_scaling_factor not in (None, 0, 1),
-        lambda config: config.set_setting("moe_router_topk_scaling_factor", None),
-        "the routers' scaling factor is in the experts' down projections",
-    ),
-    _Rewrite(
-        lambda config: config.moe_router_score_function == "sigmoid" and not config.moe_router_enable_expert_bias,
-        lambda config: config.set_setting("moe_router_enable_expert_bias", True),
-        "the routers have a correction bias of zeros",
-    ),
+    _Rewrite(_late_dense_layers, "a dense layer after the first MoE layer is a shared expert beside experts of zeros"),
+    _Rewrite(_attention_gate, "attention has a constant gate"),
+    _Rewrite(_shared_width, "zeros make up a shared expert as wide as a whole number of experts"),
+    _Rewrite(_shared_gate, "the shared expert has a constant gate"),
+    _Rewrite(_scaling_factor, "the routers' scaling factor is in the experts' down projections"),
+    _Rewrite(_correction_bias, "the routers have a correction bias of zeros"),
 )
 
 
-def _candidates(config: TransformerConfig) -> Iterator[tuple[TransformerConfig, list[str]]]:
-    """Every mix of the rewrites, the least change first."""
-    for switches in itertools.product((False, True), repeat=len(_REWRITES)):
-        rewritten = copy.copy(config)
-        changes = []
-        for rewrite in itertools.compress(_REWRITES, switches):
-            if not rewrite.applies(rewritten):
-                break
-            rewrite.change(rewritten)
-            changes.append(rewrite.what)
-        else:
-            yield rewritten, changes
+class _Attempt(NamedTuple):
+    """`used` says for each rewrite whether it went into `config`. The lower it sorts, the less has changed."""
+
+    used: list[bool]
+    config: TransformerConfig
+    fit: Fit
+
+
+def _towards(fit: Fit, config: TransformerConfig, biases: set[str]) -> _Attempt:
+    """Apply each rewrite that the family of `fit` asks for."""
+    used = []
+    for rewrite in _REWRITES:
+        settings = rewrite.settings(config, fit.config)
+        used.append(bool(settings))
+        if settings:
+            config = copy.copy(config)
+            config.adopt_architecture(settings)
+            fit = fit_of(fit.family, config, biases) or fit
+    return _Attempt(used, config, fit)
 
 
 def nearest_to_a_family(model: StoredModel, biases: set[str]) -> StoredModel:
@@ -114,17 +121,16 @@ def nearest_to_a_family(model: StoredModel, biases: set[str]) -> StoredModel:
 
     If there is none, it is the one that comes closest, so that a refusal names only what no rewrite can help.
     """
-    if not model_spec(model.config).has_experts:
+    if not any(map(model.config.is_moe_layer, range(model.config.num_layers))):
         return model
-    near_misses = []
-    for config, changes in _candidates(model.config):
-        fits = [fit for fit in all_fits(config, biases) if model_spec(fit.config).has_experts]
-        if any(fit.is_exact for fit in fits):
-            break
-        near_misses.append((fits, config, changes))
-    else:
-        _, config, changes = min(near_misses, key=lambda miss: min((len(fit.homeless) for fit in miss[0]), default=0))
-    return RewrittenModel(model, config, changes) if changes else model
+    fits = [fit for fit in all_fits(model.config, biases) if model_spec(fit.config).has_experts]
+    if not fits or any(fit.is_exact for fit in fits):
+        return model
+    attempts = sorted((_towards(fit, model.config, biases) for fit in fits), key=lambda attempt: attempt.used)
+    best = next((attempt for attempt in attempts if attempt.fit.is_exact), None)
+    best = best or min(attempts, key=lambda attempt: len(attempt.fit.homeless))
+    changes = [rewrite.what for rewrite in itertools.compress(_REWRITES, best.used)]
+    return RewrittenModel(model, best.config, changes) if changes else model
 
 
 class RewrittenModel(StoredModel):

@@ -20,6 +20,7 @@ from tests import jobs
 from tests.convert.huggingface import hf_models as hf
 from tests.jobs import MOE
 
+SOFTMAX = "--moe-router-score-function softmax"
 SIGMOID = "--moe-router-score-function sigmoid"
 BIAS = "--moe-router-enable-expert-bias"
 SHARED = "--moe-shared-expert-intermediate-size"
@@ -82,8 +83,8 @@ def draw_flags(random):
     def sometimes(chance, *flags):
         return flags if random.random() < chance else ()
 
-    scores = random.choice(["", "--moe-router-pre-softmax", SIGMOID])
-    flags = [scores, f"--moe-router-topk {random.choice([1, 2, 3] if scores else [2, 3])}"]
+    scores = random.choice([SOFTMAX, f"{SOFTMAX} --moe-router-pre-softmax", SIGMOID])
+    flags = [scores, f"--moe-router-topk {random.choice([2, 3] if scores == SOFTMAX else [1, 2, 3])}"]
     flags += sometimes(0.4, f"--moe-router-topk-scaling-factor {random.choice([0.7, 2.5])}")
     flags += sometimes(0.5 if scores == SIGMOID else 0.1, BIAS)
     flags += sometimes(0.5, f"{SHARED} {random.choice([6, 8, 16, 28])}", *sometimes(0.3, GATE))

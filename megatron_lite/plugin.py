@@ -25,6 +25,8 @@ from megatron_lite.convert.huggingface.families import register_family
 from megatron_lite.convert.huggingface.family import Family, Only, Same, Weight
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Init
+from megatron_lite.optim.rules.registry import register_update_rule
+from megatron_lite.optim.rules.rule import UpdateRule
 from megatron_lite.transformer.custom.attention import Attention
 from megatron_lite.transformer.custom.sublayers import FeedForward, Mixer
 from megatron_lite.transformer.sublayer import register_feed_forward, register_mixer
@@ -40,6 +42,7 @@ __all__ = [
     "Only",
     "Same",
     "SublayerSpec",
+    "UpdateRule",
     "Weight",
     "decoder",
     "load_plugin",
@@ -47,4 +50,5 @@ __all__ = [
     "register_family",
     "register_feed_forward",
     "register_mixer",
+    "register_update_rule",
 ]

@@ -24,10 +24,11 @@ class Option:
         minimum, below: The range of a number; `below` is exclusive.
         added: The first release lacks it. A checkpoint leaves it out while it has its default, so that release can
             still open the models that it can build.
+        repeatable: A second flag adds its values to the first one's.
     """
 
     help: str
-    choices: tuple[str, ...] = ()
+    choices: Sequence[str] = ()
     flag: str | None = None
     kind: str = "run"
     inverted: bool = False
@@ -35,6 +36,7 @@ class Option:
     minimum: float | None = None
     below: float | None = None
     added: bool = False
+    repeatable: bool = field(default=False, kw_only=True)
 
 
 def option(default: Any, help: str, *, choices: Sequence[str] = (), **details: Any) -> Any:

@@ -200,6 +200,8 @@ def _read(entries: Sequence[Entry], ignored: list[str]) -> dict[str, Any]:
             value = setting.default if words is None else setting.read(words)
         except ValueError as error:
             raise ConfigError(f"{origin}{dashes}{name} cannot be {' '.join(words or [])[:200]!r}: {error}.") from None
+        if setting.details.repeatable:
+            value = values.get(setting.name, ()) + value
         values[setting.name] = value != negated if setting.is_switch else value
         for target, (on, off) in _EXPANSIONS.get(setting.name, {}).items():
             if values[setting.name] or values.get(target, on) == on:

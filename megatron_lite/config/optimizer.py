@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
-from megatron_lite.architecture.option import option
+from megatron_lite.architecture.option import Option, option
+from megatron_lite.config.update_rules import PLUGIN_RULES, RuleNames
 
 SHARDING_STRATEGIES = ("no_shard", "optim", "optim_grads", "optim_grads_params")
 """By ZeRO level."""
@@ -12,7 +13,12 @@ SHARDING_STRATEGIES = ("no_shard", "optim", "optim_grads", "optim_grads_params")
 
 @dataclass
 class OptimizerConfig:
-    optimizer: str = option("adam", "adam is AdamW: its weight decay is decoupled.", choices=("adam", "sgd"))
+    optimizer: str = field(
+        default="adam",
+        metadata={
+            "option": Option("adam is AdamW: its weight decay is decoupled. A plug-in may add rules.", RuleNames())
+        },
+    )
     adam_beta1: float = option(0.9, "Decay of Adam's first moment.", minimum=0, below=1)
     adam_beta2: float = option(0.999, "Decay of Adam's second moment.", minimum=0, below=1)
     adam_eps: float = option(1e-8, "Added to Adam's denominator.", minimum=1e-37)
@@ -75,6 +81,33 @@ class OptimizerConfig:
         minimum=1,
     )
 
+    freeze: tuple[str, ...] = option(
+        (), "Globs of tensors not to train, such as 'embedding.*'. They get no optimizer state.", repeatable=True
+    )
+    param_group: tuple[str, ...] = option(
+        (),
+        "GLOB lr_scale=X weight_decay=Y optimizer=adam: any of these, for the tensors that match. Repeatable.",
+        repeatable=True,
+    )
+
+    muon_momentum: float = option(0.9, "Decay of Muon's momentum.", minimum=0, below=1)
+    muon_nesterov: bool = option(False, "Muon looks one step of momentum ahead.")
+    muon_coefficient_type: str = option("quintic", "Muon's Newton-Schulz polynomials.", choices=("quintic", "simple"))
+    muon_num_ns_steps: int = option(5, "Muon's Newton-Schulz steps.", minimum=1)
+    muon_scale_mode: str = option(
+        "spectral",
+        "Muon's update is scaled by the root of: max(out, in); max(1, out / in); or out / in.",
+        choices=("spectral", "shape_scaling", "unit_rms_norm"),
+    )
+    muon_extra_scale_factor: float = option(1.0, "A further factor; 0.2 makes spectral as large as AdamW.", minimum=0)
+    muon_fp32_matmul_prec: str = option(
+        "medium", "Newton-Schulz runs in bf16 under medium, and else in fp32.", choices=("medium", "high", "highest")
+    )
+    muon_tp_mode: str = option(
+        "duplicated", "Either way, Muon takes whole matrices.", choices=("duplicated", "distributed"), kind="tuning"
+    )
+    moe_router_skip_muon: bool = option(False, "Under Muon, leave the routers to AdamW.")
+
     @property
     def zero_level(self) -> int:
         """From 0 to 3, by whichever flag gives it."""
@@ -86,7 +119,14 @@ class OptimizerConfig:
 
     @property
     def state_names(self) -> tuple[str, ...]:
-        """The tensors that the optimizer keeps for each weight."""
+        """The tensors that the optimizer keeps. Where it has two rules, a weight has those of its own."""
+        adam = ("exp_avg", "exp_avg_sq")
         if self.optimizer == "adam":
-            return ("exp_avg", "exp_avg_sq")
-        return ("momentum",) if self.sgd_momentum else ()
+            return adam
+        if self.optimizer == "sgd":
+            return ("momentum",) if self.sgd_momentum else ()
+        if self.optimizer == "muon":
+            return ("muon_momentum", *adam)
+        rule = PLUGIN_RULES[self.optimizer](self)
+        own = tuple(rule.state_shapes((2, 2)))
+        return tuple(dict.fromkeys(own + adam)) if rule.whole_matrices else own

@@ -102,6 +102,12 @@ WITHOUT_EFFECT = {
 UNSUPPORTED = {
     "moe-expert-capacity-factor": "experts never drop tokens here. Remove it",
     "moe-pad-expert-input-to-capacity": "experts never drop or pad tokens here. Remove it",
+    "muon-no-split-qkv": "Muon takes each logical matrix alone, and queries, keys and values are three. Remove it",
+    **dict.fromkeys(
+        ("qk-clip", "qk-clip-alpha", "qk-clip-threshold"),
+        "it needs each head's largest attention logit, which the fused attention kernels do not return. Bound the "
+        "logits with --qk-layernorm instead",
+    ),
     "use-checkpoint-opt-param-scheduler": "on resume, the command line's schedule applies. Repeat its flags",
 }
 

@@ -208,6 +208,7 @@ class RankEngine:
             result = self._run(local, training=True)
         with record_function("gradient reduction"):
             self._reducer.finish_step()
+        self.optimizer.drop_frozen_gradients()
         result.add("gradient_squares", self.optimizer.local_sum_of_squares(self.optimizer.gradients))
         return self._sum_over_ranks(result)
 

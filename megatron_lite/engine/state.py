@@ -66,11 +66,12 @@ class TrainingState:
                     yield Shard(piece.part.name, piece.part.shape, piece.box, view)
 
     def gradients(self, unique: bool = False) -> Iterator[Shard]:
-        return _shards_of(self.optimizer.buckets, self.optimizer.gradients, unique=unique)
+        for part, box, view in self.optimizer.gradient_regions(unique=unique):
+            yield Shard(part.name, part.shape, box, view)
 
     def moments(self, unique: bool = False) -> Iterator[Shard]:
-        for name, tensors in self.optimizer.state.items():
-            yield from _shards_of(self.optimizer.buckets, tensors, unique=unique, prefix=state_prefix(name))
+        for name, part, box, view in self.optimizer.state_regions(unique=unique):
+            yield Shard(state_prefix(name) + part.name, part.shape, box, view)
 
     def bytes_held(self) -> tuple[int, int, int]:
         """By this rank's weights, its gradients, and its optimizer with the master weights, between steps."""

@@ -89,6 +89,10 @@ class Bucket:
         self._take_over_weights()
         self._make_gradients()
 
+    @property
+    def context(self) -> ParallelContext:
+        return self._context
+
     def _take_over_weights(self) -> None:
         self.params = torch.zeros(self.length, dtype=self.kind.dtype, device=self._context.device)
         for member in self.members:

@@ -1,19 +1,23 @@
-"""AdamW and SGD on flat buffers, with master weights and ZeRO-1."""
+"""Applies the update rules to flat buffers, with master weights, at any ZeRO level."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
-from torch.optim.sgd import sgd
 
 from megatron_lite.comm import Work
 from megatron_lite.config import OptimizerConfig
-from megatron_lite.kernels.vendor import apex
+from megatron_lite.layout import Box, Part
 from megatron_lite.optim.buckets import Bucket
+from megatron_lite.optim.groups import FROZEN, ParamGroups
+from megatron_lite.optim.matrices import matrix_exchanges
+from megatron_lite.optim.rules.fused import ApexAdamW
+from megatron_lite.optim.rules.registry import find_rule
+from megatron_lite.optim.rules.rule import Step, UpdateRule, descend
+from megatron_lite.optim.segments import Segment, owned_runs
 
 # On a CPU, one fp32 norm over millions of elements is off by about 1e-3. Short rows, summed in float64, are not.
 _NORM_ROW = 4096
@@ -25,28 +29,83 @@ def sum_of_squares(flat: Tensor) -> Tensor:
     return norms.double().square().sum()
 
 
-class Optimizer:
-    """Each tensor of `masters` and `state` covers the `owned` range of its bucket.
+def _update(rule: UpdateRule, segments: Sequence[Segment], step: Step) -> None:
+    masters = [segment.master for segment in segments]
+    gradients = [segment.gradient for segment in segments]
+    if rule.whole_matrices:  # The exchanges have put directions in the gradients' place.
+        descend(masters, gradients, step)
+    else:
+        state = {name: [segment.state[name] for segment in segments] for name in segments[0].state}
+        rule.update(masters, gradients, state, step)
 
-    A master weight is at least fp32; for fp32 parameters it is the parameter itself. Nothing here reads a
-    value on the host: clipping and skipping happen inside the fused kernel.
+
+class Optimizer:
+    """Nothing here reads a value on the host: clipping and skipping happen on the device.
+
+    Attributes:
+        masters, gradients: One for each bucket, covering its `owned` range. A master weight is at least fp32; for fp32
+            parameters it is the parameter itself.
+        segments: Those ranges, cut wherever the rule, the rate or the decay changes. They hold the state of rules that
+            treat each element alone.
+        exchanges: They hold the state of a rule that needs whole matrices.
+        state: Every tensor of both, by the state's name.
     """
 
     def __init__(
         self, buckets: Sequence[Bucket], config: OptimizerConfig, device: torch.device, use_apex: bool = False
     ) -> None:
-        self.buckets, self._config = buckets, config
-        constants = (config.adam_beta1, config.adam_beta2, config.adam_eps)
-        self._apex = apex.FusedAdam(device, *constants) if use_apex and device.type != "meta" else None
+        self.buckets = buckets
+        self._config = config
+        self._rules = {name: find_rule(name)(config) for name in ("adam", config.optimizer)}
+        if use_apex and device.type != "meta":
+            self._rules["adam"] = ApexAdamW(config, device)
         self._owned_params = [bucket.owned_weights for bucket in buckets]
         self.gradients = [bucket.owned_gradients for bucket in buckets]
         self.masters = [
             params.to(grads.dtype) for params, grads in zip(self._owned_params, self.gradients, strict=True)
         ]
-        self.state = {name: [torch.zeros_like(master) for master in self.masters] for name in config.state_names}
+        groups = ParamGroups(config)
+        self.segments = [
+            segment
+            for bucket, master in zip(buckets, self.masters, strict=True)
+            for segment in self._cut(bucket, master, groups)
+        ]
+        rule = self._rules[config.optimizer]
+        self.exchanges = matrix_exchanges(rule, config.optimizer, buckets, groups) if rule.whole_matrices else []
+        states = [segment.state for segment in self.segments]
+        states += [entry.state for exchange in self.exchanges for entry in exchange.rounds]
+        self.state = {name: [state[name] for state in states if name in state] for name in config.state_names}
         self.steps = torch.zeros((), dtype=torch.float32, device=device)
         self._bucket_of = {id(member.param): bucket for bucket in buckets for member in bucket.members}
         self._gathering: dict[Bucket, Work] = {}
+
+    def _cut(self, bucket: Bucket, master: Tensor, groups: ParamGroups) -> Iterator[Segment]:
+        for span, treatment in owned_runs(bucket, groups):
+            local = slice(span.start - bucket.owned.start, span.stop - bucket.owned.start)
+            weights = master[local]
+            state = {}
+            if treatment.rule is not None and not (rule := self._rules[treatment.rule]).whole_matrices:
+                state = {name: torch.zeros_like(weights) for name in rule.state_shapes(tuple(weights.shape))}
+            yield Segment(bucket, span, treatment, weights, bucket.owned_gradients[local], state)
+
+    def state_regions(self, *, unique: bool) -> Iterator[tuple[str, Part, Box, Tensor]]:
+        """Each state's name with its logical regions. With `unique`, the ranks between them yield each element once."""
+        for name in self.state:
+            for segment in self.segments:
+                if name in segment.state:
+                    yield from ((name, *region) for region in segment.regions(segment.state[name], unique=unique))
+        for exchange in self.exchanges:
+            yield from exchange.state_regions()
+
+    def gradient_regions(self, *, unique: bool) -> Iterator[tuple[Part, Box, Tensor]]:
+        for segment in self.segments:
+            if segment.treatment != FROZEN:
+                yield from segment.regions(segment.gradient, unique=unique)
+
+    def drop_frozen_gradients(self) -> None:
+        """One product gives the gradient of a whole fused parameter. Its frozen parts must not count in the norm."""
+        if frozen := [segment.gradient for segment in self.segments if segment.treatment == FROZEN]:
+            torch._foreach_zero_(frozen)
 
     def reset(self) -> None:
         """Forget all past gradients."""
@@ -70,31 +129,23 @@ class Optimizer:
     @torch.no_grad()
     def step(self, rate: float, vocabulary_rate: float, divisor: Tensor, skip: Tensor) -> None:
         """Update with `gradient / divisor`, unless `skip` is true. Call `publish` afterwards."""
-        config, gradients = self._config, self.gradients
-        common: dict[str, Any] = {"fused": True, "maximize": False}
-        common |= {"grad_scale": divisor.to(torch.float32), "found_inf": skip.to(torch.float32)}
-        groups: dict[tuple[float, float], list[int]] = {}
-        for index, bucket in enumerate(self.buckets):
-            lr = vocabulary_rate if bucket.kind.vocabulary else rate
-            groups.setdefault((lr, config.weight_decay * bucket.kind.decays), []).append(index)
-        for (lr, decay), indices in groups.items():
-            masters, grads, *state = (
-                [of[i] for i in indices] for of in (self.masters, gradients, *self.state.values())
-            )
-            options: dict[str, Any] = common | {"lr": lr, "weight_decay": decay}
-            if config.optimizer == "adam" and self._apex:
-                self._apex.step([grads, masters, *state], self.steps + 1, lr, decay, divisor, skip)
-            elif config.optimizer == "adam":
-                # The kernel advances one counter per tensor, so it gets copies of ours.
-                steps = list(self.steps.repeat(len(indices)).unbind())
-                options |= {"beta1": config.adam_beta1, "beta2": config.adam_beta2, "eps": config.adam_eps}
-                adam(
-                    masters, grads, state[0], state[1], [], steps, decoupled_weight_decay=True, amsgrad=False, **options
-                )
-            else:
-                buffers: list[Tensor | None] = [*state[0]] if state else [None] * len(indices)
-                sgd(masters, grads, buffers, momentum=config.sgd_momentum, dampening=0, nesterov=False, **options)
+        step = Step(lr=rate, weight_decay=0, eps_scale=1, taken=self.steps, divisor=divisor.float(), skip=skip.float())
+        for exchange in self.exchanges:
+            exchange.replace_gradients(step)
+        for (name, lr, decay, eps_scale), segments in self._alike(rate, vocabulary_rate).items():
+            _update(self._rules[name], segments, replace(step, lr=lr, weight_decay=decay, eps_scale=eps_scale))
         self.steps += ~skip
+
+    def _alike(self, rate: float, vocabulary_rate: float) -> dict[tuple[str, float, float, float], list[Segment]]:
+        """The segments that one kernel can update: by rule, rate, decay and epsilon."""
+        found: dict[tuple[str, float, float, float], list[Segment]] = {}
+        for segment in self.segments:
+            treatment = segment.treatment
+            if treatment.rule is not None:
+                lr = (vocabulary_rate if treatment.vocabulary else rate) * treatment.lr_scale
+                decay = self._config.weight_decay if treatment.weight_decay is None else treatment.weight_decay
+                found.setdefault((treatment.rule, lr, decay, treatment.eps_scale), []).append(segment)
+        return found
 
     @torch.no_grad()
     def publish(self, first: Iterable[Tensor] = ()) -> None:

@@ -1,0 +1,67 @@
+"""How each logical tensor is trained: by which rule, at what rate, or not at all. The layout has no say in it."""
+
+from __future__ import annotations
+
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from megatron_lite.config import OptimizerConfig
+from megatron_lite.config.param_groups import parse_param_groups
+from megatron_lite.layout import ParamSpec, Part
+from megatron_lite.optim.rules.registry import find_rule
+
+_ENDS = ("embedding.", "output_layer.", "head.")
+
+
+class Treatment(NamedTuple):
+    """What the weights of one parameter group have in common.
+
+    Attributes:
+        rule: Its name, or None for what is frozen.
+        vocabulary: The rate is that of `--decoupled-lr`.
+        weight_decay: None stands for `--weight-decay`, which a script may change between steps.
+    """
+
+    rule: str | None
+    vocabulary: bool = False
+    lr_scale: float = 1.0
+    weight_decay: float | None = None
+    eps_scale: float = 1.0
+
+
+FROZEN = Treatment(None)
+
+
+def is_hidden_matrix(spec: ParamSpec, part: Part) -> bool:
+    """Whether it multiplies activations between the embedding and the head. A convolution's taps do not."""
+    is_at_an_end = spec.vocabulary or spec.tied or part.name.startswith(_ENDS)
+    return len(part.shape) == 2 and not is_at_an_end and ".conv1d." not in part.name
+
+
+class ParamGroups:
+    """Of several `--param-group`s that set the same thing for a tensor, the last one wins."""
+
+    def __init__(self, config: OptimizerConfig) -> None:
+        self._config = config
+        self._groups = parse_param_groups(config.param_group)
+        self._whole_matrices = find_rule(config.optimizer).whole_matrices
+
+    def treatment(self, spec: ParamSpec, part: Part) -> Treatment:
+        """Of one logical tensor of `spec`. An expert's `part` has its number in its name."""
+        config = self._config
+        if any(fnmatchcase(part.name, glob) for glob in config.freeze):
+            return FROZEN
+        settings = {}
+        for group in self._groups:
+            if fnmatchcase(part.name, group.glob):
+                settings.update(group.settings)
+        rule = settings.get("optimizer", config.optimizer)
+        if self._whole_matrices and not self._suits_a_matrix_rule(spec, part):
+            rule = "adam"
+        weight_decay = settings.get("weight_decay", None if len(spec.parts[0].shape) > 1 else 0.0)
+        return Treatment(rule, spec.vocabulary, settings.get("lr_scale", 1.0), weight_decay)
+
+    def _suits_a_matrix_rule(self, spec: ParamSpec, part: Part) -> bool:
+        if self._config.moe_router_skip_muon and ".router." in part.name:
+            return False
+        return is_hidden_matrix(spec, part) and 0 not in part.shape

@@ -1,0 +1,1 @@
+"""Update rules: what an optimizer makes of a gradient."""

@@ -1,0 +1,64 @@
+"""Cuts a bucket into runs of elements that are trained alike. Without groups, a bucket is one run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from megatron_lite.layout import Box, Part, place_flat_range
+from megatron_lite.optim.buckets import Bucket, Member
+from megatron_lite.optim.groups import ParamGroups, Treatment
+
+
+@dataclass(eq=False)
+class Segment:
+    """A run within the `owned` range of a bucket. Its tensors are flat, and cover `span` of that bucket."""
+
+    bucket: Bucket
+    span: slice
+    treatment: Treatment
+    master: Tensor
+    gradient: Tensor
+    state: dict[str, Tensor]
+
+    def regions(self, flat: Tensor, *, unique: bool) -> Iterator[tuple[Part, Box, Tensor]]:
+        """The logical regions of one of its tensors. With `unique`, only those that no other rank yields."""
+        bucket = self.bucket
+        if unique and not bucket.primary:
+            return
+        span = overlap(self.span, bucket.share) if unique else self.span
+        for member in bucket.members:
+            for part, box, offset in member_regions(bucket, member, bucket.context.rank, span):
+                first = offset - self.span.start
+                yield part, box, flat[first : first + box.numel].view(box.shape)
+
+
+def overlap(one: slice, other: slice) -> slice:
+    start = max(one.start, other.start)
+    return slice(start, max(start, min(one.stop, other.stop)))
+
+
+def member_regions(bucket: Bucket, member: Member, rank: int, span: slice) -> Iterator[tuple[Part, Box, int]]:
+    """What `rank` has of `member` in `span` of its own such bucket, with each region's offset in the bucket."""
+    start = span.start - member.offset
+    stop = span.stop - member.offset
+    if stop > 0 and start < member.param.numel():
+        for part, box, offset in place_flat_range(member.spec, bucket.context.layout, rank, start, stop):
+            yield part, box, member.offset + offset
+
+
+def owned_runs(bucket: Bucket, groups: ParamGroups) -> list[tuple[slice, Treatment]]:
+    """They cover the bucket's `owned` range. Padding goes with what comes before it."""
+    starts: list[int] = []
+    treatments: list[Treatment] = []
+    for member in bucket.members:
+        for part, _, offset in member_regions(bucket, member, bucket.context.rank, slice(0, bucket.length)):
+            treatment = groups.treatment(member.spec, part)
+            if not treatments or treatment != treatments[-1]:
+                starts.append(offset if treatments else 0)
+                treatments.append(treatment)
+    stops = [*starts[1:], bucket.length]
+    spans = [overlap(slice(start, stop), bucket.owned) for start, stop in zip(starts, stops, strict=False)]
+    return [(span, treatment) for span, treatment in zip(spans, treatments, strict=True) if span.start < span.stop]

@@ -11,6 +11,7 @@ from megatron_lite.config.batches import BatchSchedule
 from megatron_lite.config.job import JobConfig
 from megatron_lite.config.model_checks import validate_model as validate_model
 from megatron_lite.config.optimizer import OptimizerConfig
+from megatron_lite.config.param_groups import parse_param_groups
 from megatron_lite.layout import Layout
 from megatron_lite.paths import local_path
 
@@ -80,6 +81,7 @@ def validate_job(job: JobConfig, world_size: int | None) -> Layout:
         f"--profile-ranks names a rank beyond the job's {layout.world_size}. Ranks count from 0.",
     )
     validate_sharding(job.optimizer, layout)
+    parse_param_groups(job.optimizer.param_group)
     _check_batches(job, layout)
     _check_learning_rate(job)
     return layout

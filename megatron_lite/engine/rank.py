@@ -31,12 +31,14 @@ from megatron_lite.kernels.vendor.fp8_weights import steady_weights
 from megatron_lite.layout import ParamSpec
 from megatron_lite.models.build import build_stages
 from megatron_lite.models.distribution import distribute
+from megatron_lite.models.freezing import freeze
 from megatron_lite.models.stored import TOKENIZER_FOLDER, Metadata
 from megatron_lite.notices import notify
 from megatron_lite.optim import GradientReducer, LearningRate, LossScale, Optimizer
 from megatron_lite.optim.residency import Residency
 from megatron_lite.pipeline import run_program
 from megatron_lite.resolution.changes import DATASETS, changed_settings, run_settings
+from megatron_lite.resolution.globs import check_globs
 from megatron_lite.resolution.job import ResolvedJob
 from megatron_lite.resolution.weight_source import WeightSource
 from megatron_lite.schedule import build_program
@@ -91,6 +93,7 @@ class RankEngine:
         for chunk in self._chunks.values():
             if head is not None:
                 chunk.replace_head(head)
+        self._freeze(has_custom_head=head is not None)
         tensors = [pair for chunk in self._chunks.values() for pair in sharded_tensors(chunk)]
         check_tensors(list(self._chunks.values()), tensors, context)
         distribution = distribute(self._chunks, context, settings)
@@ -119,6 +122,22 @@ class RankEngine:
             self._load_newest_whole(resolved.source, resume=resolved.resume)
         if job.checkpoint.async_save and device.type != "meta":
             self.saver.reserve(self._shards(optimizer=job.checkpoint.save_optim))
+
+    def _freeze(self, *, has_custom_head: bool) -> None:
+        settings = self.job.optimizer
+        if not settings.freeze and not settings.param_group:
+            return
+        head: list[str] = []
+        if has_custom_head:  # Only the last stage knows its names.
+            heads = [chunk.head for chunk in self._chunks.values() if chunk.head is not None]
+            own = [f"head.{name}" for module in heads for name, _ in module.named_parameters()]
+            head = [name for names in self.context.group("pp").all_gather_json(own) for name in names]
+        try:
+            check_globs(self.job, head)
+        except ConfigError as error:
+            raise error.on_all_ranks() from None
+        for chunk in self._chunks.values():
+            freeze(chunk, settings.freeze)
 
     def _load_newest_whole(self, source: WeightSource, *, resume: bool) -> None:
         while self.source is None:

@@ -27,6 +27,12 @@ def logical_tensors(config: TransformerConfig) -> list[Part]:
     return [piece.part for spec, _ in _specs(config) for piece in place(spec, Layout(), 0)]
 
 
+def parameter_sizes(config: TransformerConfig, *, trainable_only: bool = False) -> dict[str, int]:
+    """The elements of each logical parameter, by name."""
+    specs = [spec for spec, t in _specs(config) if (t.requires_grad if trainable_only else isinstance(t, nn.Parameter))]
+    return {piece.part.name: math.prod(piece.part.shape) for spec in specs for piece in place(spec, Layout(), 0)}
+
+
 def count_parameters(config: TransformerConfig, trainable_only: bool = False) -> int:
     """Tied weights count once, and padding not at all."""
     specs = [spec for spec, t in _specs(config) if (t.requires_grad if trainable_only else isinstance(t, nn.Parameter))]

@@ -143,7 +143,7 @@ class GradientReducer:
             if frozen := [member.spec.parts[0].name for member in bucket.members if not member.param.requires_grad]:
                 raise ConfigError(
                     f"{frozen[0]} was frozen after the optimizer took it over, which would go on updating it. To train "
-                    "part of a model, use --lora-rank."
+                    "part of a model, use --freeze or --lora-rank."
                 )
         self._launched = []
         self._unready = [set(range(len(bucket.members))) for bucket in self._buckets]

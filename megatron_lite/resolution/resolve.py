@@ -15,6 +15,7 @@ from megatron_lite.data import Splits, Tokenizer
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
 from megatron_lite.resolution.datasets import settle_data
+from megatron_lite.resolution.globs import check_globs
 from megatron_lite.resolution.job import ResolvedJob
 from megatron_lite.resolution.resume import check_architecture, check_optimizer, with_architecture
 from megatron_lite.resolution.tokenizer import settle_vocabulary
@@ -65,6 +66,7 @@ def resolve_job(
         job, notice = choose_layout(job, given, world_size)
         notices.append(notice)
     _settle_layout(job, world_size)
+    notices += check_globs(job)
 
     if source:
         changes = check_architecture(job.model, source, start.resume, add_weights=job.checkpoint.add_weights)

@@ -9,6 +9,7 @@ from typing import Any
 from megatron_lite.architecture.differences import differing_settings
 from megatron_lite.architecture.option import flag_of
 from megatron_lite.config import JobConfig, OptimizerConfig, TransformerConfig
+from megatron_lite.config.update_rules import RuleNames
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.models.lora import is_adapter_tensor
 from megatron_lite.models.omissions import describe_names
@@ -118,8 +119,12 @@ def check_optimizer(config: OptimizerConfig, source: WeightSource) -> None:
     stored = source.metadata.optimizer
     if stored is None and source.iteration == 0:
         return
-    if stored is None or not set(config.state_names) <= set(stored["state"]):
+    # Two rules may give one name to different things.
+    is_anothers = stored is not None and config.state_names and stored["name"] != config.optimizer
+    if stored is None or is_anothers or not set(config.state_names) <= set(stored["state"]):
         held = "no optimizer state" if stored is None else f"the state of {stored['name']}: {stored['state']}"
+        if stored is not None and stored["name"] not in RuleNames():
+            held += " (a plug-in's rule: to go on with it, give its --plugin and --optimizer)"
         raise CheckpointError(
             f"{source.path} has {held}, but --optimizer {config.optimizer} needs {list(config.state_names)}. "
             "Add --no-load-optim to go on with a fresh optimizer, or --finetune to start at iteration 0."

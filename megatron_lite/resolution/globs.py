@@ -1,0 +1,54 @@
+"""Checks the globs of `--freeze` and `--param-group` against the whole model, whatever this rank holds of it."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Sequence
+
+from megatron_lite.config import JobConfig
+from megatron_lite.config.param_groups import parse_param_groups
+from megatron_lite.errors import ConfigError
+from megatron_lite.models.freezing import is_frozen
+from megatron_lite.models.inventory import parameter_sizes
+from megatron_lite.resolution.new_weights import matching, without_numbers
+
+
+def check_globs(job: JobConfig, head: Sequence[str] | None = None) -> list[str]:
+    """Refuse a glob that matches no parameter, and a job that trains none. Returns notices.
+
+    Args:
+        head: The names of a custom head's parameters. None where it is not yet known whether there is one.
+    """
+    settings = job.optimizer
+    groups = parse_param_groups(settings.param_group)
+    globs = [("--freeze", glob) for glob in settings.freeze] + [("--param-group", group.glob) for group in groups]
+    if not globs:
+        return []
+    names = [*parameter_sizes(job.model), *(head or ())]
+    for flag, glob in globs:
+        if not matching(names, [glob]) and not (head is None and glob.startswith("head.")):
+            raise ConfigError(f"{flag} {glob[:100]!r} matches no parameter of the model. {_hint(job, glob, names)}")
+
+    trainable = list(parameter_sizes(job.model, trainable_only=True))
+    if head:
+        trainable = [name for name in trainable if not name.startswith("output_layer.")] + list(head)
+    trained = [name for name in trainable if not is_frozen(name, settings.freeze)]
+    if not trained and head is not None:
+        raise ConfigError("--freeze leaves no parameter to train. Narrow its globs.")
+    idle = [group.glob for group in groups if matching(names, [group.glob]) and not matching(trained, [group.glob])]
+    notices = [f"--param-group {glob!r} changes nothing, since all that it matches is frozen." for glob in idle]
+    if settings.freeze and trained:
+        sizes = parameter_sizes(job.model)
+        frozen = matching(sizes, settings.freeze)
+        notices.append(
+            f"--freeze holds {sum(sizes[name] for name in frozen):,} of {sum(sizes.values()):,} parameters, in "
+            f"{len(frozen):,} tensor(s)."
+        )
+    return notices
+
+
+def _hint(job: JobConfig, glob: str, names: Sequence[str]) -> str:
+    if job.model.share_embeddings_and_output_weights and matching(["output_layer.weight"], [glob]):
+        return "Its head is tied to the embedding, and both are embedding.word_embeddings.weight."
+    close = difflib.get_close_matches(glob[:100], without_numbers(names), n=3, cutoff=0)
+    return f"A glob must match a whole name, such as {', '.join(close)}."

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from megatron_lite.architecture.config import TransformerConfig
 from megatron_lite.architecture.flops import embedding_flops, flops_by_layer, head_flops, mtp_flops
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import balance_stages, stage_ranges
+from megatron_lite.schedule.kinds import ScheduleKind, check_chunks, default_schedule, schedule_kind
 
 
 @dataclass(frozen=True)
 class PipelinePlan:
-    """Virtual stage s holds `stages[s]`, and lives on pipeline rank `s % pp`."""
+    """Virtual stage s holds `stages[s]`, on the pipeline rank where the schedule places it."""
 
     schedule: str
     pp: int
@@ -22,19 +24,30 @@ class PipelinePlan:
     def chunks(self) -> int:
         return len(self.stages) // self.pp
 
-    def stages_of(self, pp_rank: int) -> range:
-        return range(pp_rank, len(self.stages), self.pp)
+    @property
+    def kind(self) -> ScheduleKind:
+        return schedule_kind(self.schedule)
+
+    def stages_of(self, pp_rank: int) -> Sequence[int]:
+        return self.kind.placement.stages_of(pp_rank, self.pp, self.chunks)
+
+    @property
+    def ends_meet(self) -> bool:
+        """The embedding and the head are on one rank, where tied weights need no copy."""
+        return len(self.stages) - 1 in self.stages_of(0)
+
+    @property
+    def wraps_round(self) -> bool:
+        """The last rank hands activations to the first."""
+        return any(stage + 1 in self.stages_of(0) for stage in self.stages_of(self.pp - 1))
 
 
 def plan_pipeline(model: TransformerConfig, pp: int, seq_length: int = 0, with_ends: bool = True) -> PipelinePlan:
     """`with_ends` counts the embedding, the head and multi-token prediction when it balances the stages."""
     chunks = _chunks(model, pp)
-    schedule = model.pipeline_schedule or ("interleaved" if chunks > 1 else "1f1b")
-    if chunks > 1 and schedule != "interleaved":
-        raise ConfigError(
-            f"--pipeline-schedule {schedule} runs one model chunk on each rank, but the virtual-stage flags "
-            f"or --pipeline-split ask for {chunks}. Use --pipeline-schedule interleaved, or drop them."
-        )
+    schedule = model.pipeline_schedule or default_schedule(chunks)
+    check_chunks(schedule, pp, chunks)
+    _check_end_flags(model, schedule, pp, chunks)
     counts = _given_counts(model, pp, chunks)
     if counts is None:
         costs = flops_by_layer(model, seq_length)
@@ -56,7 +69,19 @@ def _chunks(model: TransformerConfig, pp: int) -> int:
     if len(set(asked.values())) > 1:
         listed = " and ".join(f"{flag} gives {count}" for flag, count in asked.items())
         raise ConfigError(f"The model chunks per pipeline rank disagree: {listed}. Keep one of these flags.")
-    return next(iter(asked.values()), 2 if model.pipeline_schedule == "interleaved" else 1)
+    implied = schedule_kind(model.pipeline_schedule).chunks if model.pipeline_schedule else 1
+    return next(iter(asked.values()), implied)
+
+
+def _check_end_flags(model: TransformerConfig, schedule: str, pp: int, chunks: int) -> None:
+    """They make room for the embedding on the first rank, and for the head on the last."""
+    if model.decoder_first_pipeline_num_layers is None and model.decoder_last_pipeline_num_layers is None:
+        return
+    if pp * chunks - 1 not in schedule_kind(schedule).placement.stages_of(pp - 1, pp, chunks):
+        raise ConfigError(
+            f"The --decoder-*-pipeline-num-layers flags expect the head on the last rank, where --pipeline-schedule "
+            f"{schedule} does not put it. Give the layers of its {pp * chunks} stages with --pipeline-split."
+        )
 
 
 def _given_counts(model: TransformerConfig, pp: int, chunks: int) -> list[int] | None:

@@ -105,7 +105,7 @@ class RankEngine:
             prefetch = settings.overlap_param_gather is not False
             self._residency = Residency(distribution.units, self._reducer, prefetch=prefetch)
         if context.world.device.type == "cuda":
-            warm_up(job, context, [*distribution.frozen, *buckets], self.plan.chunks)
+            warm_up(job, context, [*distribution.frozen, *buckets], ring=self.plan.wraps_round)
         self.optimizer = Optimizer(buckets, settings, device, job.model.use_apex)
         self._fixed = distribution.fixed
         self.state = TrainingState(context, self.optimizer, self._fixed, frozen=distribution.frozen)

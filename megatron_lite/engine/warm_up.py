@@ -30,8 +30,8 @@ _Call = Callable[[Group, int, torch.dtype], None]
 
 
 @torch.no_grad()
-def warm_up(job: JobConfig, context: ParallelContext, buckets: Sequence[Bucket], chunks: int) -> None:
-    """All ranks call this together, before the first step. `chunks` is the number of a rank's virtual stages."""
+def warm_up(job: JobConfig, context: ParallelContext, buckets: Sequence[Bucket], *, ring: bool) -> None:
+    """All ranks call this together, before the first step. In a `ring`, the last pipeline rank sends to the first."""
     model = job.model
     layout = context.layout
     dtype = getattr(torch, model.dtype_name)
@@ -52,7 +52,7 @@ def warm_up(job: JobConfig, context: ParallelContext, buckets: Sequence[Bucket],
         for size in [elements] if call in (_all_to_all, _pass_round) else _sizes_from(elements):
             call(context.group(*axes), size, dtype)
     message = hidden // layout.tp if model.sequence_parallel else hidden
-    _pass_along(context.group("pp", channel="pipeline"), message, dtype, ring=chunks > 1)
+    _pass_along(context.group("pp", channel="pipeline"), message, dtype, ring=ring)
     _reduce_and_gather(buckets, torch.bfloat16 if job.optimizer.grad_reduce_in_bf16 else None)
 
 

@@ -43,6 +43,7 @@ class ParamSpec:
         partial: Each tensor-parallel rank computes only a share of this replicated tensor's gradient.
         tied: The first and the last pipeline stage both hold and train this tensor.
         vocabulary: An embedding or output matrix, which `--decoupled-lr` gives its own rate.
+        shared: Two chunks of one rank use this tensor, so neither's backward pass completes its gradient.
         plain: No module declared this tensor, so the rest is assumed.
     """
 
@@ -54,6 +55,7 @@ class ParamSpec:
     tied: bool = False
     vocabulary: bool = False
     plain: bool = field(default=False, kw_only=True)
+    shared: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.pad_to is not None and self.split_dim != 0:

@@ -31,6 +31,7 @@ from megatron_lite.measuring.stand_ins import META, FusedAttentionOnMeta, Kernel
 from megatron_lite.measuring.trace import BACKWARD, Trace
 from megatron_lite.models.lora import add_adapters
 from megatron_lite.notices import notify
+from megatron_lite.schedule.kinds import defers_weights
 from megatron_lite.tensor_parallel import Scope
 from megatron_lite.transformer.frame import Frame
 from megatron_lite.transformer.sublayer import Slot, Sublayer
@@ -79,7 +80,7 @@ class Point(NamedTuple):
             sequence_parallel=sequence_parallel,
             tp_comm_overlap=sequence_parallel and bool(model.tp_comm_overlap),
             recomputed=recomputed,
-            defers=model.pipeline_schedule == "zero-bubble",
+            defers=defers_weights(model.pipeline_schedule),
             device=device,
         )
 

@@ -17,10 +17,13 @@ def build_chunk(
     head: bool = False,
     seed: int = 0,
     hollow: bool = False,
+    first_chunk: GPTModel | None = None,
 ) -> GPTModel:
     """This rank's share of some consecutive `layers`, with the `embedding` before them or the `head` after."""
     scope = Scope(context, seed, hollow=hollow)
-    return GPTModel(config, pre_process=embedding, post_process=head, layers=layers, scope=scope)
+    return GPTModel(
+        config, pre_process=embedding, post_process=head, layers=layers, scope=scope, first_chunk=first_chunk
+    )
 
 
 def build_stages(
@@ -37,9 +40,16 @@ def build_stages(
     """
     plan = plan or plan_pipeline(config, context.layout.pp)
     last = len(plan.stages) - 1
-    return {
-        stage: build_chunk(
-            config, context, plan.stages[stage], embedding=stage == 0, head=stage == last, seed=seed, hollow=hollow
+    chunks: dict[int, GPTModel] = {}
+    for stage in plan.stages_of(context.coordinates.pp):
+        chunks[stage] = build_chunk(
+            config,
+            context,
+            plan.stages[stage],
+            embedding=stage == 0,
+            head=stage == last,
+            seed=seed,
+            hollow=hollow,
+            first_chunk=chunks.get(0),
         )
-        for stage in plan.stages_of(context.coordinates.pp)
-    }
+    return chunks

@@ -101,6 +101,7 @@ def _shared_parameters(chunks: Mapping[int, GPTModel]) -> set[int]:
     uses = Counter(id(param) for module in modules for param in module.parameters())
     shared = {param for param, count in uses.items() if count > 1}
     for chunk in chunks.values():
+        shared.update(id(tensor) for spec, tensor in sharded_tensors(chunk) if spec.shared)
         if chunk.embedding is not None and chunk.config.mtp_num_layers:
             shared.add(id(chunk.embedding.word_embeddings.weight))
     return shared

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -71,6 +73,10 @@ class Embedding(ShardedModule):
         self.position_embeddings = None
         if spec.learned_positions and not words_only:
             self.position_embeddings = PositionTable(config, self.sequence_parallel, scope.child("position_embeddings"))
+
+    def lend_to_another_chunk(self) -> None:
+        specs = self.word_embeddings.specs
+        specs["weight"] = replace(specs["weight"], shared=True)
 
     def forward(self, input_ids: Tensor, frame: Frame) -> Tensor:
         x = self._words(input_ids)

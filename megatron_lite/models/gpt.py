@@ -31,6 +31,7 @@ class GPTModel(FramedModule):
     those of a tied weight over the first and last stage.
 
     The last stage also has the layers of multi-token prediction, `mtp`, and for them a tied copy of the embedding.
+    Under a schedule that puts both ends on one rank it needs no copies, and uses the embedding of `first_chunk`.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class GPTModel(FramedModule):
         vp_stage: int | None = None,
         layers: range | None = None,
         scope: Scope | None = None,
+        first_chunk: GPTModel | None = None,
     ) -> None:
         if vocab_size or max_sequence_length:
             config = copy.copy(config)
@@ -64,7 +66,9 @@ class GPTModel(FramedModule):
 
         mtp = MTPSpec.of(config)
         embedding_at_both_ends = bool(config.share_embeddings_and_output_weights or mtp)
-        tied_apart = embedding_at_both_ends and not self.post_process
+        ends_share_a_rank = plan.pp > 1 and plan.ends_meet
+        has_copies = embedding_at_both_ends and self.pre_process != self.post_process and not ends_share_a_rank
+        tied_apart = has_copies and self.pre_process
         self.embedding = Embedding(config, tied_apart, scope.child("embedding")) if self.pre_process else None
         self.decoder = ParallelTransformerBlock(
             config,
@@ -78,18 +82,31 @@ class GPTModel(FramedModule):
         self.output_layer: OutputLayer | None = None
         self.mtp: MTPBlock | None = None
         if self.post_process:
-            if mtp and not self.pre_process:
+            borrows = embedding_at_both_ends and ends_share_a_rank and not self.pre_process
+            if borrows:
+                self._borrow_embedding(first_chunk)
+            elif mtp and not self.pre_process:
                 self.embedding_copy = Embedding(
                     config, tied_across_stages=True, scope=scope.child("embedding"), words_only=True
                 )
-            self.output_layer = OutputLayer(config, self.embedding or self.embedding_copy, scope)
+            self.output_layer = OutputLayer(config, self.embedding or self.embedding_copy, scope, borrowed=borrows)
             if mtp:
                 self.mtp = MTPBlock(config, mtp, scope.child("mtp"))
         self.head: nn.Module | None = None
-        if has_own_seed and embedding_at_both_ends and self.pre_process != self.post_process:
+        if has_own_seed and has_copies:
             self._start_tied_copies_equal()
         if config.lora_rank:
             add_adapters(self, config)
+
+    def _borrow_embedding(self, first_chunk: GPTModel | None) -> None:
+        if first_chunk is None or first_chunk.embedding is None:
+            raise ConfigError(
+                f"Under pipeline_schedule {self.config.pipeline_schedule}, the last chunk uses the embedding of the "
+                "first, which is on the same rank. Build that one first, and pass it as first_chunk."
+            )
+        first_chunk.embedding.lend_to_another_chunk()
+        # Unregistered, so that only the first chunk lists it among its modules.
+        object.__setattr__(self, "embedding_copy", first_chunk.embedding)
 
     def _start_tied_copies_equal(self) -> None:
         """Each stage drew its own seed, so the first hands its embedding to the last."""

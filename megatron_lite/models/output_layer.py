@@ -18,11 +18,13 @@ from megatron_lite.tensor_parallel.module import init_rule
 class OutputLayer(ShardedModule):
     """`[s, b, h] -> [s, b, V/tp]`, a column-parallel layer over the padded vocabulary.
 
-    A tied head takes the embedding's parameter if it is on this stage. Otherwise it holds a copy under
-    the embedding's name, so that both start equal and share one gradient and one checkpoint entry.
+    A tied head takes the embedding's parameter if it is on this rank, even one `borrowed` from another chunk. Otherwise
+    it holds a copy under the embedding's name, so that both start equal and share one gradient and checkpoint entry.
     """
 
-    def __init__(self, config: TransformerConfig, embedding: Embedding | None, root: Scope) -> None:
+    def __init__(
+        self, config: TransformerConfig, embedding: Embedding | None, root: Scope, *, borrowed: bool = False
+    ) -> None:
         super().__init__(config, root.child("output_layer"))
         self.tp_group, self.vocab_size = root.context.group("tp"), config.vocab_size
         self.sequence_parallel = config.sequence_parallel and self.tp_group.size() > 1
@@ -30,6 +32,10 @@ class OutputLayer(ShardedModule):
         self.adapter: nn.Module | None = None
         self.spec = HeadSpec.of(config)
         tied = self.spec.tied
+        if tied and embedding is not None and borrowed:
+            # Unregistered, so that only the embedding's chunk lists it among its parameters.
+            object.__setattr__(self, "weight", embedding.word_embeddings.weight)
+            return
         if tied and embedding is not None:
             self.weight = embedding.word_embeddings.weight
             return

@@ -229,7 +229,7 @@ class GradientReducer:
         if (grad := param.grad) is not None:
             target.add_(grad)
             param.grad = None
-        if self._state.last and not spec.tied and not self._layer_buckets:
+        if self._state.last and not spec.tied and not spec.shared and not self._layer_buckets:
             self._state.run(partial(self._complete, index, place))
 
     def _complete(self, index: int, place: int) -> None:

@@ -76,7 +76,10 @@ class _Executor:
             self._sending.popleft()
 
     def _receive(self, backward: bool, stage: int, microbatch: int) -> Tensor:
-        buffer, work = self._inbox.pop((backward, stage, microbatch))
+        key = (backward, stage, microbatch)
+        if key in self._outbox:  # The stage that made it is on this rank.
+            return self._outbox.pop(key)
+        buffer, work = self._inbox.pop(key)
         work.wait()
         return buffer
 

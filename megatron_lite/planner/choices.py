@@ -14,6 +14,7 @@ from megatron_lite.config.settings import all_settings
 from megatron_lite.errors import ConfigError
 from megatron_lite.planner.hardware import Hardware
 from megatron_lite.planner.meshes import divisors
+from megatron_lite.schedule import SCHEDULES
 
 Settings = dict[str, Any]
 
@@ -141,10 +142,14 @@ class Choices:
             return [{}]
         counts = [] if "pipeline_split" in self._given else [n for n in _CHUNK_COUNTS if pp * n <= model.num_layers + 2]
         options = []
-        for name in self._values("pipeline_schedule", ["1f1b", "interleaved", "zero-bubble"]):
+        searched = [name for name, kind in SCHEDULES.items() if kind.bubble is not None]
+        for name in self._values("pipeline_schedule", searched):
+            kind = SCHEDULES.get(name)
+            if kind and "pipeline_schedule" not in self._given and kind.chunks not in (1, *counts):
+                continue
             options += [
                 {"pipeline_schedule": name} | ({CHUNKS: n} if n else {})
-                for n in (counts if name == "interleaved" else [0])
+                for n in (counts if kind and kind.any_chunks else [0])
             ]
         return options or [{}]
 

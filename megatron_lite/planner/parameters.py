@@ -44,19 +44,21 @@ class Inventory:
         self._specs: dict[tuple[int, ...], list[_Tensors]] = {}
         self._held: dict[tuple[int, ...], list[list[Held]]] = {}
 
-    def under(self, layout: Layout, sequence_parallel: bool) -> list[list[Held]]:
-        key = (layout.tp, layout.etp, layout.ep, layout.pp > 1, sequence_parallel)
+    def under(self, layout: Layout, sequence_parallel: bool, *, ends_meet: bool = False) -> list[list[Held]]:
+        """`ends_meet` says that a pipeline has the embedding and the head on one rank."""
+        ends_apart = layout.pp > 1 and not ends_meet
+        key = (layout.tp, layout.etp, layout.ep, ends_apart, sequence_parallel)
         if key not in self._held:
             # A spec knows only whether an axis is split, so few models need to be built. A user's layer may size an
             # ordinary module by the number of ranks.
             tp = min(layout.tp, 2) if self._is_built_in else layout.tp
-            splits = (tp, layout.etp > 1, layout.pp > 1, sequence_parallel)
+            splits = (tp, layout.etp > 1, ends_apart, sequence_parallel)
             if splits not in self._specs:
-                self._specs[splits] = self._build(layout, sequence_parallel)
+                self._specs[splits] = self._build(layout, sequence_parallel, ends_apart=ends_apart)
             self._held[key] = [[_held(spec, tensor, layout) for spec, tensor in part] for part in self._specs[splits]]
         return self._held[key]
 
-    def _build(self, layout: Layout, sequence_parallel: bool) -> list[_Tensors]:
+    def _build(self, layout: Layout, sequence_parallel: bool, *, ends_apart: bool) -> list[_Tensors]:
         small = Layout.fit(math.lcm(layout.tp, layout.etp), tp=layout.tp, etp=layout.etp)
         model = copy.copy(self._model)
         model.set_layout(small)
@@ -70,7 +72,7 @@ class Inventory:
         firsts = map(spec.layer_types.index, range(len(spec.distinct_layers)))
         layers = [chunk(range(first, first + 1)) for first in firsts]
         embedding = chunk(range(0), embedding=True)
-        if layout.pp > 1:
+        if ends_apart:
             return [*layers, embedding, chunk(range(0), head=True)]
         both = chunk(range(0), embedding=True, head=True)  # A tied head is then the embedding's own parameter.
         return [*layers, both[: len(embedding)], both[len(embedding) :]]

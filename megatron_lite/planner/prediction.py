@@ -129,15 +129,18 @@ def predict(job: JobConfig, gpus: int, hardware: Hardware | str, inventory: Inve
     saved = [parts.activations(stage).saved for stage in stages]
     deferred = [parts.activations(stage).deferred for stage in stages]
     peaks = timeline.peak_memory([parts.most_saved_bytes(stage) for stage in stages], deferred=deferred)
-    if pipeline.schedule == "gpipe":
-        peaks = tuple(peak * microbatches / simulated for peak in peaks)
+    whole_step, simulated_part = (
+        pipeline.kind.live(0, layout.pp, n, pipeline.chunks) for n in (microbatches, simulated)
+    )
+    peaks = tuple(peak * whole_step / simulated_part for peak in peaks)
 
     types = model_spec(model).layer_types
-    held = (inventory or Inventory(job.model)).under(layout, model.sequence_parallel)
+    held = (inventory or Inventory(job.model)).under(layout, model.sequence_parallel, ends_meet=pipeline.ends_meet)
     states: dict[tuple[Stage, ...], State] = {}
     memory, loads, tails = [], [], []
     for rank in range(layout.pp):
-        own, load = tuple(stages[rank :: layout.pp]), Work()
+        own = tuple(stages[stage] for stage in pipeline.stages_of(rank))
+        load = Work()
         if own not in states:
             states[own] = exact_state(_tensors_of(rank, types, pipeline, held), job, layout, hardware)
         for stage in own:
@@ -169,6 +172,6 @@ def _tensors_of(rank: int, layer_types: Sequence[int], pipeline: PipelinePlan, h
     for stage in pipeline.stages_of(rank):
         for layer in pipeline.stages[stage]:
             tensors += layers[layer_types[layer]]
-    if rank == pipeline.pp - 1:
+    if len(pipeline.stages) - 1 in pipeline.stages_of(rank):
         tensors += head
     return tensors

@@ -29,7 +29,7 @@ def describe_layout(plan: Plan) -> str:
         f"CP{layout.cp}" * (layout.cp > 1),
         f"EP{layout.ep}" * (layout.ep > 1),
         f"ETP{layout.etp}" * (layout.etp > 1 and bool(model.num_moe_experts)),
-        f"PP{layout.pp} {f'x{chunks}' if chunks > 1 else plan.pipeline.schedule}" * (layout.pp > 1),
+        f"PP{layout.pp} {f'x{chunks}' if plan.pipeline.kind.any_chunks else plan.pipeline.schedule}" * (layout.pp > 1),
         f"DP{layout.dp}" * (layout.dp > 1),
         "ZeRO" * plan.job.optimizer.use_distributed_optimizer,
         f"micro{plan.job.training.micro_batch_size}",

@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from megatron_lite.architecture.option import check_ranges
-from megatron_lite.config import JobConfig, JobLike, TransformerConfig, as_parsed, plan_pipeline
+from megatron_lite.config import JobConfig, JobLike, PipelinePlan, TransformerConfig, as_parsed, plan_pipeline
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout, balance_stages
 from megatron_lite.planner.choices import CHUNKS, PP, SPLITS, Choices, Settings, changed, flags_of, with_settings
@@ -83,7 +83,7 @@ class _Search:
         self._inventory = Inventory(job.model)
         self._costs = CostModel(job.model, rough=True)
         self._whole = Stage.all_of(job.model, [range(job.model.num_layers)])[0]
-        self._pipelines: dict[tuple[object, ...], tuple[str, list[_Rank]] | None] = {}
+        self._pipelines: dict[tuple[object, ...], tuple[PipelinePlan, list[_Rank]] | None] = {}
         self._states: dict[tuple[object, ...], State] = {}
         self._best: list[_Candidate] = []
         self._last_deferring: tuple[Parts, Parts] | None = None
@@ -142,7 +142,7 @@ class _Search:
         self._seen += 1
         return _Way(bound, self._seen, settings, parts)
 
-    def _ranks(self, pp: int, schedule: Settings) -> tuple[str, list[_Rank]] | None:
+    def _ranks(self, pp: int, schedule: Settings) -> tuple[PipelinePlan, list[_Rank]] | None:
         key = (pp, *schedule.values())
         if key not in self._pipelines:
             try:
@@ -153,9 +153,9 @@ class _Search:
                 return None
             stages, alike = Stage.all_of(self._job.model, plan.stages), dict[tuple[Stage, ...], list[int]]()
             for rank in range(pp):
-                alike.setdefault(tuple(sorted(stages[rank::pp])), []).append(rank)
+                alike.setdefault(tuple(sorted(stages[stage] for stage in plan.stages_of(rank))), []).append(rank)
             ranks = [_Rank(r[0], len(r), own, Stage.sum_of(own)) for own, r in alike.items()]
-            self._pipelines[key] = plan.schedule, ranks
+            self._pipelines[key] = plan, ranks
         return self._pipelines[key]
 
     def _try_pipelines(self, settings: Settings, parts: Parts) -> None:
@@ -166,16 +166,17 @@ class _Search:
         for schedule in self._choices.schedules(pp):
             if (pipeline := self._ranks(pp, schedule)) is None:
                 continue
-            name, ranks = pipeline
+            plan, ranks = pipeline
+            kind = plan.kind
             chunks, loads = len(ranks[0].stages), [sum(map(parts.seconds, rank.stages)) for rank in ranks]
             slowest = max(loads) + 2 * chunks * self._hardware.exposed_seconds(message, max(loads) / chunks / 3)
             others = sum(load * rank.copies for load, rank in zip(loads, ranks, strict=True)) - max(loads)
             # Fewer micro-batches than stages leave even a clever schedule waiting.
-            share = {"interleaved": 1 / chunks, "zero-bubble": 1 / 3}.get(name, 1) if microbatches >= pp else 1
+            share = (kind.bubble or 1) / chunks if microbatches >= pp else 1
             passes = microbatches * slowest + share * others + 2 * (pp - 1) * message
             if not self._could_be_among_the_best(passes):
                 continue
-            live = [_live(name, pp, rank.place, chunks, microbatches) for rank in ranks]
+            live = [kind.live(rank.place, pp, microbatches, chunks) for rank in ranks]
             activations = [
                 count * sum(map(parts.most_saved_bytes, rank.stages)) / chunks
                 + max(parts.activations(stage).scratch for stage in rank.stages)
@@ -183,12 +184,11 @@ class _Search:
             ]
             if not self._could_fit_well_enough(max(activations), passes, layout, parts, ranks):
                 continue
-            if name == "zero-bubble":
-                deferring = self._deferring(parts)
+            if kind.most_deferred is not None:
+                deferring = self._deferring(parts, plan.schedule)
                 for index, (count, rank) in enumerate(zip(live, ranks, strict=True)):
-                    # A rank defers the weight passes of one more micro-batch than the rank before it.
                     growth = max(deferring.activations(rank.total).deferred - parts.most_saved_bytes(rank.total), 0)
-                    activations[index] += min(rank.place + rank.copies, count) * growth
+                    activations[index] += min(kind.most_deferred(rank.place + rank.copies - 1), count) * growth / chunks
             for optimizer in self._choices.optimizers(layout.dp * layout.cp):
                 states = [self._state(layout, parts.model.sequence_parallel, optimizer, rank.total) for rank in ranks]
                 peak = max(sum(state[:3]) + size for state, size in zip(states, activations, strict=True))
@@ -213,18 +213,19 @@ class _Search:
         least = activations + min(sum(state[:3]) for state in states)
         return (max(least - self._hardware.memory_bytes, 0), seconds) < self._best[-1][:2]
 
-    def _deferring(self, parts: Parts) -> Parts:
+    def _deferring(self, parts: Parts, schedule: str) -> Parts:
         """The same, with weight passes deferred. Only then does a measured layer show what it holds for them."""
         if self._last_deferring is None or self._last_deferring[0] is not parts:
             # Overlap changes nothing that is held, so one measurement serves with it and without.
-            model = changed(parts.model, {"pipeline_schedule": "zero-bubble", "tp_comm_overlap": False})
+            model = changed(parts.model, {"pipeline_schedule": schedule, "tp_comm_overlap": False})
             self._last_deferring = parts, self._parts(model, parts.shapes.batch)
         return self._last_deferring[1]
 
     def _state(self, layout: Layout, sequence_parallel: bool, optimizer: Settings, total: Stage) -> State:
         key = (layout, sequence_parallel, *optimizer.values(), total)
         if key not in self._states:
-            held = self._inventory.under(layout, sequence_parallel)
+            ends_meet = bool(total.embedding and total.head)
+            held = self._inventory.under(layout, sequence_parallel, ends_meet=ends_meet)
             parts = list(zip(held, total.counts, strict=True))
             job = replace(self._job, optimizer=changed(self._job.optimizer, optimizer))
             self._states[key] = rough_state(parts, job, layout, self._hardware)
@@ -262,13 +263,6 @@ class _Search:
 
 def _order(plan: Plan) -> tuple[float, float]:
     return 0 if plan.fits else plan.peak_memory_bytes, plan.iteration_time
-
-
-def _live(schedule: str, pp: int, rank: int, chunks: int, microbatches: int) -> int:
-    """The most (chunk, micro-batch) pairs whose activations a rank holds."""
-    interleaved = (chunks - 1) * pp + 2 * (pp - 1 - rank) + 1
-    most = {"gpipe": microbatches, "zero-bubble": pp}.get(schedule, interleaved if chunks > 1 else pp - rank)
-    return min(most, microbatches * chunks)
 
 
 def plan_job(

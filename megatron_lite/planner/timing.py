@@ -9,6 +9,7 @@ from megatron_lite.architecture.kinds.attention import mean_visible_keys
 from megatron_lite.measuring.trace import BLOCKS, FLASH, UNFUSED, AttentionShape
 from megatron_lite.planner.hardware import Hardware
 from megatron_lite.planner.shapes import Shapes
+from megatron_lite.schedule.kinds import defers_weights
 from megatron_lite.tensor_parallel.overlap import count_pieces
 
 # Passes over the scores, forward and backward, besides the GEMMs': softmax, and dropout with its mask.
@@ -106,7 +107,7 @@ class Timing:
         work.add("GEMMs", *row)
         seconds = self.row_collectives()[0]
         # A weight pass that is deferred cannot hide the reduction, and gathers for itself.
-        deferred = model.pipeline_schedule == "zero-bubble"
+        deferred = defers_weights(model.pipeline_schedule)
         reduction = exposed(seconds, 0 if deferred else column[2])
         if not model.sequence_parallel:
             work.add("TP", seconds, reduction)

@@ -1,7 +1,4 @@
-"""What schedules and programs are made of.
-
-Virtual stage `s` lives on pipeline rank `s % pp`, as that rank's chunk `s // pp`.
-"""
+"""What schedules and programs are made of."""
 
 from __future__ import annotations
 
@@ -52,3 +49,8 @@ Program: TypeAlias = tuple[tuple[Compute | Exchange, ...], ...]
 def count_stages(schedule: Schedule) -> int:
     """The number of virtual stages."""
     return 1 + max(action.stage for actions in schedule for action in actions)
+
+
+def ranks_of_stages(schedule: Schedule) -> dict[int, int]:
+    """The pipeline rank that runs each virtual stage."""
+    return {action.stage: rank for rank, actions in enumerate(schedule) for action in actions}

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
-from megatron_lite.errors import ConfigError
 from megatron_lite.schedule.actions import Compute, Pass
+from megatron_lite.schedule.placement import Ring, V
+
+_SPLIT_PASSES = (Pass.FORWARD, Pass.BACKWARD_INPUT, Pass.BACKWARD_WEIGHT)
 
 
 def gpipe(rank: int, pp: int, microbatches: int, chunks: int) -> Iterator[Compute]:
@@ -49,41 +52,48 @@ def zero_bubble(rank: int, pp: int, microbatches: int, chunks: int) -> Iterator[
         yield Compute(Pass.BACKWARD_WEIGHT, rank, microbatch)
 
 
-# A generator maps (rank, pp, microbatches, chunks) to that rank's passes.
-SCHEDULES: Mapping[str, Callable[[int, int, int, int], Iterable[Compute]]] = {
-    "1f1b": one_f_one_b,
-    "interleaved": interleaved,
-    "zero-bubble": zero_bubble,
-    "gpipe": gpipe,
-}
+def zero_bubble_v(rank: int, pp: int, microbatches: int, chunks: int) -> Iterator[Compute]:
+    """ZB-V (arXiv 2401.10241, section 6), on stages placed as a V. With F = B = W it idles only for the fill.
+
+    That takes 2 pp - 1 micro-batches. Fewer run in the same order, with the missing ones left out.
+    """
+    if chunks == 1:
+        yield from one_f_one_b(rank, pp, microbatches, chunks)
+        return
+    taken = Counter[tuple[Pass, int]]()
+    for kind, stage in _v_pattern(rank, pp, max(microbatches, 2 * pp - 1)):
+        microbatch = taken[kind, stage]
+        taken[kind, stage] += 1
+        if microbatch >= microbatches:
+            continue
+        if stage > 0 or kind is Pass.FORWARD:
+            yield Compute(kind, stage, microbatch)
+        elif kind is Pass.BACKWARD_INPUT:
+            # No stage waits for stage 0's gradient, so it keeps the cheaper whole backward.
+            yield Compute(Pass.BACKWARD, stage, microbatch)
 
 
-def generate(name: str, pp: int, microbatches: int, chunks: int = 1, forward_only: bool = False) -> list[list[Compute]]:
-    """Each pipeline rank's passes, in order. Every stage takes its micro-batches in order."""
-    _validate(name, pp, microbatches, chunks)
-    if forward_only:
-        # In groups of at most pp, a chunk's output is back at rank 0 no sooner than it is needed there.
-        groups = [range(first, min(first + pp, microbatches)) for first in range(0, microbatches, pp)]
-        return [_sweep(Pass.FORWARD, range(rank, pp * chunks, pp), groups) for rank in range(pp)]
-    return [list(SCHEDULES[name](rank, pp, microbatches, chunks)) for rank in range(pp)]
+def _v_pattern(rank: int, pp: int, microbatches: int) -> list[tuple[Pass, int]]:
+    """The kinds and stages of a rank's passes. `down` is its stage on the way to the last rank, and `up` back."""
+    down, up = V().stages_of(rank, pp, chunks=2)
+    forward_down, input_down, weight_down = ((kind, down) for kind in _SPLIT_PASSES)
+    forward_up, input_up, weight_up = ((kind, up) for kind in _SPLIT_PASSES)
+    whole_up = [forward_up, input_up, weight_up]
+    whole_down = [input_down, weight_down]
+    ranks_left = pp - rank
 
-
-def _validate(name: str, pp: int, microbatches: int, chunks: int) -> None:
-    if name not in SCHEDULES:
-        raise ConfigError(f"--pipeline-schedule {name} is unknown. Choose one of {', '.join(SCHEDULES)}.")
-    for count, what in ((pp, "stage"), (microbatches, "micro-batch"), (chunks, "chunk on each rank")):
-        if count < 1:
-            raise ConfigError(f"A pipeline needs at least one {what}, not {count}.")
-    if chunks > 1 and name != "interleaved":
-        raise ConfigError(
-            f"--pipeline-schedule {name} runs one chunk on each rank, not {chunks}. "
-            "Use --pipeline-schedule interleaved, or drop --num-layers-per-virtual-pipeline-stage."
-        )
-    if chunks > 1 and pp == 1:
-        raise ConfigError(
-            f"{chunks} chunks on each rank need a pipeline to interleave. "
-            "Raise --pipeline-model-parallel-size above 1, or drop --num-layers-per-virtual-pipeline-stage."
-        )
+    # Forwards fill the time until the first micro-batch is back, and then until its gradient is. Now 2 pp - 1 are live.
+    pattern = [forward_down] * (2 * ranks_left - 1)
+    pattern += [forward_up, forward_down] * rank
+    pattern += whole_up * ranks_left
+    # From here on, a forward follows each weight pass, into the memory that it frees.
+    pattern += [forward_down, *whole_down, *whole_up] * (microbatches - (pp + ranks_left - 1))
+    pattern += [*whole_down, *whole_up] * (ranks_left - 1)
+    # The ranks before this one wait for the last gradients. Weight passes fill the time while they finish.
+    pattern += [input_down, input_up] * rank
+    pattern += whole_down * ranks_left
+    pattern += [weight_up] * rank + [weight_down] * rank
+    return pattern
 
 
 def _sweep(kind: Pass, stages: Sequence[int], groups: Sequence[range]) -> list[Compute]:
@@ -93,7 +103,7 @@ def _sweep(kind: Pass, stages: Sequence[int], groups: Sequence[range]) -> list[C
 
 def _alternate(rank: int, pp: int, chunks: int, groups: Sequence[range], warmup: int) -> Iterator[Compute]:
     """`warmup` forwards, then a forward and a backward in turn, then the backwards that remain."""
-    stages = range(rank, pp * chunks, pp)
+    stages = Ring().stages_of(rank, pp, chunks)
     forwards = _sweep(Pass.FORWARD, stages, groups)
     backwards = iter(_sweep(Pass.BACKWARD, stages[::-1], groups))
     yield from forwards[:warmup]

@@ -11,7 +11,9 @@ and no tags, even if each exchange blocks its rank.
 No added bubble: at a message's moment both of its ends are posted, and all earlier messages have left.
 
 Few buffers: a receive is posted at most one pass before its message exists. A rank holds two unused
-ones at most, or up to 2 pp when interleaved messages wait for their chunk's turn.
+ones at most, or up to 2 pp when messages wait for their chunk's turn.
+
+Two consecutive stages on one rank need no message: the executor hands the tensor over.
 
 Each message is an exchange of its own. A send batched with the receive after it would be batched
 differently at its two ends, and the argument above would then rest on how a back end orders a batch.
@@ -27,8 +29,8 @@ from __future__ import annotations
 from functools import lru_cache
 from operator import itemgetter
 
-from megatron_lite.schedule.actions import Compute, Exchange, Message, Pass, Program, Schedule, count_stages
-from megatron_lite.schedule.generators import generate
+from megatron_lite.schedule.actions import Compute, Exchange, Message, Pass, Program, Schedule, ranks_of_stages
+from megatron_lite.schedule.kinds import generate
 from megatron_lite.schedule.simulator import Costs, simulate
 
 # With free messages, neighbours would end their passes at the same moment, and a receive would follow
@@ -40,7 +42,7 @@ _COSTS = Costs(_TICKS_PER_PASS, _TICKS_PER_PASS, _TICKS_PER_PASS)
 
 def lower(schedule: Schedule, *, late_receives: bool = False) -> Program:
     """Each rank's passes, with exchanges between them."""
-    pp, stages = len(schedule), count_stages(schedule)
+    rank_of = ranks_of_stages(schedule)
     stamped: list[list[tuple[float, Compute | Exchange]]] = [[] for _ in schedule]
     for rank, spans in enumerate(simulate(schedule, _COSTS, latency=0 if late_receives else 1).spans):
         for action, start, end in spans:
@@ -49,9 +51,11 @@ def lower(schedule: Schedule, *, late_receives: bool = False) -> Program:
             kind, stage, microbatch = action
             backward = kind is not Pass.FORWARD
             consumer = stage - 1 if backward else stage + 1
-            if kind is Pass.BACKWARD_WEIGHT or not 0 <= consumer < stages:
+            if kind is Pass.BACKWARD_WEIGHT or consumer not in rank_of:
                 continue
-            peer = consumer % pp
+            peer = rank_of[consumer]
+            if peer == rank:
+                continue
             # Half a tick puts a message after every pass that ends at its moment, and before its consumer.
             moment = end + 0.5
             stamped[rank].append((moment, Exchange((Message(backward, consumer, microbatch, peer),), ())))

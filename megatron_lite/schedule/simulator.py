@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from megatron_lite.schedule.actions import Compute, Pass, Schedule, count_stages
+from megatron_lite.schedule.actions import Compute, Pass, Schedule, count_stages, ranks_of_stages
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ class Timeline:
 def simulate(schedule: Schedule, costs: Costs | Sequence[Costs] = EQUAL_COSTS, latency: float = 0) -> Timeline:
     """Time a schedule. `costs` may differ by virtual stage; every message takes `latency`, beside compute."""
     pp, stages = len(schedule), count_stages(schedule)
+    rank_of = ranks_of_stages(schedule)
     if isinstance(costs, Costs):
         costs = [costs] * stages
     if len(costs) != stages:
@@ -70,6 +71,11 @@ def simulate(schedule: Schedule, costs: Costs | Sequence[Costs] = EQUAL_COSTS, l
     deferred: list[dict[int, float]] = [{} for _ in range(stages)]
     activations[0] = {action.microbatch: 0 for action in schedule[0]}
     rows: list[list[Span]] = [[] for _ in schedule]
+
+    def hand_on(inputs: list[dict[int, float]], span: Span, consumer: int) -> None:
+        is_local = rank_of[consumer] == rank_of[span.action.stage]
+        inputs[consumer][span.action.microbatch] = span.end if is_local else span.end + latency
+        runnable.add(rank_of[consumer])
 
     def advance(rank: int) -> None:
         """Run a rank until it lacks an input."""
@@ -97,11 +103,9 @@ def simulate(schedule: Schedule, costs: Costs | Sequence[Costs] = EQUAL_COSTS, l
             if kind is Pass.FORWARD and stage == stages - 1:
                 gradients[stage][microbatch] = now
             elif kind is Pass.FORWARD:
-                activations[stage + 1][microbatch] = now + latency
-                runnable.add((rank + 1) % pp)
+                hand_on(activations, row[-1], stage + 1)
             elif kind is not Pass.BACKWARD_WEIGHT and stage > 0:
-                gradients[stage - 1][microbatch] = now + latency
-                runnable.add((rank - 1) % pp)
+                hand_on(gradients, row[-1], stage - 1)
 
     runnable = set(range(pp))
     while runnable:

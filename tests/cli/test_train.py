@@ -9,6 +9,7 @@ import pytest
 from megatron_lite.cli import main
 from megatron_lite.config import parse_job
 from megatron_lite.data import IndexedDatasetWriter
+from megatron_lite.schedule import SCHEDULES
 from megatron_lite.training import train
 from tests.jobs import GPT, MOE, PACKED, ZERO, ZERO_2, ZERO_3, layout
 from tests.processes import ROOT, launch, read_metrics
@@ -50,7 +51,7 @@ def test_each_axis_and_schedule_follows_one_process_under_torchrun(tmp_path):
         layout(cp=4),
         layout(ep=4),
         layout(ep=2, etp=2) + f" {ZERO}",
-        *(layout(pp=4) + f" --pipeline-schedule {name}" for name in ("1f1b", "interleaved", "zero-bubble", "gpipe")),
+        *(layout(pp=4) + f" --pipeline-schedule {name}" for name in SCHEDULES),
         layout(pp=2, ep=2) + " --num-layers-per-virtual-pipeline-stage 1",
     ]
     launch(

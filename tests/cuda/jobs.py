@@ -88,6 +88,7 @@ def features():
         "etp": Job(f"{MIXTRAL} {EP} {SP} --expert-tensor-parallel-size 2", 4, 3),
         "every-axis": Job(f"{MIXTRAL} {SP} {CP} {PP} {EP} {ZERO}", 16, 13),
         "tied-ends": Job(f"{GPT2} --bf16 {PP}", 2, 0),
+        "tied-ends-v": Job(f"{GPT2} --bf16 {PP} {ZERO} --pipeline-schedule zero-bubble-v", 4, 0),
         "recompute-uniform": Job(f"{LLAMA} {FULL} uniform"),
         "recompute-block": Job(f"{LLAMA} {FULL} block"),
         "recompute-distributed": Job(f"{LLAMA} {TP} {FULL} uniform --distribute-saved-activations", 2, 1),

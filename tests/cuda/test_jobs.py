@@ -24,7 +24,7 @@ def test_a_job_runs_within_its_budgets(name, subtests):
     stage = plan.layout.coordinates(job.rank).pp
     layers = [layer for chunk in plan.pipeline.stages_of(stage) for layer in plan.pipeline.stages[chunk]]
     model = job.config.model
-    if stage == plan.layout.pp - 1:
+    if len(plan.pipeline.stages) - 1 in plan.pipeline.stages_of(stage):
         layers += [model.num_layers - 1] * (model.mtp_num_layers or 0)
 
     with subtests.test("the host waits only for the step before, and in each forward of an MoE layer"):

@@ -49,6 +49,7 @@ LAYOUTS = [
     (MOE, f"{layout(ep=2)} {FLASH} --moe-shared-expert-intermediate-size 64 --moe-shared-expert-gate", 2),
     (LLAMA, f"{layout(tp=2, pp=2, sp=True)} {FLASH} {MIXED} {SELECTIVE} layernorm core_attn", 4),
     (LLAMA, f"{layout(cp=2)} {FLASH} {MIXED} --lora-rank 2", 2),
+    (GPT, f"{layout(pp=2)} {FLASH} {ZERO} --pipeline-schedule zero-bubble-v --mtp-num-layers 1", 4),
 ]
 
 

@@ -13,10 +13,11 @@ times = st.integers(1, 9)
 
 @given(st.sampled_from(list(SCHEDULES)), ranks, st.integers(1, 40), st.integers(1, 4), st.booleans())
 def test_each_stage_runs_each_pass_once_in_microbatch_order(name, pp, microbatches, chunks, forward_only):
-    chunks = chunks if name == "interleaved" and pp > 1 else 1
+    kind = SCHEDULES[name]
+    chunks = 1 if pp == 1 else chunks if kind.any_chunks else kind.chunks
     for rank, actions in enumerate(generate(name, pp, microbatches, chunks, forward_only)):
-        assert {action.stage for action in actions} == set(range(rank, pp * chunks, pp))
-        for stage in range(rank, pp * chunks, pp):
+        assert {action.stage for action in actions} == set(kind.placement.stages_of(rank, pp, chunks))
+        for stage in kind.placement.stages_of(rank, pp, chunks):
             forwards, *halves = (
                 [action.microbatch for action in actions if action.stage == stage and action.kind in kinds]
                 for kinds in (
@@ -54,6 +55,34 @@ def test_zero_bubble_idles_a_third_as_long_as_1f1b_in_the_same_memory(pp):
         assert max(ours.peak_activations) == max(plain.peak_activations) == pp
 
 
+@pytest.mark.parametrize("pp", range(2, 17))
+def test_the_v_idles_only_for_the_fill_in_the_memory_of_1f1b(pp):
+    for microbatches in (2 * pp - 1, 2 * pp, 3 * pp + 1):
+        timeline = simulate(generate("zero-bubble-v", pp, microbatches, 2))
+        assert set(timeline.idle) == {pp - 1}
+        # A chunk is half of a rank's layers.
+        assert max(timeline.peak_activations) / 2 == max(simulate(generate("1f1b", pp, microbatches)).peak_activations)
+
+
+@given(st.integers(2, 16), st.integers(1, 30))
+def test_the_v_is_never_slower_than_1f1b_with_few_microbatches_or_without_backward(pp, microbatches):
+    for forward_only in (False, True):
+        v = simulate(generate("zero-bubble-v", pp, microbatches, 2, forward_only))
+        assert v.makespan <= simulate(generate("1f1b", pp, microbatches, 1, forward_only), Costs(2, 2, 2)).makespan
+
+
+@given(st.sampled_from(list(SCHEDULES)), st.integers(2, 16), st.integers(1, 3))
+def test_a_schedule_declares_what_it_holds_and_how_long_it_idles(name, pp, rounds):
+    kind, microbatches = SCHEDULES[name], (rounds + 1) * pp
+    timeline = simulate(generate(name, pp, microbatches, kind.chunks))
+    assert timeline.peak_activations == tuple(kind.live(rank, pp, microbatches, kind.chunks) for rank in range(pp))
+    stages = pp * kind.chunks
+    waiting = timeline.peak_memory([0] * stages, deferred=[1] * stages)
+    assert waiting[1:] == tuple(kind.most_deferred(rank) if kind.defers_weights else 0 for rank in range(1, pp))
+    if kind.bubble is not None:
+        assert max(timeline.idle) == pytest.approx(3 * (pp - 1) * kind.bubble)
+
+
 def test_zero_bubble_defers_nothing_on_one_rank():
     passes = [Compute(kind, 0, index) for index in range(3) for kind in (Pass.FORWARD, Pass.BACKWARD)]
     assert generate("zero-bubble", 1, 3) == [passes]
@@ -81,6 +110,7 @@ def test_each_schedule_holds_the_activations_it_should(job, peaks):
         (("1f1b", 2, 4, 2), "--pipeline-schedule interleaved"),
         (("zero-bubble", 2, 4, 2, True), "--pipeline-schedule interleaved"),
         (("interleaved", 1, 4, 2), "--pipeline-model-parallel-size"),
+        (("zero-bubble-v", 2, 4, 3), "runs 2 model chunks"),
         (("1f1b", 0, 4), "at least one stage"),
         (("1f1b", 2, 0), "at least one micro-batch"),
         (("interleaved", 2, 4, 0), "at least one chunk"),

@@ -19,7 +19,7 @@ from megatron_lite.schedule import (
     simulate,
 )
 
-TYPICAL = [("1f1b", 1), ("gpipe", 1), ("zero-bubble", 1), ("interleaved", 3)]
+TYPICAL = [("1f1b", 1), ("gpipe", 1), ("zero-bubble", 1), ("interleaved", 3), ("zero-bubble-v", 2)]
 
 
 class Deadlock(Exception):
@@ -31,12 +31,17 @@ def jobs(draw):
     """Arguments of `generate`."""
     name = draw(st.sampled_from([*SCHEDULES, "interleaved"]))
     pp = draw(st.integers(1, 16))
-    chunks = draw(st.integers(1, 4)) if name == "interleaved" and pp > 1 else 1
+    chunks = draw(st.integers(1, 4)) if SCHEDULES[name].any_chunks else SCHEDULES[name].chunks
+    chunks = chunks if pp > 1 else 1
     return name, pp, draw(st.integers(1, 3 * pp + 2)), chunks, draw(st.booleans())
 
 
 def last_stage(program):
     return max(step.stage for steps in program for step in steps if isinstance(step, Compute))
+
+
+def stages_in(steps):
+    return {step.stage for step in steps if isinstance(step, Compute)}
 
 
 def consumed(action, last):
@@ -64,14 +69,16 @@ def run_strictly(program):
 
     def run(rank):
         """Yields whether it got anywhere."""
+        own = stages_in(program[rank])
         for step in program[rank]:
             if isinstance(step, Compute):
                 if needed := consumed(step, last):
                     assert needed in inboxes[rank], f"{step} runs before its input has arrived"
                     inboxes[rank].remove(needed)
                 if made := produced(step, last):
-                    outboxes[rank].add(made)
+                    (inboxes if made[1] in own else outboxes)[rank].add(made)
                 continue
+            assert all(message.peer != rank for message in step.sends + step.receives)
             sends[rank], receives[rank] = list(step.sends), list(step.receives)
             yield True
             while sends[rank] or receives[rank]:
@@ -152,10 +159,13 @@ def most_buffers(program):
     """The most receives that any rank has posted and not yet used."""
     last, most = last_stage(program), 0
     for steps in program:
-        held = 0
+        held = set()
         for step in steps:
-            held += len(step.receives) if isinstance(step, Exchange) else -bool(consumed(step, last))
-            most = max(most, held)
+            if isinstance(step, Exchange):
+                held.update(message[:3] for message in step.receives)
+            else:
+                held.discard(consumed(step, last))
+            most = max(most, len(held))
     return most
 
 
@@ -163,7 +173,7 @@ def most_buffers(program):
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_every_schedule_delivers_every_message_without_deadlock(name, pp):
     for microbatches in {1, max(1, pp - 1), pp, 2 * pp + 1}:
-        run_strictly(build_program(name, pp, microbatches, 2 if name == "interleaved" and pp > 1 else 1))
+        run_strictly(build_program(name, pp, microbatches, SCHEDULES[name].chunks if pp > 1 else 1))
 
 
 @settings(max_examples=150)
@@ -294,6 +304,12 @@ def test_no_pass_runs_beside_a_late_receive_whose_message_does_not_exist(name, c
 def test_a_long_step_holds_no_more_buffers_than_a_short_one():
     long, short = (lower(generate("interleaved", 16, microbatches, 8)) for microbatches in (512, 48))
     assert most_buffers(long) == most_buffers(short)
+
+
+def test_the_turn_of_the_v_sends_no_message():
+    program = build_program("zero-bubble-v", 3, 5, 2)
+    sent = [message for steps in program for step in steps if isinstance(step, Exchange) for message in step.sends]
+    assert {message[:2] for message in sent} == {(False, s) for s in (1, 2, 4, 5)} | {(True, s) for s in (0, 1, 3, 4)}
 
 
 def test_one_rank_exchanges_nothing():

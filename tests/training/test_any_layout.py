@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, note, seed, settings
 from hypothesis import strategies as st
 
+from megatron_lite.schedule import SCHEDULES
 from megatron_lite.testing import assert_matches_single_process
 from tests import jobs
 
@@ -103,7 +104,7 @@ def draw_job(random, moe):
         jobs.layout(tp, pp, cp, ep, etp, sp=random.random() < 0.5),
         f"--num-layers {layers} --micro-batch-size {micro_batch}",
         f"--global-batch-size {micro_batch * dp * random.choice([1, 2, 3, 5])}",
-        f"--pipeline-schedule {random.choice(['1f1b', 'interleaved', 'zero-bubble', 'gpipe'])}",
+        f"--pipeline-schedule {random.choice(list(SCHEDULES))}",
         random.choice(RECOMPUTE),
         *(switch for switch in MODEL_SWITCHES if random.random() < 0.4),
         *(structure for structure in STRUCTURES if random.random() < 0.2),

@@ -25,7 +25,7 @@ def test_the_warm_up_neither_deadlocks_nor_changes_a_value(flags, ranks):
         engine = Engine(jobs.job(flags, "--micro-batch-size 1 --global-batch-size 8"))
         buckets = engine.optimizer.buckets
         before = [bucket.params.clone() for bucket in buckets]
-        warm_up(engine.job, engine.context, buckets, engine.plan.chunks)
+        warm_up(engine.job, engine.context, buckets, ring=engine.plan.wraps_round)
         assert all(map(torch.equal, before, [bucket.params for bucket in buckets]))
         assert not any(bucket.grads.any() for bucket in buckets)
 

@@ -1,4 +1,7 @@
 # For one step on one rank. Written by `python -m tests.cuda.budgets`.
+deepseek_v3/first: {launches: 14565, nccl_calls: 32719}
+deepseek_v3/last: {launches: 12886, nccl_calls: 62706}
+glm4_5/first: {launches: 32301, nccl_calls: 96467}
 gpt3_175b/first: {launches: 57571, nccl_calls: 13905}
 gpt3_175b/last: {launches: 58270, nccl_calls: 14096}
 gpt_oss_120b/first: {launches: 13880, nccl_calls: 12889}
@@ -47,6 +50,8 @@ plug-in-sp: {launches: 1005, nccl_calls: 218}
 plug-ins-cp: {launches: 1548, nccl_calls: 58}
 gemma-like: {launches: 941, nccl_calls: 0}
 olmo-like-tp: {launches: 2049, nccl_calls: 145}
+mla: {launches: 887, nccl_calls: 0}
+mla-packed-cp: {launches: 1307, nccl_calls: 171}
 compile: {launches: 867, nccl_calls: 0}
 compile-sp: {launches: 988, nccl_calls: 186}
 1f1b/first: {launches: 515, nccl_calls: 9}
@@ -66,3 +71,4 @@ recompute-moe_act: {launches: 522, nccl_calls: 89}
 recompute-shared_experts: {launches: 530, nccl_calls: 89}
 recompute-gdn: {launches: 2337, nccl_calls: 12}
 recompute-gdn_norm_out: {launches: 2009, nccl_calls: 12}
+recompute-mla_up_proj: {launches: 503, nccl_calls: 15}

@@ -54,6 +54,7 @@ LLAMA = f"--preset llama3-8b --seq-length 4096 --bf16 {_RUN}"
 MIXTRAL = f"--preset mixtral-8x7b --seq-length 4096 --bf16 {_RUN} --num-layers 2"
 QWEN3_NEXT = f"--preset qwen3-next-80b --bf16 {_RUN} --num-experts 32"
 GPT_OSS = f"--preset gpt-oss-20b --bf16 {_RUN} --num-layers 2"
+DEEPSEEK = f"--preset deepseek-v3 --bf16 {_RUN} --num-layers 2 --moe-layer-freq [0,1] --num-experts 16"
 GPT2 = f"--preset gpt2 {_RUN} --micro-batch-size 2"
 GEMMA_LIKE = f"""{LLAMA} --norm-placement sandwich --qk-layernorm --apply-layernorm-1p --scale-embeddings
     --window-size 1023,0 --window-attn-skip-freq 2 --window-rotary-base 10000 --final-logit-softcapping 30"""
@@ -109,6 +110,9 @@ def features():
         "plug-ins-cp": Job(f"{LLAMA} {PLUGINS} {EVERY_TEST_KIND} {CP}", 2, 1),
         "gemma-like": Job(GEMMA_LIKE),
         "olmo-like-tp": Job(f"{OLMO_LIKE} {TP}", 2, 1),
+        "mla": Job(DEEPSEEK),
+        "mla-packed-cp": Job(f"{DEEPSEEK} {TP} {CP} {PACKED} --attention-dropout 0.1", 4, 1),
+        "mla-lora-compile": Job(f"{DEEPSEEK} --lora-rank 16 --compile"),
         "compile": Job(f"{LLAMA} --compile"),
         "compile-sp": Job(f"{LLAMA} --compile {SP}", 2, 1),
     }
@@ -123,6 +127,8 @@ def features():
             model = f"{MIXTRAL} {EP} --moe-shared-expert-intermediate-size 4096"
         if module.startswith("gdn"):
             model = QWEN3_NEXT
+        if module == "mla_up_proj":
+            model = DEEPSEEK
         jobs[f"recompute-{module}"] = Job(f"{model} {SELECTIVE} {module}", 2, 1)
     return jobs
 

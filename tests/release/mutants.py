@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]
 GRADIENTS, RESUME = "training/test_gradients.py", "training/test_resume.py"
 SURVIVING, LAYERS, MOE = "training/test_surviving.py", "tensor_parallel/test_layers.py", "transformer/test_moe.py"
 GPT_OSS = "models/test_gpt_oss.py"
+MLA, DEEPSEEK = "transformer/test_latent_attention.py", "convert/huggingface/test_deepseek.py"
 MTP = "models/test_mtp.py"
 DELTA_NET = "transformer/test_gated_delta_net.py"
 
@@ -33,6 +34,36 @@ MUTANTS = {
         '            context.group("cp", "dp").all_reduce(targets)\n',
         "",
         GRADIENTS,
+    ),
+    "MLA's latents miss their sum over TP": (
+        "transformer/mixers/latent_attention.py",
+        "        down = share(down, self.tp_group)\n",
+        "        down = share(down, self.tp_group) if self.sequence_parallel else down\n",
+        MLA,
+    ),
+    "MLA's latent norms miss their sum over TP": (
+        "transformer/mixers/latent_attention.py",
+        "partial=is_split",
+        "partial=self.sequence_parallel",
+        MLA,
+    ),
+    "MLA's down projection is summed twice": (
+        "tensor_parallel/local_linear.py",
+        "partial=self.sequence_parallel",
+        "partial=not self.shares_input_gradient",
+        MLA,
+    ),
+    "MLA's groups are always scored by two": (
+        "transformer/moe/router.py",
+        "scored_by=limit.scored_by",
+        "scored_by=2",
+        MLA,
+    ),
+    "FP8 blocks are counted from the region": (
+        "convert/huggingface/quantized/block_fp8.py",
+        'torch.arange(box.start[dim], box.stop[dim], device="cpu") // side - first[dim]',
+        'torch.arange(box.shape[dim], device="cpu") // side',
+        DEEPSEEK,
     ),
     "MTP looks into the next document": (
         "engine/lookahead.py",

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from megatron_lite.architecture.model import model_spec
-from megatron_lite.config import TransformerConfig, parse_job, validate_job
+from megatron_lite.config import TransformerConfig, parse_job, validate_job, validate_model
 from megatron_lite.errors import ConfigError
+from megatron_lite.layout import Layout
 from megatron_lite.testing import assert_matches_single_process
 from megatron_lite.transformer import ParallelTransformerLayer
 from megatron_lite.transformer.moe import MoELayer
@@ -84,6 +85,25 @@ def test_a_group_is_scored_as_megatron_does_unless_told_otherwise(flags, scored_
         totals = [sum(sorted(scores[start : start + 4])[-scored_by:]) for start in (0, 4, 8)]
         allowed = [expert for expert in range(12) if totals[expert // 4] > min(totals)]
         assert experts == sorted(allowed, key=lambda expert: -scores[expert])[:6]
+
+
+def test_the_model_flags_of_a_megatron_script_for_deepseek_v3_make_the_preset():
+    flags = """--num-layers 61 --hidden-size 7168 --ffn-hidden-size 18432 --num-attention-heads 128 --kv-channels 128
+        --max-position-embeddings 4096 --position-embedding-type rope --rotary-base 10000 --rotary-percent 1.0
+        --make-vocab-size-divisible-by 3232 --vocab-size 129280 --normalization RMSNorm --norm-epsilon 1e-6 --swiglu
+        --untie-embeddings-and-output-weights --disable-bias-linear --multi-latent-attention --qk-layernorm
+        --q-lora-rank 1536 --kv-lora-rank 512 --qk-head-dim 128 --qk-pos-emb-head-dim 64 --v-head-dim 128
+        --rope-type yarn --rotary-scaling-factor 40 --mscale 1.0 --mscale-all-dim 1.0 --num-experts 256
+        --moe-layer-freq ([0]*3+[1]*58) --moe-ffn-hidden-size 2048 --moe-shared-expert-intermediate-size 2048
+        --moe-router-load-balancing-type seq_aux_loss --moe-router-topk 8 --moe-router-pre-softmax --moe-grouped-gemm
+        --moe-aux-loss-coeff 1e-4 --moe-router-group-topk 4 --moe-router-num-groups 8 --moe-router-dtype fp32
+        --moe-router-topk-scaling-factor 2.5 --moe-router-score-function sigmoid --moe-router-enable-expert-bias
+        --moe-router-bias-update-rate 1e-3 --moe-permute-fusion --moe-token-dispatcher-type alltoall
+        --recompute-granularity selective --recompute-modules mlp moe mla_up_proj layernorm"""
+    parsed = parse_job(flags.split())
+    validate_model(parsed.job.model, Layout())
+    assert model_spec(parsed.job.model) == model_spec(parse_job(["--preset", "deepseek-v3"]).job.model)
+    assert any("--kv-channels has no effect" in notice for notice in parsed.notices)
 
 
 def test_the_settings_in_python_make_the_model_that_the_flags_do():

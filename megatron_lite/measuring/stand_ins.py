@@ -121,9 +121,10 @@ class KernelMeter:
             window=pattern.window,
             kernel=attention_kernel(self._device, fused=fused, drops=drops, capped=options["softcap"] is not None),
             drops=drops,
+            gathers=options["expand"] is not None,
         )
         kernel = _Attention(self._recorder, shape, shape.scratch_bytes(self._device), options["expand"])
-        return KernelAttention.apply(q, k, v, kernel, None, options["sinks"]).flatten(2)
+        return KernelAttention.apply(q, k, v, kernel, None, options["sinks"], options["rebuild"]).flatten(2)
 
 
 class _FusedBackend:

@@ -49,7 +49,10 @@ class Launch(NamedTuple):
 
 
 class AttentionShape(NamedTuple):
-    """One rank's causal attention, whose queries are 1/`cp` of each sequence. `size` is the bytes of an element."""
+    """One rank's causal attention, whose queries are 1/`cp` of each sequence. `size` is the bytes of an element.
+
+    Under CP it `gathers` the keys and values, unless its caller brings the whole sequence's.
+    """
 
     seq_length: int
     batch: int
@@ -62,6 +65,7 @@ class AttentionShape(NamedTuple):
     window: int | None
     kernel: str
     drops: bool
+    gathers: bool = True
 
     @property
     def tokens(self) -> int:

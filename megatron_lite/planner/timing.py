@@ -140,7 +140,7 @@ class Timing:
         forward, backward = kernel(shape, vectors)
         work = Work()
         work.add("attention", forward, backward)
-        if shape.cp == 1:
+        if shape.cp == 1 or not shape.gathers:
             return work
 
         nbytes = 2 * shape.batch * shape.seq_length * shape.kv_heads * shape.head_size * shape.size

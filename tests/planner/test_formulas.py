@@ -67,6 +67,19 @@ def test_the_planner_s_formulas_give_what_is_measured(flags):
         assert measured.activations.scratch <= formula.activations.scratch + 3 * shapes.whole_bytes
 
 
+def test_a_measurement_sees_what_latent_attention_spares():
+    def costs(*flags):
+        timing = timing_of("--preset deepseek-v3 --bf16", *flags)
+        return Measured(branches_of(timing)[0], rough=False).costs(timing)
+
+    heads = 4096 * 128 * (192 + 192 + 128) * 2
+    spared = costs().activations.saved - costs(SELECTIVE, "mla_up_proj").activations.saved
+    assert spared == pytest.approx(heads, rel=0.01)
+    split = costs(layout(cp=4))
+    assert split.collectives == (1, 1)
+    assert split.work.causes["CP"] < split.work.total / 50
+
+
 EXACT_FLOPS = [
     GPT,
     f"{LLAMA} --window-size 3,0 --window-attn-skip-freq 2 --attention-output-gate",

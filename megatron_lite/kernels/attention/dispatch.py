@@ -106,7 +106,17 @@ def attention(
 
     if meter := meter_for(q):
         return meter.attention(
-            q, k, v, pattern, mask=mask, dropout=dropout, fused=fused, expand=expand, softcap=softcap, sinks=sinks
+            q,
+            k,
+            v,
+            pattern,
+            mask=mask,
+            dropout=dropout,
+            fused=fused,
+            expand=expand,
+            softcap=softcap,
+            sinks=sinks,
+            rebuild=rebuild,
         )
 
     kernel: Kernel

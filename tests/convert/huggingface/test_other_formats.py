@@ -13,7 +13,7 @@ from tests.convert.engine_models import export
 from tests.convert.huggingface import hf_models as hf
 from tests.convert.lora_models import DENSE, assert_loads_whole, tuned
 
-NAMES = ["gemma2", "gemma3_text", "granite", "olmo3", "phi3", "qwen2_moe", "smollm3"]
+NAMES = ["gemma2", "gemma3_text", "glm4_moe", "granite", "olmo3", "phi3", "qwen2_moe", "smollm3"]
 TOKENS = jobs.batch(size=1, length=640)["tokens"][0].tolist()
 
 pytestmark = pytest.mark.filterwarnings("error:.*(missing|unexpected)")
@@ -36,6 +36,8 @@ def test_peft_gives_our_logits(name, tmp_path):
 
 def quantized(name, folder, scheme="w4a16"):
     widths = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 3}
+    if name == "glm4_moe":
+        widths |= {"moe_intermediate_size": 32}
     if name == "qwen2_moe":
         widths |= {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
     hf.random_model(name, **widths).save_pretrained(folder / "base")

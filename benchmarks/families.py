@@ -71,7 +71,7 @@ def compare(name: str, folder: Path, arguments: argparse.Namespace) -> tuple[lis
         flags = prepare(MODELS[name], folder)
     except UserError as error:
         return [], [f"{name} cannot be imported: {error}"]
-    flags += f" --seq-length {arguments.seq_length} --global-batch-size 4 --micro-batch-size 2"
+    flags += f" --seq-length {arguments.seq_length} --global-batch-size 2 --micro-batch-size 2"
     contenders = [OURS, *_peers(MODELS[name], folder, compiled=arguments.compiled)]
     found, failures = throughput.measure(contenders, flags, 1, max(arguments.rounds, 2), arguments.timeout)
     problems = [f"{name}: {label} failed: {reason}" for label, reason in failures.items()]
@@ -129,7 +129,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--families", nargs="*", choices=MODELS, default=list(MODELS))
     parser.add_argument("--seq-length", type=int, default=512)
-    parser.add_argument("--delta-net-length", type=int, default=1024, help="The shorter sequence. 0 skips that table.")
+    parser.add_argument("--delta-net-length", type=int, default=512, help="The shorter sequence. 0 skips that table.")
     parser.add_argument("--compiled", action="store_true", help="Also compile the peer, which takes minutes.")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--timeout", type=float, default=600, help="Seconds for a step, compilation included.")

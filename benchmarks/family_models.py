@@ -28,12 +28,13 @@ _DEEPSEEK_EXPERTS = {
     "first_k_dense_replace": 1,
     "num_nextn_predict_layers": 0,  # `transformers` does not train them.
 }
+# As in the published models, heads are 128 wide, keys as wide as the stream, and values twice that.
 _DELTA_NET = {
     "head_dim": 64,
     "linear_num_key_heads": 4,
     "linear_num_value_heads": 8,
-    "linear_key_head_dim": 64,
-    "linear_value_head_dim": 64,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
 }
 
 MODELS: dict[str, dict[str, Any]] = {

@@ -65,6 +65,12 @@ CASES = {
         (OURS, _torch("ddp", "DDP", "ddp"), _torch("fsdp2", "FSDP2", "fsdp2")),
         llama_only=False,
     ),
+    "zero3": Case(
+        2,
+        "--data-parallel-sharding-strategy optim_grads_params",
+        (OURS, _torch("fsdp2", "FSDP2, fully sharded", "fsdp2", fully_sharded=True)),
+        llama_only=False,
+    ),
     "tp": Case(
         2,
         "--tensor-model-parallel-size 2 --sequence-parallel",

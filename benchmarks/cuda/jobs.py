@@ -76,6 +76,7 @@ _QWEN3_30B = f"""{_TRAINING} --num-layers 8 --hidden-size 2048 --num-attention-h
     --position-embedding-type rope --rotary-base 1000000 --untie-embeddings-and-output-weights --vocab-size 151936
     --ffn-hidden-size 6144 --num-experts 128 --moe-router-topk 8 --moe-ffn-hidden-size 768 --seq-length 4096"""
 _ZERO_1 = "--use-distributed-optimizer"
+_ZERO_3 = "--data-parallel-sharding-strategy optim_grads_params"
 _TP_8 = "--tensor-model-parallel-size 8 --sequence-parallel"
 
 _FSDP = "FSDP2 shards weights and gradients too, and reduces the gradients of each micro-batch."
@@ -89,6 +90,8 @@ JOBS = {
         ranks=8,
         contenders=(
             _ours(flags=_ZERO_1, unequal="ZeRO-1 shards only the optimizer's state."),
+            _ours("ours-zero2", "--data-parallel-sharding-strategy optim_grads"),
+            _ours("ours-zero3", _ZERO_3),
             _torchtitan(_FSDP),
             _transformers("transformers-liger", _FSDP, liger=True),
         ),
@@ -164,6 +167,7 @@ JOBS = {
                 unequal="TP 8 x PP 4. The first stage is measured, and the modelled times add 1F1B's bubble to it.",
             ),
             _ours("ours-overlap", f"{_TP_8} --pipeline-model-parallel-size 4 --tp-comm-overlap"),
+            _ours("ours-zero3", _ZERO_3),
             _torchtitan("FSDP2 over all 32 GPUs.", reshard=True),
         ),
         per_layer=False,

@@ -48,15 +48,21 @@ def ddp(job: JobConfig, world: Group) -> Step:
     )
 
 
-def fsdp2(job: JobConfig, world: Group) -> Step:
-    """Tuned for speed: one gather and one reduction of each layer in a step."""
+def fsdp2(job: JobConfig, world: Group, fully_sharded: bool = False) -> Step:
+    """Tuned for speed: one gather and one reduction of each layer in a step.
+
+    With `fully_sharded` it keeps its defaults, which are ZeRO-3: a layer is gathered for each pass, and reduced in each
+    micro-batch.
+    """
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     model, mesh = build_model(job, world.device), init_device_mesh(world.device.type, (world.size(),))
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if job.model.bf16 else MixedPrecisionPolicy()
     layers = [module for module in model.modules() if type(module).__name__ in model._no_split_modules]
     for module in (*layers, model):
-        fully_shard(module, mesh=mesh, reshard_after_forward=False, mp_policy=policy)
+        fully_shard(module, mesh=mesh, reshard_after_forward=None if fully_sharded else False, mp_policy=policy)
+    if fully_sharded:
+        return _accumulate(job, world, model, partial(_loss, model), lambda _: nullcontext(), world.size())
 
     def around(last: bool) -> AbstractContextManager[None]:
         model.set_requires_gradient_sync(last)

@@ -36,7 +36,8 @@ COMMANDS = {
 _READ_A_MODEL = {"import", "export", "reshard", "inspect", "verify", "eval", "generate", "quantize", "preview"}
 _LESS_MEMORY = (
     "To need less on each rank, raise a parallel size. In training, also lower --micro-batch-size, or add "
-    "--use-distributed-optimizer or --recompute-granularity full; --dry-run shows what each stage takes."
+    "--use-distributed-optimizer, --data-parallel-sharding-strategy optim_grads_params or "
+    "--recompute-granularity full; --dry-run shows what each stage takes."
 )
 
 

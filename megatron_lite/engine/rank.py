@@ -54,6 +54,7 @@ class RankEngine:
     Attributes:
         job: The engine's own copy of the settings. Nothing here changes it, but a script may: for instance
             `job.optimizer.clip_grad`, between two steps.
+        residency: Under ZeRO-2 and -3, what gathers and frees the layers' buckets.
         source: What the weights were last loaded from.
         votes: Asked on each rank in each step. `StepResult.votes` gives all ranks the counts, for no extra collective.
             Every rank must have the same names.
@@ -100,10 +101,10 @@ class RankEngine:
         buckets = distribution.buckets
         wire_dtype = torch.bfloat16 if settings.grad_reduce_in_bf16 else None
         self._reducer = GradientReducer(buckets, settings.overlap_grad_reduce, wire_dtype)
-        self._residency: Residency | None = None
+        self.residency: Residency | None = None
         if distribution.units:
             prefetch = settings.overlap_param_gather is not False
-            self._residency = Residency(distribution.units, self._reducer, prefetch=prefetch)
+            self.residency = Residency(distribution.units, self._reducer, prefetch=prefetch)
         if context.world.device.type == "cuda":
             warm_up(job, context, [*distribution.frozen, *buckets], ring=self.plan.wraps_round)
         self.optimizer = Optimizer(buckets, settings, device, job.model.use_apex)
@@ -183,8 +184,8 @@ class RankEngine:
         Under ZeRO-3 this gathers them, so every rank asks together. They stay whole until the next step.
         """
         self.synchronize()
-        if self._residency is not None:
-            self._residency.gather_all()
+        if self.residency is not None:
+            self.residency.gather_all()
         return self._model
 
     def synchronize(self) -> None:
@@ -275,7 +276,7 @@ class RankEngine:
             loss_scale=scale,
             loss=self._loss,
             reducer=self._reducer,
-            residency=self._residency,
+            residency=self.residency,
             load_history=self._load_history,
         )
 
@@ -293,8 +294,8 @@ class RankEngine:
         with ExitStack() as stack:
             if self.job.model.fp8 and self.job.optimizer.zero_level < 3:  # ZeRO-3 has no memory for the copies.
                 stack.enter_context(steady_weights(self._model.parameters()))
-            if self._residency is not None:
-                stack.enter_context(self._residency.step(program, training=training))
+            if self.residency is not None:
+                stack.enter_context(self.residency.step(program, training=training))
             run_program(program, passes, self.context.group("pp", channel="pipeline"))
         return passes.result
 
@@ -323,7 +324,7 @@ class RankEngine:
     def _replicated_tensors(self) -> Iterator[tuple[ParamSpec, Tensor]]:
         """Under ZeRO-3, each is whole only until the next is asked for."""
         done = set()
-        for bucket in self._residency.each_bucket_whole() if self._residency else ():
+        for bucket in self.residency.each_bucket_whole() if self.residency else ():
             for spec, param, _ in bucket.members:
                 done.add(id(param))
                 yield spec, param

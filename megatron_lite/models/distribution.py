@@ -59,19 +59,18 @@ def _distribute_layers(
     chunks: Mapping[int, GPTModel], tensors: Tensors, context: ParallelContext, settings: OptimizerConfig
 ) -> Distribution:
     specs = {id(tensor): spec for spec, tensor in tensors}
-    shared = _shared_parameters(chunks)
     instances = settings.num_distributed_optimizer_instances
     make_bucket = GatheredBucket if settings.zero_level == 3 else LayerBucket
     found = Distribution()
-    for stage, chunk in chunks.items():
+    for stage, units in parameters_by_unit(chunks).items():
         found.units[stage] = []
-        for module, role in _units_of(chunk):
+        for module, role, params in units:
             alike: dict[tuple[Kind, bool], Tensors] = {}
-            for param in module.parameters():
+            for param in params:
                 spec = specs[id(param)]
                 kind = Kind.of(spec, param, context.layout)
                 is_sharded = param.requires_grad or settings.zero_level == 3
-                if is_sharded and id(param) not in shared and follows_its_layer(kind, context.layout, instances):
+                if is_sharded and follows_its_layer(kind, context.layout, instances):
                     alike.setdefault((kind, param.requires_grad), []).append((spec, param))
             buckets = [make_bucket(kind, members, context, instances=instances) for (kind, _), members in alike.items()]
             found.units[stage].append((module, Unit(role, buckets)))
@@ -79,6 +78,18 @@ def _distribute_layers(
             found.frozen += [bucket for bucket in buckets if not bucket.trains]
     found.buckets.reverse()  # Buckets are listed in the order that backward completes them.
     return found if found.buckets or found.frozen else Distribution()
+
+
+def parameters_by_unit(chunks: Mapping[int, GPTModel]) -> dict[int, list[tuple[nn.Module, Role, list[Tensor]]]]:
+    """Each stage's units in forward order, with the parameters that no other unit uses."""
+    shared = _shared_parameters(chunks)
+    return {
+        stage: [
+            (module, role, [param for param in module.parameters() if id(param) not in shared])
+            for module, role in _units_of(chunk)
+        ]
+        for stage, chunk in chunks.items()
+    }
 
 
 def _units_of(chunk: GPTModel) -> Iterator[tuple[nn.Module, Role]]:

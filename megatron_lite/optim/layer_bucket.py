@@ -65,6 +65,10 @@ class LayerBucket(Bucket):
     def bytes_held(self) -> tuple[int, int]:
         return self.params.nbytes, self.owned_gradients.nbytes
 
+    def whole_bytes(self) -> int:
+        """Of the buffers that exist only while the layer runs."""
+        return self.grads.nbytes
+
     def untracked_weights(self) -> list[Tensor]:
         """Each parameter's memory, in a tensor that autograd does not track."""
         return [member.param.detach() for member in self.members]
@@ -171,6 +175,9 @@ class GatheredBucket(LayerBucket):
 
     def bytes_held(self) -> tuple[int, int]:
         return self.owned_weights.nbytes, self.owned_gradients.nbytes
+
+    def whole_bytes(self) -> int:
+        return self.params.nbytes + self.grads.nbytes
 
     def untracked_weights(self) -> list[Tensor]:
         return self._weights

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from typing import Literal
 
 import torch
@@ -127,6 +128,13 @@ class Residency:
         for units in self._stages.values():
             for unit in units:
                 self._add(unit)
+
+    def most_whole_bytes(self) -> int:
+        """A bound on the memory that comes and goes: that of two neighbouring units."""
+        sizes = [
+            sum(bucket.whole_bytes() for bucket in unit.buckets) for units in self._stages.values() for unit in units
+        ]
+        return max(map(sum, pairwise([0, *sizes])), default=0)
 
     def each_bucket_whole(self) -> Iterator[LayerBucket]:
         """Every bucket, with one unit's weights whole at a time. All ranks go through this together."""

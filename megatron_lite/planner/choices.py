@@ -10,8 +10,11 @@ from functools import cached_property
 from typing import Any
 
 from megatron_lite.config import JobConfig, TransformerConfig, validate_batch, validate_model, validate_sequence
+from megatron_lite.config.optimizer import SHARDING_STRATEGIES
 from megatron_lite.config.settings import all_settings
+from megatron_lite.config.validate import validate_sharding
 from megatron_lite.errors import ConfigError
+from megatron_lite.layout import Layout
 from megatron_lite.planner.hardware import Hardware
 from megatron_lite.planner.meshes import divisors
 from megatron_lite.schedule import SCHEDULES
@@ -23,6 +26,9 @@ EP, ETP, CHUNKS = "expert_model_parallel_size", "expert_tensor_parallel_size", "
 SPLITS = {"pipeline_split", "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"}
 SPLITS |= {"num_layers_per_virtual_pipeline_stage"}
 _RECOMPUTE = {"recompute_granularity", "recompute_method", "recompute_num_layers", "recompute_modules"}
+STRATEGY = "data_parallel_sharding_strategy"
+INSTANCES = "num_distributed_optimizer_instances"
+_SHARDING = {STRATEGY, "use_distributed_optimizer", "use_megatron_fsdp", "use_torch_fsdp2"}
 _CHUNK_COUNTS = (2, 3, 4, 6, 8, 12, 16)
 # Past these a GEMM gains nothing more, or a rank has too little to do.
 _MAX_MICRO_BATCH_TOKENS, _MIN_CONTEXT_TOKENS = 1 << 16, {"cuda": 1024, "cpu": 16}
@@ -153,6 +159,31 @@ class Choices:
             ]
         return options or [{}]
 
-    def optimizers(self, replicas: int) -> list[Settings]:
-        values = self._values("use_distributed_optimizer", [False, True][: 1 + (replicas > 1)])
-        return [{"use_distributed_optimizer": value} for value in values]
+    def optimizers(self, layout: Layout) -> list[Settings]:
+        """Up to ZeRO-1, or whatever the user has chosen."""
+        replicas = layout.dp * layout.cp
+        instances = self._job.optimizer.num_distributed_optimizer_instances
+        if replicas % instances:
+            try:
+                validate_sharding(changed(self._job.optimizer, {"use_distributed_optimizer": True}), layout)
+            except ConfigError as error:
+                self.refused(error)
+            return []
+        if _SHARDING & self._given:
+            return [{}]
+        if instances > 1:
+            return [{"use_distributed_optimizer": True}]
+        return [{"use_distributed_optimizer": value} for value in [False, True][: 1 + (replicas > 1)]]
+
+    def deeper_shardings(self, layout: Layout) -> list[Settings]:
+        """For a layout that does not fit under `optimizers`. They save memory, and cost traffic in every pass."""
+        replicas = layout.dp * layout.cp
+        instances = self._job.optimizer.num_distributed_optimizer_instances
+        if _SHARDING & self._given or replicas == instances or replicas % instances:
+            return []
+        hybrids: list[Settings] = [{}]
+        # Within a node, the traffic of every micro-batch stays on the fast links.
+        within_node = self._hardware.ranks_per_node // layout.tp
+        if INSTANCES not in self._given and 1 < within_node < replicas and replicas % within_node == 0:
+            hybrids.insert(0, {INSTANCES: replicas // within_node})
+        return [{STRATEGY: strategy} | hybrid for hybrid in hybrids for strategy in SHARDING_STRATEGIES[2:]]

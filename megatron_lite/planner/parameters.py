@@ -12,10 +12,12 @@ import torch
 
 from megatron_lite.architecture.model import model_spec
 from megatron_lite.comm import ParallelContext
-from megatron_lite.config import JobConfig, TransformerConfig
+from megatron_lite.config import JobConfig, PipelinePlan, TransformerConfig
 from megatron_lite.layout import Layout, ParamSpec, local_shape
 from megatron_lite.models.build import build_chunk
+from megatron_lite.models.distribution import parameters_by_unit
 from megatron_lite.optim.buckets import Kind, bucket_length, default_bucket_size, fill_buckets
+from megatron_lite.optim.layer_bucket import follows_its_layer
 from megatron_lite.planner.hardware import Hardware
 from megatron_lite.tensor_parallel import sharded_tensors
 
@@ -25,14 +27,15 @@ _UPDATE_KERNELS = 20
 
 
 class Held(NamedTuple):
-    """One local tensor. Without a `kind` it is not trained."""
+    """One local tensor. `unit` numbers the one unit of its part that uses it, if it has such a unit."""
 
-    kind: Kind | None
+    kind: Kind
     numel: int
-    itemsize: int
+    trains: bool
+    unit: int | None
 
 
-_Tensors = list[tuple[ParamSpec, torch.Tensor]]
+_Tensors = list[tuple[ParamSpec, torch.Tensor, int | None]]
 
 
 class Inventory:
@@ -55,7 +58,7 @@ class Inventory:
             splits = (tp, layout.etp > 1, ends_apart, sequence_parallel)
             if splits not in self._specs:
                 self._specs[splits] = self._build(layout, sequence_parallel, ends_apart=ends_apart)
-            self._held[key] = [[_held(spec, tensor, layout) for spec, tensor in part] for part in self._specs[splits]]
+            self._held[key] = [[_held(*entry, layout) for entry in part] for part in self._specs[splits]]
         return self._held[key]
 
     def _build(self, layout: Layout, sequence_parallel: bool, *, ends_apart: bool) -> list[_Tensors]:
@@ -66,7 +69,10 @@ class Inventory:
         context = ParallelContext.fake(small, 0, torch.device("meta"))
 
         def chunk(layers: range, *, embedding: bool = False, head: bool = False) -> _Tensors:
-            return list(sharded_tensors(build_chunk(model, context, layers, embedding=embedding, head=head)))
+            built = build_chunk(model, context, layers, embedding=embedding, head=head)
+            units = enumerate(parameters_by_unit({0: built})[0])
+            unit_of = {id(param): number for number, (_, _, params) in units for param in params}
+            return [(spec, tensor, unit_of.get(id(tensor))) for spec, tensor in sharded_tensors(built)]
 
         spec = model_spec(model)
         firsts = map(spec.layer_types.index, range(len(spec.distinct_layers)))
@@ -78,13 +84,19 @@ class Inventory:
         return [*layers, both[: len(embedding)], both[len(embedding) :]]
 
 
-def _held(spec: ParamSpec, tensor: torch.Tensor, layout: Layout) -> Held:
-    kind = Kind.of(spec, tensor, layout) if tensor.requires_grad else None
-    return Held(kind, math.prod(local_shape(spec, layout)), tensor.element_size())
+def _held(spec: ParamSpec, tensor: torch.Tensor, unit: int | None, layout: Layout) -> Held:
+    return Held(Kind.of(spec, tensor, layout), math.prod(local_shape(spec, layout)), tensor.requires_grad, unit)
 
 
 class State(NamedTuple):
-    """Bytes that one rank holds, and the seconds that they cost it once a step."""
+    """Bytes that one rank holds, and the seconds that they cost it once a step.
+
+    Attributes:
+        whole_weights: Under ZeRO-3, the bytes of the running unit and the next.
+        whole_gradients, sent_gradients: Under ZeRO-2 and -3, the bytes of one unit's, and those of a layer beside it.
+        pass_gather_seconds: Under ZeRO-3, for each forward and each backward pass of a micro-batch.
+        pass_reduce_seconds, pass_copy_seconds: Under ZeRO-2 and -3, each backward pass's traffic and its kernels.
+    """
 
     weights: int
     gradients: int
@@ -92,6 +104,19 @@ class State(NamedTuple):
     reduce_seconds: float
     gather_seconds: float
     update_seconds: float
+    whole_weights: int
+    whole_gradients: int
+    sent_gradients: int
+    pass_gather_seconds: float
+    pass_reduce_seconds: float
+    pass_copy_seconds: float
+
+    def whole_bytes(self, model: TransformerConfig, pipeline: PipelinePlan) -> int:
+        """What ZeRO-2 and -3 hold for a while, beside the shares."""
+        recomputes_all = model.recompute_granularity == "full" and model.recompute_method != "block"
+        if recomputes_all and pipeline.kind.most_deferred is None:  # The recompute hides a layer's reduction.
+            return self.whole_weights + self.whole_gradients
+        return self.whole_weights + self.whole_gradients + self.sent_gradients
 
 
 def _ranks(axes: tuple[str, ...], layout: Layout) -> tuple[int, int]:
@@ -102,43 +127,135 @@ def _ranks(axes: tuple[str, ...], layout: Layout) -> tuple[int, int]:
     return math.prod(sizes), layout.stage_size * (layout.pp - 1) if alone else strides[axes[0]]
 
 
-def rough_state(parts: Sequence[tuple[list[Held], int]], job: JobConfig, layout: Layout, hardware: Hardware) -> State:
-    """Of some parts, each with its count, as if each group had one bucket and no padding."""
-    elements, fixed = Counter[Kind](), 0
-    for tensors, count in parts:
-        for kind, numel, itemsize in tensors if count else ():
-            if kind is None:
-                fixed += count * numel * itemsize
+class _Buffer(NamedTuple):
+    """`copies` equal buckets. Those that follow a layer name their `unit`: a part, and a unit within it."""
+
+    kind: Kind
+    length: int
+    copies: int = 1
+    unit: tuple[int, int] | None = None
+    trains: bool = True
+
+
+def _length(kind: Kind, numels: Sequence[int], job: JobConfig, layout: Layout) -> int:
+    instances = layout.instances(kind.reduce_axes, job.optimizer.num_distributed_optimizer_instances)
+    return bucket_length(numels, _ranks(kind.reduce_axes, layout)[0] // instances)
+
+
+def _layer_buffers(
+    parts: Sequence[tuple[list[Held], int]], job: JobConfig, layout: Layout
+) -> tuple[list[_Buffer], list[list[Held]]]:
+    """The buckets that ZeRO-2 or -3 makes of the parts, and the tensors of each part that are left."""
+    level = job.optimizer.zero_level
+    if level < 2:
+        return [], [tensors for tensors, _ in parts]
+    instances = job.optimizer.num_distributed_optimizer_instances
+    buffers = []
+    left: list[list[Held]] = []
+    for place, (tensors, count) in enumerate(parts):
+        left.append([])
+        alike: dict[tuple[Kind, int, bool], list[int]] = {}
+        for held in tensors if count else ():
+            is_sharded = held.trains or level == 3
+            if is_sharded and held.unit is not None and follows_its_layer(held.kind, layout, instances):
+                alike.setdefault((held.kind, held.unit, held.trains), []).append(held.numel)
             else:
+                left[-1].append(held)
+        for (kind, unit, trains), numels in alike.items():
+            buffers.append(_Buffer(kind, _length(kind, numels, job, layout), count, (place, unit), trains))
+    return buffers, left
+
+
+def rough_state(parts: Sequence[tuple[list[Held], int]], job: JobConfig, layout: Layout, hardware: Hardware) -> State:
+    """Of all the parts, each with its count, as if each group had one bucket and no padding beside the layers' own."""
+    buffers, left = _layer_buffers(parts, job, layout)
+    elements = Counter[Kind]()
+    fixed = 0
+    for tensors, (_, count) in zip(left, parts, strict=True):
+        for kind, numel, trains, _ in tensors if count else ():
+            if trains:
                 elements[kind] += count * numel
-    return _state(list(elements.items()), fixed, job, layout, hardware)
+            else:
+                fixed += count * numel * kind.dtype.itemsize
+    buffers += [_Buffer(kind, length) for kind, length in elements.items()]
+    return _state(buffers, fixed, len(parts), job, layout, hardware)
 
 
-def exact_state(tensors: Sequence[Held], job: JobConfig, layout: Layout, hardware: Hardware) -> State:
-    """Of a rank's tensors, in forward order."""
-    trained = [(kind, numel) for kind, numel, _ in tensors if kind is not None]
+def exact_state(
+    parts: Sequence[list[Held]], order: Sequence[int], job: JobConfig, layout: Layout, hardware: Hardware
+) -> State:
+    """Of a rank that holds the `parts` whose indices are in `order`, which is that of forward."""
+    buffers, left = _layer_buffers([(part, order.count(place)) for place, part in enumerate(parts)], job, layout)
+    tensors = [held for place in order for held in left[place]]
+    trained = [(held.kind, held.numel) for held in tensors if held.trains]
     size = job.optimizer.ddp_bucket_size or default_bucket_size(hardware.device, layout)
-    buckets = [
-        (kind, bucket_length([trained[index][1] for index in run], _ranks(kind.reduce_axes, layout)[0]))
-        for kind, run in fill_buckets(trained, size)
-    ]
-    fixed = sum(numel * itemsize for kind, numel, itemsize in tensors if kind is None)
-    return _state(buckets, fixed, job, layout, hardware)
+    for kind, run in fill_buckets(trained, size):
+        buffers.append(_Buffer(kind, _length(kind, [trained[index][1] for index in run], job, layout)))
+    fixed = sum(held.numel * held.kind.dtype.itemsize for held in tensors if not held.trains)
+    return _state(buffers, fixed, len(parts), job, layout, hardware)
 
 
-def _state(buckets: list[tuple[Kind, int]], fixed: int, job: JobConfig, layout: Layout, hardware: Hardware) -> State:
-    settings, moments = job.optimizer, len(job.optimizer.state_names)
-    weights, gradients, optimizer, reduce, gather, traffic = fixed, 0, 0, 0.0, 0.0, 0
-    if job.model.fp8:  # A step keeps a one-byte copy of each matrix in the layers.
-        weights += fixed // 2 + sum(length for kind, length in buckets if kind.decays and not kind.vocabulary)
-    for kind, length in buckets:
-        size, (ranks, stride) = kind.dtype.itemsize, _ranks(kind.reduce_axes, layout)
-        precise, sharded = max(size, 4), settings.use_distributed_optimizer
-        owned, wire = length // ranks if sharded else length, 2 if settings.grad_reduce_in_bf16 else precise
-        weights += length * size
-        gradients += length * precise
-        optimizer += owned * precise * (moments + (size < precise))
-        traffic += precise * (length + owned * (_UPDATE_PASSES + 2 * moments))
-        reduce += hardware.transfer_seconds("reduce_scatter" if sharded else "all_reduce", length * wire, ranks, stride)
-        gather += hardware.transfer_seconds("all_gather", length * size, ranks, stride) * sharded
-    return State(weights, gradients, optimizer, reduce, gather, hardware.memory_seconds(traffic, _UPDATE_KERNELS))
+def _state(buffers: list[_Buffer], fixed: int, parts: int, job: JobConfig, layout: Layout, hardware: Hardware) -> State:
+    settings = job.optimizer
+    level = settings.zero_level
+    moments = len(settings.state_names)
+    weights = fixed
+    gradients = optimizer = update_bytes = 0
+    reduce = gather = pass_gather = pass_reduce = pass_copies = 0.0
+    if job.model.fp8 and level < 3:  # A step keeps a one-byte copy of each matrix in the layers.
+        matrices = [buffer for buffer in buffers if buffer.kind.decays and not buffer.kind.vocabulary]
+        weights += fixed // 2 + sum(buffer.copies * buffer.length for buffer in matrices)
+    for kind, length, copies, unit, trains in buffers:
+        size = kind.dtype.itemsize
+        precise = max(size, 4)
+        wire = 2 if settings.grad_reduce_in_bf16 else precise
+        everyone, stride = _ranks(kind.reduce_axes, layout)
+        instances = layout.instances(kind.reduce_axes, settings.num_distributed_optimizer_instances)
+        ranks = everyone // instances
+        owned = length // ranks if level else length
+        one_gather = hardware.transfer_seconds("all_gather", length * size, ranks, stride) if level else 0.0
+
+        has_master_copy = size < precise
+        if unit is not None and level == 3:
+            weights += copies * owned * (precise if trains else size)
+            has_master_copy = False
+            pass_gather += copies * one_gather
+        else:
+            weights += copies * length * size
+            gather += copies * one_gather
+        if not trains:
+            continue
+
+        one_sum = hardware.transfer_seconds("reduce_scatter" if level else "all_reduce", length * wire, ranks, stride)
+        if unit is None:
+            gradients += length * precise
+            update_bytes += length * precise
+            reduce += one_sum
+        else:
+            gradients += copies * owned * precise
+            pass_reduce += copies * one_sum
+            # Zeroing the buffer, and adding its sum to the share.
+            pass_copies += copies * hardware.memory_seconds(precise * (length + 3 * owned), 2)
+        reduce += copies * hardware.transfer_seconds("all_reduce", owned * precise, instances, stride * ranks)
+        optimizer += copies * owned * precise * (moments + has_master_copy)
+        update_bytes += copies * owned * precise * (_UPDATE_PASSES + 2 * moments)
+    update = hardware.memory_seconds(update_bytes, _UPDATE_KERNELS)
+    whole = _whole_units(buffers, parts, job)
+    return State(weights, gradients, optimizer, reduce, gather, update, *whole, pass_gather, pass_reduce, pass_copies)
+
+
+def _whole_units(buffers: list[_Buffer], parts: int, job: JobConfig) -> tuple[int, int, int]:
+    """The last bytes of a `State`. Two units are whole at once, and at most one of them is an end of the model."""
+    weights = Counter[tuple[int, int]]()
+    gradients = Counter[tuple[int, int]]()
+    for kind, length, _, unit, trains in buffers:
+        if unit is not None and job.optimizer.zero_level == 3:
+            weights[unit] += length * kind.dtype.itemsize
+        if unit is not None and trains:
+            gradients[unit] += length * max(kind.dtype.itemsize, 4)
+
+    def largest_and_neighbour(sizes: Counter[tuple[int, int]]) -> tuple[int, int]:
+        layers = [size for (place, _), size in sizes.items() if place < parts - 2]
+        return max(sizes.values(), default=0), max(layers, default=0)
+
+    return sum(largest_and_neighbour(weights)), *largest_and_neighbour(gradients)

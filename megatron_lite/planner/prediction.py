@@ -20,7 +20,7 @@ from megatron_lite.config import (
 )
 from megatron_lite.layout import Layout
 from megatron_lite.planner.hardware import Hardware, load_hardware
-from megatron_lite.planner.parameters import Held, Inventory, State, exact_state
+from megatron_lite.planner.parameters import Inventory, State, exact_state, rough_state
 from megatron_lite.planner.stages import Parts, Stage
 from megatron_lite.planner.timing import Work
 from megatron_lite.schedule import Costs, Timeline, generate, simulate
@@ -102,6 +102,19 @@ def exposed_data_parallel(state: State, job: JobConfig, hardware: Hardware, forw
     return reduce + hardware.exposed_seconds(state.gather_seconds, forward * gathers_behind)
 
 
+def exposed_in_passes(
+    state: State, job: JobConfig, hardware: Hardware, forward: float, backward: float
+) -> tuple[float, float]:
+    """What ZeRO-2 and -3 add to a micro-batch's `forward` and `backward` seconds."""
+    settings = job.optimizer
+    gathers = state.pass_gather_seconds
+    hidden_gathers = 0.0 if settings.overlap_param_gather is False else gathers
+    hidden_sums = state.pass_reduce_seconds if settings.overlap_grad_reduce else 0.0
+    in_forward = gathers - hardware.overlap * min(hidden_gathers, forward)
+    in_backward = gathers + state.pass_reduce_seconds - hardware.overlap * min(hidden_gathers + hidden_sums, backward)
+    return in_forward, in_backward + state.pass_copy_seconds
+
+
 def as_built(model: TransformerConfig, layout: Layout) -> TransformerConfig:
     """A copy without the switches that this layout leaves idle."""
     model = copy.copy(model)
@@ -119,8 +132,12 @@ def predict(job: JobConfig, gpus: int, hardware: Hardware | str, inventory: Inve
     stages = Stage.all_of(model, pipeline.stages)
     message = hardware.transfer_seconds("send", parts.shapes.message_bytes, layout.pp, layout.stage_size)
     works = {stage: parts.work(stage) for stage in set(stages)}
-    for work in works.values():
+    held = (inventory or Inventory(job.model)).under(layout, model.sequence_parallel, ends_meet=pipeline.ends_meet)
+    for stage, work in works.items():
         work.add("PP", *[hardware.exposed_seconds(message, work.forward)] * 2)
+        if job.optimizer.zero_level >= 2:
+            state = rough_state(list(zip(held, stage.counts, strict=True)), job, layout, hardware)
+            work.add("DP", *exposed_in_passes(state, job, hardware, work.forward, work.backward + work.weight))
 
     microbatches = BatchSchedule(training, layout.dp).full_size // (training.micro_batch_size * layout.dp)
     simulated = min(microbatches, _SIMULATED_ROUNDS * layout.pp + microbatches % layout.pp)
@@ -135,14 +152,13 @@ def predict(job: JobConfig, gpus: int, hardware: Hardware | str, inventory: Inve
     peaks = tuple(peak * whole_step / simulated_part for peak in peaks)
 
     types = model_spec(model).layer_types
-    held = (inventory or Inventory(job.model)).under(layout, model.sequence_parallel, ends_meet=pipeline.ends_meet)
     states: dict[tuple[Stage, ...], State] = {}
     memory, loads, tails = [], [], []
     for rank in range(layout.pp):
         own = tuple(stages[stage] for stage in pipeline.stages_of(rank))
         load = Work()
         if own not in states:
-            states[own] = exact_state(_tensors_of(rank, types, pipeline, held), job, layout, hardware)
+            states[own] = exact_state(held, _parts_of(rank, types, pipeline, len(held)), job, layout, hardware)
         for stage in own:
             load.include(works[stage])
         state, spans = states[own], timeline.spans[rank]
@@ -152,7 +168,8 @@ def predict(job: JobConfig, gpus: int, hardware: Hardware | str, inventory: Inve
         tails.append((max(traffic - idle, 0), state.update_seconds))
         loads.append(load)
         scratch = max(parts.activations(stage).scratch for stage in own)
-        if job.optimizer.grad_reduce_in_bf16 and layout.dp * layout.cp > 1:
+        scratch += state.whole_bytes(model, pipeline)
+        if job.optimizer.grad_reduce_in_bf16 and layout.dp * layout.cp > 1 and job.optimizer.zero_level < 2:
             # The copies on the wire pile up as the last backward pass frees its activations.
             scratch = max(scratch, state.gradients // 2 - round(peaks[rank]))
         memory.append(Memory(*state[:3], round(peaks[rank]), scratch))
@@ -161,17 +178,19 @@ def predict(job: JobConfig, gpus: int, hardware: Hardware | str, inventory: Inve
     causes = Counter({cause: microbatches * seconds for cause, seconds in busiest.causes.items()})
     data_parallel, update = map(max, zip(*tails, strict=True))
     data_parallel += hardware.transfer_seconds("all_reduce", 0, min(gpus, 64), max(gpus // 64, 1))  # The norm's.
+    data_parallel += causes["DP"]
     extras = {"bubble": timeline.makespan - simulated * busiest.total, "DP": data_parallel, "optimizer": update}
     seconds = {cause: value for cause, value in {**causes, **extras}.items() if value > 1e-12}
     return Plan(job, layout, pipeline, hardware, sum(seconds.values()), seconds, tuple(memory), tuple(saved), timeline)
 
 
-def _tensors_of(rank: int, layer_types: Sequence[int], pipeline: PipelinePlan, held: list[list[Held]]) -> list[Held]:
-    *layers, embedding, head = held
-    tensors = list(embedding) if rank == 0 else []
+def _parts_of(rank: int, layer_types: Sequence[int], pipeline: PipelinePlan, parts: int) -> list[int]:
+    """In forward order. Of all the `parts`, the last two are the embedding and the head."""
+    order = []
     for stage in pipeline.stages_of(rank):
-        for layer in pipeline.stages[stage]:
-            tensors += layers[layer_types[layer]]
-    if len(pipeline.stages) - 1 in pipeline.stages_of(rank):
-        tensors += head
-    return tensors
+        if stage == 0:
+            order.append(parts - 2)
+        order += [layer_types[layer] for layer in pipeline.stages[stage]]
+        if stage == len(pipeline.stages) - 1:
+            order.append(parts - 1)
+    return order

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+from megatron_lite.config import OptimizerConfig
 from megatron_lite.display import format_bytes, format_table
 from megatron_lite.extras import new_figure
 from megatron_lite.planner.prediction import Memory, Plan
@@ -31,11 +32,17 @@ def describe_layout(plan: Plan) -> str:
         f"ETP{layout.etp}" * (layout.etp > 1 and bool(model.num_moe_experts)),
         f"PP{layout.pp} {f'x{chunks}' if plan.pipeline.kind.any_chunks else plan.pipeline.schedule}" * (layout.pp > 1),
         f"DP{layout.dp}" * (layout.dp > 1),
-        "ZeRO" * plan.job.optimizer.use_distributed_optimizer,
+        _describe_sharding(plan.job.optimizer),
         f"micro{plan.job.training.micro_batch_size}",
         model.recompute_granularity or "",
     ]
     return " ".join(filter(None, words))
+
+
+def _describe_sharding(optimizer: OptimizerConfig) -> str:
+    name = ("", "ZeRO", "ZeRO-2", "ZeRO-3")[optimizer.zero_level]
+    instances = optimizer.num_distributed_optimizer_instances
+    return name if instances == 1 else f"{name} x{instances}"
 
 
 def describe_memory(plan: Plan) -> str:

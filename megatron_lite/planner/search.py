@@ -22,7 +22,7 @@ from megatron_lite.planner.choices import CHUNKS, PP, SPLITS, Choices, Settings,
 from megatron_lite.planner.hardware import Hardware, load_hardware
 from megatron_lite.planner.layers import CostModel
 from megatron_lite.planner.parameters import Inventory, State, rough_state
-from megatron_lite.planner.prediction import Plan, as_built, exposed_data_parallel, predict
+from megatron_lite.planner.prediction import Plan, as_built, exposed_data_parallel, exposed_in_passes, predict
 from megatron_lite.planner.stages import Parts, Stage
 
 MAX_GPUS = 1 << 20
@@ -63,6 +63,19 @@ class _Rank(NamedTuple):
     copies: int
     stages: tuple[Stage, ...]
     total: Stage
+
+
+class _Trial(NamedTuple):
+    """A layout that lacks only its sharding. The seconds of a micro-batch, `loads`, and `activations` are by rank."""
+
+    settings: Settings
+    layout: Layout
+    model: TransformerConfig
+    pipeline: PipelinePlan
+    microbatches: int
+    ranks: list[_Rank]
+    loads: list[float]
+    activations: list[float]
 
 
 class _Search:
@@ -189,16 +202,41 @@ class _Search:
                 for index, (count, rank) in enumerate(zip(live, ranks, strict=True)):
                     growth = max(deferring.activations(rank.total).deferred - parts.most_saved_bytes(rank.total), 0)
                     activations[index] += min(kind.most_deferred(rank.place + rank.copies - 1), count) * growth / chunks
-            for optimizer in self._choices.optimizers(layout.dp * layout.cp):
-                states = [self._state(layout, parts.model.sequence_parallel, optimizer, rank.total) for rank in ranks]
-                peak = max(sum(state[:3]) + size for state, size in zip(states, activations, strict=True))
-                tail = exposed_data_parallel(states[0], self._job, self._hardware, loads[0] / 3, 2 * loads[0] / 3)
-                seconds = passes + tail + max(state.update_seconds for state in states)
-                self._seen += 1
-                excess = max(peak - self._hardware.memory_bytes, 0)
-                if len(self._best) < self._wanted or (excess, seconds) < self._best[-1][:2]:
-                    bisect.insort(self._best, _Candidate(excess, seconds, self._seen, settings | schedule | optimizer))
-                    del self._best[self._wanted :]
+            trial = _Trial(settings | schedule, layout, parts.model, plan, microbatches, ranks, loads, activations)
+            self._try_shardings(trial, passes)
+
+    def _try_shardings(self, trial: _Trial, passes: float) -> None:
+        fits = [self._try(trial, passes, optimizer) for optimizer in self._choices.optimizers(trial.layout)]
+        if any(fits):
+            return
+        deeper = self._choices.deeper_shardings(trial.layout)
+        if max(trial.activations) > self._hardware.memory_bytes:  # None can fit, and the last misses by least.
+            deeper = deeper[-1:]
+        for optimizer in deeper:
+            self._try(trial, passes, optimizer)
+
+    def _try(self, trial: _Trial, passes: float, optimizer: Settings) -> bool:
+        """Keep it if it is among the best. Returns whether it fits."""
+        job = self._job
+        hardware = self._hardware
+        model = trial.model
+        states = [self._state(trial.layout, model.sequence_parallel, optimizer, rank.total) for rank in trial.ranks]
+        peak = max(
+            sum(state[:3]) + state.whole_bytes(model, trial.pipeline) + size
+            for state, size in zip(states, trial.activations, strict=True)
+        )
+        forward = trial.loads[0] / 3
+        seconds = passes + exposed_data_parallel(states[0], job, hardware, forward, 2 * forward)
+        seconds += max(state.update_seconds for state in states)
+        if states[0].pass_reduce_seconds:
+            rounds = trial.microbatches + (trial.layout.pp - 1) / len(trial.ranks[0].stages)
+            seconds += rounds * sum(exposed_in_passes(states[0], job, hardware, forward, 2 * forward))
+        self._seen += 1
+        excess = max(peak - hardware.memory_bytes, 0)
+        if len(self._best) < self._wanted or (excess, seconds) < self._best[-1][:2]:
+            bisect.insort(self._best, _Candidate(excess, seconds, self._seen, trial.settings | optimizer))
+            del self._best[self._wanted :]
+        return not excess
 
     def _could_fit_well_enough(
         self, activations: float, seconds: float, layout: Layout, parts: Parts, ranks: list[_Rank]
@@ -208,8 +246,10 @@ class _Search:
             return True
         if activations - self._hardware.memory_bytes > self._best[-1].excess:
             return False
-        leanest = self._choices.optimizers(layout.dp * layout.cp)[-1]
-        states = (self._state(layout, parts.model.sequence_parallel, leanest, rank.total) for rank in ranks)
+        shardings = self._choices.optimizers(layout) + self._choices.deeper_shardings(layout)
+        if not shardings:
+            return False
+        states = (self._state(layout, parts.model.sequence_parallel, shardings[-1], rank.total) for rank in ranks)
         least = activations + min(sum(state[:3]) for state in states)
         return (max(least - self._hardware.memory_bytes, 0), seconds) < self._best[-1][:2]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -31,13 +31,17 @@ from megatron_lite.sizing.memory import LiveBytes
 
 @dataclass(frozen=True)
 class RankMemory:
-    """One rank of a pipeline stage. `activations` is one micro-batch's bytes, by virtual stage."""
+    """One rank of a pipeline stage. `activations` is one micro-batch's bytes, by virtual stage.
+
+    Under ZeRO-2 and -3, `whole_layers` is the most that layers hold beyond the shares while they run.
+    """
 
     parameters: int
     weights: int
     gradients: int
     optimizer: int
     activations: dict[int, int]
+    whole_layers: int = field(default=0, kw_only=True)
 
 
 def measure_rank(job: JobConfig, layout: Layout, pp_rank: int) -> RankMemory:
@@ -59,7 +63,8 @@ def measure_rank(job: JobConfig, layout: Layout, pp_rank: int) -> RankMemory:
             output = passes.forward(stage, 0, passes.new_buffer().requires_grad_() if stage else None)
             activations[stage] = live.current - output.nbytes
     parameters = sum(param.numel() for param in engine.model.parameters())
-    return RankMemory(parameters, *engine.state.bytes_held(), activations)
+    whole_layers = 0 if engine.residency is None else engine.residency.most_whole_bytes()
+    return RankMemory(parameters, *engine.state.bytes_held(), activations, whole_layers=whole_layers)
 
 
 def _runs_without_values(job: JobConfig) -> bool:
@@ -89,8 +94,13 @@ def describe_job(parsed: ParsedJob, world_size: int | None) -> tuple[str, list[s
     peaks = timeline.peak_memory([by_stage[stage] for stage in range(len(plan.stages))])
 
     rows = [["stage", "layers", "parameters", "weights", "gradients", "optimizer", "activations", "total"]]
+    is_sharded = job.optimizer.zero_level >= 2
+    if is_sharded:
+        rows[0].insert(-1, "whole layers")
     for pp_rank, (rank, peak) in enumerate(zip(ranks, peaks, strict=True)):
         sizes = [rank.weights, rank.gradients, rank.optimizer, peak]
+        if is_sharded:
+            sizes.append(rank.whole_layers)
         layers = ", ".join(_describe_stage(plan, stage) for stage in plan.stages_of(pp_rank))
         if job.model.mtp_num_layers and len(plan.stages) - 1 in plan.stages_of(pp_rank):
             layers += "+MTP"

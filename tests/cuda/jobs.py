@@ -66,6 +66,8 @@ PP = "--pipeline-model-parallel-size 2"
 CP = "--context-parallel-size 2"
 EP = "--expert-model-parallel-size 2"
 ZERO = "--use-distributed-optimizer"
+ZERO_2 = "--data-parallel-sharding-strategy optim_grads"
+ZERO_3 = "--data-parallel-sharding-strategy optim_grads_params"
 FULL = "--recompute-granularity full --recompute-num-layers 1 --recompute-method"
 SELECTIVE = "--recompute-granularity selective --recompute-modules"
 PACKED = "--reset-attention-mask --reset-position-ids --eod-mask-loss --tokenizer-model bytes"
@@ -80,6 +82,11 @@ def features():
         "dp": Job(LLAMA, 2, 1),
         "dp-zero": Job(f"{LLAMA} {ZERO}", 2, 1),
         "dp-bf16-reduce": Job(f"{LLAMA} {ZERO} --grad-reduce-in-bf16", 2, 1),
+        "zero-2": Job(f"{LLAMA} {ZERO_2}", 2, 1),
+        "zero-3-hybrid": Job(f"{LLAMA} {ZERO_3} --num-distributed-optimizer-instances 2 --global-batch-size 8", 4, 3),
+        "zero-3-every-axis": Job(f"{MIXTRAL} {SP} {CP} {PP} {EP} {ZERO_3} --pipeline-schedule zero-bubble", 16, 13),
+        "zero-3-lora": Job(f"{LLAMA} {ZERO_3} --lora-rank 16", 2, 1),
+        "zero-3-compile": Job(f"{LLAMA} {ZERO_3} --compile", 2, 1),
         "tp": Job(f"{LLAMA} {TP}", 2, 1),
         "sp": Job(f"{LLAMA} {SP}", 2, 1),
         "tp-comm-overlap": Job(f"{LLAMA} {SP} --tp-comm-overlap", 2, 1),

@@ -50,6 +50,13 @@ LAYOUTS = [
     (LLAMA, f"{layout(tp=2, pp=2, sp=True)} {FLASH} {MIXED} {SELECTIVE} layernorm core_attn", 4),
     (LLAMA, f"{layout(cp=2)} {FLASH} {MIXED} --lora-rank 2", 2),
     (GPT, f"{layout(pp=2)} {FLASH} {ZERO} --pipeline-schedule zero-bubble-v --mtp-num-layers 1", 4),
+    (LLAMA, f"{FLASH} {jobs.ZERO_3} --bf16 --mtp-num-layers 1", 2),
+    (GPT, f"{layout(tp=2, pp=2, sp=True)} {FLASH} {jobs.ZERO_2} --bf16", 8),
+    (
+        MOE,
+        f"{layout(ep=2)} {jobs.ZERO_3} --num-distributed-optimizer-instances 2 --lora-rank 2 --micro-batch-size 1",
+        4,
+    ),
 ]
 
 

@@ -63,6 +63,20 @@ def test_every_plan_of_a_small_moe_model_gives_the_same_run():
         assert_matches_single_process(plan.job, 4, steps=1)
 
 
+def test_sharding_goes_deeper_only_where_that_makes_a_layout_fit():
+    flags = f"{LLAMA_8B} --tensor-model-parallel-size 1 --pipeline-model-parallel-size 1 --context-parallel-size 1"
+    flags += " --micro-batch-size 1 --recompute-granularity selective"
+    h100 = load_hardware("h100-sxm")
+
+    def choice(gib):
+        (plan,) = plan_job(flags, 32, replace(h100, memory_gib=gib), top=1)
+        assert plan.fits
+        assert parse_job(plan.flags).job.optimizer == plan.job.optimizer
+        return plan.job.optimizer.zero_level
+
+    assert [choice(gib) for gib in (100, 65, 50)] == [1, 2, 3]
+
+
 def test_a_loss_that_is_defined_on_a_micro_batch_keeps_its_size():
     flags = "--preset mixtral-8x7b --num-layers 2 --seq-length 512 --bf16 --global-batch-size 256"
     assert max(plan.job.training.micro_batch_size for plan in plan_job(flags, 8)) > 1
@@ -76,8 +90,8 @@ def test_when_nothing_fits_it_says_what_is_over_and_what_would_do(capsys):
     plans, notes = plan_json(capsys, "--preset llama3-70b --bf16 --global-batch-size 32 --gpus 8 --hardware a100-80gb")
     assert not any(plan["fits"] for plan in plans)
     assert "optimizer" in notes
-    assert "32 GPUs would do" in notes
-    assert plan_job("--preset llama3-70b --bf16 --global-batch-size 32", 32, "a100-80gb", top=1)[0].fits
+    assert "16 GPUs would do" in notes
+    assert plan_job("--preset llama3-70b --bf16 --global-batch-size 32", 16, "a100-80gb", top=1)[0].fits
 
 
 def test_the_table_the_command_and_the_picture(tmp_path, capsys):

@@ -31,6 +31,7 @@ ep: {launches: 472, nccl_calls: 87}
 etp: {launches: 545, nccl_calls: 203}
 every-axis: {launches: 360, nccl_calls: 124}
 tied-ends: {launches: 491, nccl_calls: 6}
+tied-ends-v: {launches: 176, nccl_calls: 12}
 recompute-uniform: {launches: 900, nccl_calls: 0}
 recompute-block: {launches: 788, nccl_calls: 0}
 recompute-distributed: {launches: 1025, nccl_calls: 161}
@@ -64,6 +65,8 @@ zero-bubble/first: {launches: 515, nccl_calls: 9}
 zero-bubble/last: {launches: 309, nccl_calls: 9}
 gpipe/first: {launches: 515, nccl_calls: 9}
 gpipe/last: {launches: 309, nccl_calls: 9}
+zero-bubble-v/first: {launches: 424, nccl_calls: 17}
+zero-bubble-v/last: {launches: 434, nccl_calls: 17}
 recompute-core_attn: {launches: 423, nccl_calls: 17}
 recompute-layernorm: {launches: 431, nccl_calls: 17}
 recompute-mlp: {launches: 439, nccl_calls: 17}

@@ -30,6 +30,7 @@ RECOMPUTE_MODULES = (
     "gdn_norm_out",
     "mla_up_proj",
 )
+CP_COMM_TYPES = ("all_gather", "a2a", "p2p")
 LORA_TARGETS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2", "router", "output_layer")
 
 _architecture = partial(option, kind="architecture")
@@ -284,6 +285,13 @@ class TransformerConfig:
         None, "Every N-th layer keeps attention; or one value per layer, 1 for a delta net.", parse=parse_layer_pattern
     )
     moe_shared_expert_gate: bool = _added(False, "Weigh the shared expert by a learned sigmoid of each token.")
+    cp_comm_type: tuple[str, ...] = _layout(
+        (),
+        "How attention works under CP: gather the keys, exchange heads (a2a), or pass the keys round a ring (p2p). "
+        "One value, or one for each layer. Default: all_gather.",
+        choices=(*CP_COMM_TYPES, "allgather"),
+        added=True,
+    )
     linear_cp_mode: str = _layout(
         "headwise",
         "How CP splits a delta net: by heads, exchanging tokens; or by tokens, exchanging states.",
@@ -382,6 +390,16 @@ class TransformerConfig:
         else:
             has_window = pattern is None or bool(pattern[layer])
         return self.window_size[0] if has_window else None
+
+    def cp_comm_type_of(self, layer: int) -> str:
+        """One of `CP_COMM_TYPES`, for the 0-based `layer`. Those of multi-token prediction follow the last."""
+        names = [self.cp_comm_type] if isinstance(self.cp_comm_type, str) else self.cp_comm_type
+        name = names[min(layer, len(names) - 1)] if names else "all_gather"
+        return "all_gather" if name == "allgather" else name
+
+    def cp_comm_types(self) -> list[str]:
+        """Those that some layer has."""
+        return list(dict.fromkeys(map(self.cp_comm_type_of, range(len(self.cp_comm_type or ()) or 1))))
 
     def has_rope(self, layer: int) -> bool:
         pattern = self.no_rope_freq

@@ -10,20 +10,22 @@ from megatron_lite.layout import Layout
 
 
 def keep_each_sort_of_layer(model: TransformerConfig, least: int) -> None:
-    """Drop layers, in place, but keep `least` of them, and one of each mix of kinds, window and RoPE."""
+    """Drop layers, in place, but keep `least` of them, and one of each mix of kinds, window, RoPE and CP's traffic."""
 
-    def sort_of(layer: int) -> tuple[str, str, bool, bool]:
+    def sort_of(layer: int) -> tuple[str, str, bool, bool, str]:
         kinds = model.kind_of(MIXER, layer).name, model.kind_of(FEED_FORWARD, layer).name
-        return *kinds, model.window_of(layer) is not None, model.has_rope(layer)
+        return *kinds, model.window_of(layer) is not None, model.has_rope(layer), model.cp_comm_type_of(layer)
 
     sorts = [sort_of(layer) for layer in range(model.num_layers)]
     kept = {sorts.index(sort) for sort in sorts}
     for layer in range(model.num_layers):
         if len(kept) < least:
             kept.add(layer)
-    mixers, feed_forwards, windows, ropes = zip(*(sorts[layer] for layer in sorted(kept)), strict=True)
+    mixers, feed_forwards, windows, ropes, comm_types = zip(*(sorts[layer] for layer in sorted(kept)), strict=True)
     model.num_layers = len(kept)
     model.mixer = mixers
+    if model.cp_comm_type:
+        model.cp_comm_type = comm_types
     if model.feed_forward:
         model.feed_forward = feed_forwards
     else:

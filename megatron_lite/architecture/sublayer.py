@@ -78,6 +78,7 @@ class SublayerSpec:
         norm: The model's kind of norm.
         cannot_split: The axes that are refused for a model with this kind: any of tp, sp, cp, pp, dp and ep.
         has_experts: Whether it routes tokens to the model's --num-experts. Each TP rank then routes its own tokens.
+        follows_cp_comm_type: Whether it attends with the model's heads, in the way that --cp-comm-type names.
     """
 
     kind: str
@@ -86,6 +87,7 @@ class SublayerSpec:
 
     cannot_split: ClassVar[tuple[str, ...]] = ()
     has_experts: ClassVar[bool] = False
+    follows_cp_comm_type: ClassVar[bool] = False
 
     @classmethod
     def of(cls, model: TransformerConfig, layer: int, kind: str) -> Self:

@@ -58,6 +58,7 @@ def validate_model(model: TransformerConfig, layout: Layout) -> None:
     )
     if spec.mtp:  # Its projection's outputs are split.
         require_divides(TP_FLAG, layout.tp, "--hidden-size", model.hidden_size)
+    _check_cp_comm_type(model, spec, layout)
     _check_recompute(model)
     _check_lora(model)
     _check_back_ends(model, spec, layout)
@@ -89,7 +90,7 @@ def _check_positions(model: TransformerConfig) -> None:
 
 def _check_patterns(model: TransformerConfig) -> None:
     layers = model.num_layers
-    for flag, names in (("--mixer", model.mixer), ("--feed-forward", model.feed_forward)):
+    for flag, names in (("--mixer", model.mixer), ("--feed-forward", model.feed_forward), ("--cp-comm-type", model.cp_comm_type or ())):
         require(
             len(names) in (0, 1, layers),
             f"{flag} has {len(names)} names. Give one, or one for each of the {layers} layers.",
@@ -203,6 +204,22 @@ def _check_axes(branch: BranchSpec, model: TransformerConfig, layout: Layout) ->
                 f"The {branch.role} {branch.sublayer.kind} cannot be split over {axis.upper()}, but {how}. "
                 "Use the ranks for another axis."
             )
+
+
+def _check_cp_comm_type(model: TransformerConfig, spec: ModelSpec, layout: Layout) -> None:
+    comm_types = model.cp_comm_types()
+    if layout.cp == 1 or comm_types == ["all_gather"]:
+        return
+    require(
+        any(branch.sublayer.follows_cp_comm_type for branch in spec.distinct_branches),
+        "--cp-comm-type is a setting of attention and latent attention, which no layer has. Drop it.",
+    )
+    ranks = layout.tp * layout.cp
+    require(
+        "a2a" not in comm_types or model.num_attention_heads % ranks == 0,
+        f"--cp-comm-type a2a shares out --num-attention-heads {model.num_attention_heads} among TP x CP = {ranks} "
+        "ranks, which do not divide it. Use --cp-comm-type p2p, or a smaller TP or CP.",
+    )
 
 
 def _check_recompute(model: TransformerConfig) -> None:

@@ -100,6 +100,7 @@ WITHOUT_EFFECT = {
 
 # Megatron-LM's flags that ask for something we do not do, with the way out.
 UNSUPPORTED = {
+    "hierarchical-context-parallel-sizes": "CP has one level here. Remove it, and use --cp-comm-type a2a or p2p",
     "moe-expert-capacity-factor": "experts never drop tokens here. Remove it",
     "moe-pad-expert-input-to-capacity": "experts never drop or pad tokens here. Remove it",
     "muon-no-split-qkv": "Muon takes each logical matrix alone, and queries, keys and values are three. Remove it",
@@ -116,6 +117,11 @@ ONE_VALUE_ONLY = dict.fromkeys(
     ("moe-router-load-balancing-type", "moe-aux-loss-coeff"),
     "a run has one balancing loss here. Keep one type and its coefficient",
 )
+
+# Values of Megatron-LM's flags that ask for something we do not do, with the way out.
+UNSUPPORTED_VALUES = {
+    ("cp-comm-type", "a2a+p2p"): "a2a+p2p is not supported: CP has one level here. Use a2a within a node, or else p2p",
+}
 
 KINDS_SECTION = "kinds of layer"
 
@@ -159,6 +165,8 @@ class Setting:
                 raise ValueError("expected true or false")
             return _TRUTH[word.lower()]
         if self.item_type is str:
+            if reason := UNSUPPORTED_VALUES.get((self.flag.removeprefix("--"), word.lower())):
+                raise ValueError(reason)
             matches = [choice for choice in self.details.choices if choice.lower() == word.lower()]
             if self.details.choices and not matches:
                 raise ValueError(f"the supported values are {', '.join(self.details.choices)}")

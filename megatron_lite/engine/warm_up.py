@@ -66,7 +66,8 @@ def _collectives_of_layers(job: JobConfig, context: ParallelContext) -> Iterator
     length = job.training.seq_length or 2 * layout.cp * layout.tp
     point = Point.of(model, length, job.training.micro_batch_size, "cuda")
     for branch in model_spec(model).distinct_branches:
-        yield from measure_sublayer(model, branch, point).collectives
+        for comm_type in model.cp_comm_types():
+            yield from measure_sublayer(model, branch, point._replace(cp_comm_type=comm_type)).collectives
 
 
 def _sizes_from(largest: int) -> Iterator[int]:

@@ -61,10 +61,11 @@ class Point(NamedTuple):
     recomputed: tuple[str, ...] = ()
     defers: bool = False
     device: str = "cuda"
+    cp_comm_type: str = "all_gather"
 
     @classmethod
     def of(cls, model: TransformerConfig, seq_length: int, batch: int, device: str) -> Point:
-        """With the model's own parallel sizes and switches."""
+        """With the model's own parallel sizes and switches, and its first layer's --cp-comm-type."""
         tp = model.tensor_model_parallel_size
         sequence_parallel = bool(model.sequence_parallel) and tp > 1
         recomputed: tuple[str, ...] = ()
@@ -82,17 +83,22 @@ class Point(NamedTuple):
             recomputed=recomputed,
             defers=defers_weights(model.pipeline_schedule),
             device=device,
+            cp_comm_type=model.cp_comm_type_of(0),
         )
 
     def seen_by(self, branch: BranchSpec) -> Point:
         """Without what this branch cannot tell, so that it is measured less often."""
-        return self if branch.sublayer.has_experts else self._replace(ep=1, etp=1)
+        point = self if branch.sublayer.has_experts else self._replace(ep=1, etp=1)
+        if self.cp_comm_type != "all_gather" and (self.cp == 1 or not branch.sublayer.follows_cp_comm_type):
+            return point._replace(cp_comm_type="all_gather")
+        return point
 
     def applied_to(self, model: TransformerConfig) -> TransformerConfig:
         model = copy.copy(model)
         model.pipeline_model_parallel_size = 1
         model.tensor_model_parallel_size = self.tp
         model.context_parallel_size = self.cp
+        model.cp_comm_type = (self.cp_comm_type,)
         model.expert_model_parallel_size = self.ep
         model.expert_tensor_parallel_size = self.etp
         model.sequence_parallel = self.sequence_parallel

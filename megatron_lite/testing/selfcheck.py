@@ -151,7 +151,7 @@ _AXES = {
     "--use-torch-fsdp2": ("use_torch_fsdp2", "num_distributed_optimizer_instances"),
     "tensor parallelism": ("tensor_model_parallel_size",),
     "sequence parallelism": ("sequence_parallel", "tensor_model_parallel_size", "tp_comm_overlap"),
-    "context parallelism": ("context_parallel_size",),
+    "context parallelism": ("context_parallel_size", "cp_comm_type", "linear_cp_mode"),
     "pipeline parallelism": (
         "pipeline_model_parallel_size",
         "pipeline_schedule",

@@ -41,6 +41,8 @@ class AttentionSpec(SublayerSpec):
     rotary: RotarySpec | None
     output_gate: bool = False
 
+    follows_cp_comm_type = True
+
     @classmethod
     def derive(cls, model: TransformerConfig, layer: int) -> dict[str, Any]:
         require_divides(

@@ -74,6 +74,8 @@ class LatentAttentionSpec(SublayerSpec):
     window: int | None
     rotary: RotarySpec | None
 
+    follows_cp_comm_type = True
+
     @classmethod
     def is_selected(cls, model: TransformerConfig, layer: int) -> bool:
         return bool(model.multi_latent_attention)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -25,12 +25,16 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class Blockwise(ABC):
-    """The loop over a plan. Subclasses compute one block, on `[b, heads, s, d]` views."""
+    """The loop over a plan. Subclasses compute one block, on `[b, heads, s, d]` views.
+
+    The plan is the pattern's, unless `strips` gives another.
+    """
 
     pattern: Pattern
     scale: float
     tile: int = 256
     limit: int | None = None
+    strips: tuple[Strip, ...] | None = field(default=None, kw_only=True)
 
     @abstractmethod
     def block_forward(self, strip: Strip, block: Block, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -97,6 +101,8 @@ class Blockwise(ABC):
         return bias[: q.shape[2], skipped : skipped + len(block.keys)]
 
     def _strips(self) -> tuple[Strip, ...]:
+        if self.strips is not None:
+            return self.strips
         key = ("strips", self.tile, self.limit)
         return self.pattern.cached(key, lambda: plan_strips(self.pattern, self.tile, self.limit))
 
@@ -119,11 +125,15 @@ class CpuFlashBlocks(Blockwise):
 
 @dataclass(frozen=True)
 class MatmulBlocks(Blockwise):
-    """Blocks of bounded size in plain torch, for a soft cap, and for devices and dtypes with no flash kernel."""
+    """Blocks of bounded size in plain torch, for a soft cap, and for devices and dtypes with no flash kernel.
+
+    `key_positions` are the keys' columns in the dropout mask, if they are only a part of the sequence.
+    """
 
     limit: int | None = 1024
     dropout: Dropout | None = None
     softcap: float | None = None
+    key_positions: range | None = field(default=None, kw_only=True)
 
     def block_forward(self, strip: Strip, block: Block, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         q, k, v = map(widen, (q, k, v))
@@ -162,7 +172,10 @@ class MatmulBlocks(Blockwise):
     def _drop(self, strip: Strip, block: Block, probabilities: Tensor) -> Tensor:
         if self.dropout is None:
             return probabilities
-        columns = torch.arange(block.keys.start, block.keys.stop, device=probabilities.device)
+        keys = block.keys
+        if self.key_positions is not None:
+            keys = self.key_positions[keys.start : keys.stop]
+        columns = torch.arange(keys.start, keys.stop, keys.step, device=probabilities.device)
         bits = random_bits(self.dropout.key, self.dropout.rows[_rows(strip)], columns)
         return (probabilities * (bits >= self.dropout.threshold)).mul_(self.dropout.scale)
 

@@ -70,19 +70,22 @@ class CudnnDense:
 
 @dataclass(frozen=True)
 class FlashDense:
+    """With dropout, a backward needs the state of its own forward."""
+
     scale: float
     flash: Flash
+    dropout_probability: float = 0.0
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, *, causal: bool) -> tuple[Tensor, Tensor, State]:
-        sizes = None, None, q.shape[1], k.shape[1]
-        out, lse, seed, offset, _ = self.flash.forward(q, k, v, *sizes, 0.0, causal, False, scale=self.scale)
+        arguments = None, None, q.shape[1], k.shape[1], self.dropout_probability, causal
+        out, lse, seed, offset, _ = self.flash.forward(q, k, v, *arguments, False, scale=self.scale)
         return out, lse, (seed, offset)
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, *, lse: Tensor, state: State, causal: bool
     ) -> Gradients:
-        sizes = None, None, q.shape[1], k.shape[1]
-        return self.flash.backward(grad, q, k, v, out, _packed(lse), *sizes, 0.0, causal, *state, scale=self.scale)
+        arguments = None, None, q.shape[1], k.shape[1], self.dropout_probability, causal
+        return self.flash.backward(grad, q, k, v, out, _packed(lse), *arguments, *state, scale=self.scale)
 
 
 @dataclass(frozen=True)

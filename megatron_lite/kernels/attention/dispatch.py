@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -21,11 +23,14 @@ from megatron_lite.kernels.attention.cuda import (
 )
 from megatron_lite.kernels.attention.dense import CpuDense, CudnnDense, DenseKernel, FlashDense, OneBlock
 from megatron_lite.kernels.attention.flash import flash_for
-from megatron_lite.kernels.attention.function import AsyncExpansion, Kernel, KernelAttention, KeyValueExpansion, Rebuild
+from megatron_lite.kernels.attention.function import AsyncExpansion, Kernel, KernelAttention, KeyValueExpansion, Rebuild, RingExpansion
+from megatron_lite.kernels.attention.matmul_dense import MatmulDense
 from megatron_lite.kernels.attention.packed_zigzag import PackedZigzag, plan_runs
 from megatron_lite.kernels.attention.padded_values import PaddedValues
 from megatron_lite.kernels.attention.pattern import Pattern
 from megatron_lite.kernels.attention.products import heads_first, pad_channels
+from megatron_lite.kernels.attention.ring import Ring
+from megatron_lite.kernels.attention.ring_plan import RingPlan, Tile, plan_ring
 from megatron_lite.kernels.attention.unfused import Unfused
 from megatron_lite.kernels.attention.varlen import VarlenFlash
 from megatron_lite.kernels.attention.whole import NOT_CUDNN, whole_attention
@@ -37,6 +42,11 @@ from megatron_lite.layout import context_spans
 from megatron_lite.rng import Dropout, seeded_generator
 
 _BACKENDS = ("auto", "flash", "fused")
+_CAP_IS_SLOW = "None of torch's fused kernels caps attention's scores, so slower matrix products run."
+_DETERMINISM_IS_SLOW = (
+    "deterministic_mode runs attention as matrix products, which is slow. "
+    "Call torch.use_deterministic_algorithms(True), and the fused kernels repeat too."
+)
 
 
 def dropout_is_hashed(device: torch.device, fused: bool = True, has_mask: bool = False) -> bool:
@@ -76,7 +86,8 @@ def attention(
             no copy if their last dimension is contiguous.
         mask: Bool, broadcastable to `[b, heads, s_q, s_k]`. Scores where it is True become -10000.
         dropout: Its `rows` are `[b, heads, s_q]`.
-        expand: Its `gather` runs once in forward and once in backward, and then its `reduce` once.
+        expand: Its `gather` runs once in forward and once in backward, and then its `reduce` once. A
+            `RingExpansion` passes the shards round instead, and then no scores are held unless there is a `mask`.
         backend: On CUDA, "flash" asks for FlashAttention and "fused" for cuDNN. Where that one cannot run,
             another does, with a warning.
         deterministic: Whether CUDA must give the same gradients in every run. Its fused kernels do only under
@@ -120,17 +131,26 @@ def attention(
         )
 
     kernel: Kernel
+    if isinstance(expand, RingExpansion) and mask is None:
+        plan = pattern.cached(("ring", expand.ranks), lambda: plan_ring(pattern, expand.rank, expand.ranks))
+        dense = None
+        if fused and _flash_gives_the_same(q, dropout, softcap, deterministic=deterministic):
+            dense = _dense_kernel_of_ring(q, k, v, pattern, scale, dropout, backend)
+        if dense is None:
+            kernel = _ring_of_products(plan, expand, scale, dropout, softcap)
+        else:
+            kernel = _fused_ring(q, k, v, plan, expand, scale, dropout, dense)
+        with nullcontext() if dropout is None or dense is None else seeded_generator(dropout.key, q.device):
+            return KernelAttention.apply(q, k, v, kernel, None, sinks, rebuild).flatten(2)
+
     if not fused or mask is not None or (dropout is not None and dropout_is_hashed(q.device)):
         kernel = Unfused(pattern, scale, mask, dropout, softcap=softcap, for_sinks=sinks is not None)
     elif softcap is not None:
         if q.is_cuda:
-            warn_once("None of torch's fused kernels caps attention's scores, so slower matrix products run.")
+            warn_once(_CAP_IS_SLOW)
         kernel = MatmulBlocks(pattern, scale, dropout=dropout, softcap=softcap)
     elif deterministic and q.is_cuda and not fused_kernels_repeat():
-        warn_once(
-            "deterministic_mode runs attention as matrix products, which is slow. "
-            "Call torch.use_deterministic_algorithms(True), and the fused kernels repeat too."
-        )
+        warn_once(_DETERMINISM_IS_SLOW)
         kernel = MatmulBlocks(pattern, scale, dropout=dropout)
     elif dropout is None:
         return _fused(
@@ -266,6 +286,74 @@ def _dense_kernel(
         warn_once(NOT_CUDNN)
     flash = flash_for(q, k)
     return None if flash is None else FlashDense(scale, flash)
+
+
+def _flash_gives_the_same(q: Tensor, dropout: Dropout | None, softcap: float | None, *, deterministic: bool) -> bool:
+    """Whether a flash kernel computes what is asked for. On a GPU, it warns if not."""
+    if not q.is_cuda:
+        return dropout is None and softcap is None
+    if softcap is not None:
+        warn_once(_CAP_IS_SLOW)
+        return False
+    if deterministic and not fused_kernels_repeat():
+        warn_once(_DETERMINISM_IS_SLOW)
+        return False
+    return True
+
+
+def _dense_kernel_of_ring(
+    q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, scale: float, dropout: Dropout | None, backend: str
+) -> DenseKernel | None:
+    # Without documents or a window every tile is one run by one run, so cuDNN builds few plans.
+    is_regular = not pattern.is_packed and not pattern.is_windowed
+    if q.is_cuda and not is_regular and torch.version.hip is not None:
+        return None  # On ROCm, a packed batch's logsumexp has another layout.
+    if dropout is None:
+        cudnn_is_safe = q.is_cuda and is_regular and cudnn_takes_blocks(q.shape[0] // 2, q.shape[3])
+        return _dense_kernel(q, k, v, scale, backend, cudnn_is_safe=cudnn_is_safe)
+    if backend == "fused":
+        warn_once(NOT_CUDNN)
+    flash = flash_for(q, k, drops=True)
+    if flash is None or q.shape[3] % HEAD_SIZE_MULTIPLE:
+        return None
+    return FlashDense(scale, flash, dropout.probability)
+
+
+def _fused_ring(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    plan: RingPlan,
+    ring: RingExpansion,
+    scale: float,
+    dropout: Dropout | None,
+    dense: DenseKernel,
+) -> Kernel:
+    own_kernels = [
+        OneBlock(dense, own.causal) if own.is_plain else _kernel_for(q, k, own, scale, dropout)
+        for _, _, own in plan.runs
+    ]
+    kernel = Ring(plan, ring, own_kernels, lambda _: dense)
+    return kernel if k.shape == v.shape or isinstance(dense, CudnnDense) else PaddedValues(kernel)
+
+
+def _ring_of_products(
+    plan: RingPlan, ring: RingExpansion, scale: float, dropout: Dropout | None, softcap: float | None
+) -> Kernel:
+    """Each block hashes its own part of the whole sequence's dropout mask."""
+
+    def tile_kernel(tile: Tile) -> DenseKernel:
+        part = None
+        if dropout is not None:
+            rows = dropout.rows[tile.samples, :, tile.rows].flatten(0, 1).unsqueeze(0)
+            part = replace(dropout, rows=rows.flip(2) if tile.is_edge else rows)
+        return MatmulDense(scale=scale, softcap=softcap, dropout=part, key_positions=tile.positions)
+
+    own_kernels = []
+    for rows, positions, own in plan.runs:
+        part = None if dropout is None else replace(dropout, rows=dropout.rows[:, :, rows])
+        own_kernels.append(MatmulBlocks(own, scale, dropout=part, softcap=softcap, key_positions=positions))
+    return Ring(plan, ring, own_kernels, tile_kernel)
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, *, sharded: bool) -> None:

@@ -65,6 +65,14 @@ class AsyncExpansion(ABC):
         return local_k, local_v[..., : grad_v.shape[3]]
 
 
+class RingExpansion(AsyncExpansion):
+    """An expansion whose shards go round a ring, so that no rank holds them all. Only an explicit mask gathers."""
+
+    @abstractmethod
+    def start_pass(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Send a contiguous tensor to the next rank, and receive one like it from the previous rank."""
+
+
 class Kernel(Protocol):
     """Attention for one pattern. Inputs, output and gradients are all `[s, b, heads, d]`."""
 

@@ -57,6 +57,14 @@ def plan_strips(pattern: Pattern, tile: int, limit: int | None = None) -> tuple[
     return tuple(strips)
 
 
+def plan_rectangle(queries: int, keys: int, limit: int) -> tuple[Strip, ...]:
+    """Strips in which each of so many queries sees each of so many keys, at most `limit` a side."""
+    blocks = tuple(Block(part, Shape.FULL) for part in _cut(range(keys), limit))
+    return tuple(
+        Strip(slice(0, None), slice(rows.start, rows.stop), rows.start, blocks) for rows in _cut(range(queries), limit)
+    )
+
+
 def _blocks(pattern: Pattern, queries: range, keys: range, tile: int, limit: int) -> Iterator[Block]:
     if not pattern.causal:
         yield from (Block(part, Shape.FULL) for part in _cut(keys, limit))

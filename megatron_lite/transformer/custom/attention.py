@@ -36,7 +36,7 @@ class Attention(CustomSublayer, SelfAttention):
     @classmethod
     def build(cls, spec: AttentionSpec, slot: Slot) -> Self:
         mask_type = "causal" if slot.causal else "padding"
-        return cls(slot.config, mask_type, slot.scope, spec=spec)._finish_building(slot)
+        return cls(slot.config, mask_type, slot.scope, spec=spec, layer_number=slot.layer_number)._finish_building(slot)
 
     def before_attention(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Change the queries, keys and values, after their norm and RoPE. Each is `[s, b, heads, head_size]`."""

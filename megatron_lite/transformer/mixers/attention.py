@@ -27,7 +27,7 @@ from megatron_lite.tensor_parallel import ColumnParallelLinear, Scope
 from megatron_lite.tensor_parallel.matmul import Recompute
 from megatron_lite.tensor_parallel.module import init_rule
 from megatron_lite.transformer.compiling import compiles, maybe_compile, with_tensor_key
-from megatron_lite.transformer.context_parallel import KeyValueGather
+from megatron_lite.transformer.context_parallel import attend_across_ranks
 from megatron_lite.transformer.frame import Frame
 from megatron_lite.transformer.norm import Norm, SplitNorm
 from megatron_lite.transformer.recompute import maybe_recompute
@@ -79,6 +79,7 @@ class SelfAttention(Sublayer):
         scope: Scope,
         *,
         spec: AttentionSpec | None = None,
+        layer_number: int = 1,
     ) -> None:
         super().__init__(config, scope)
         self.spec = spec = spec or AttentionSpec.of(config, 0, "attention")
@@ -98,7 +99,7 @@ class SelfAttention(Sublayer):
         self.rotary = None if spec.rotary is None else RotaryTable.of_spec(spec.rotary)
         # Layers share the table's angles. A string keeps its hash, while the table would hash every frequency.
         self._rotary_key = repr(self.rotary)
-        self.expand = KeyValueGather(context.group("cp")) if layout.cp > 1 else None
+        self.cp_comm_type = config.cp_comm_type_of(layer_number - 1)
         self.recompute_core = config.recomputes("core_attn")
         self.compiles = compiles(config, context)
         self._scale = spec.scale
@@ -136,7 +137,8 @@ class SelfAttention(Sublayer):
 
     @classmethod
     def build(cls, spec: AttentionSpec, slot: Slot) -> Self:
-        return cls(slot.config, AttnMaskType.causal if slot.causal else AttnMaskType.padding, slot.scope, spec=spec)
+        mask_type = AttnMaskType.causal if slot.causal else AttnMaskType.padding
+        return cls(slot.config, mask_type, slot.scope, spec=spec, layer_number=slot.layer_number)
 
     def _qk_norm(self, name: str, width_of_all_heads: int) -> Norm | None:
         spec, scope = self.spec, self.scope.child(name)
@@ -241,8 +243,8 @@ class SelfAttention(Sublayer):
         # Another library's kernels make no promise to repeat, and change no scores.
         own_kernels = "deterministic" in self._kernel_choice or changes
         attend = attention if own_kernels else self.library.attention
-        options: dict[str, Any] = {"mask": frame.mask, "dropout": dropout, "fused": self.fused, "expand": self.expand}
-        return attend(q, k, v, self._pattern(frame), scale=self._scale, **options, **self._kernel_choice, **changes)
+        options: dict[str, Any] = {"scale": self._scale, "dropout": dropout, "fused": self.fused, **self._kernel_choice}
+        return attend_across_ranks(self.cp_comm_type, attend, q, k, v, self._pattern(frame), frame, **options, **changes)
 
     def _softmax_changes(self, q: Tensor) -> dict[str, Any]:
         """The cap and the sinks, if there are any, as arguments of `attention`."""
@@ -257,7 +259,7 @@ class SelfAttention(Sublayer):
 
     def _is_plain(self, frame: Frame) -> bool:
         """Whether this rank's queries see whole sequences, with nothing hidden but by `causal`."""
-        if frame.cache is not None or frame.mask is not None or self.expand is not None:
+        if frame.cache is not None or frame.mask is not None or frame.context.layout.cp > 1:
             return False
         return (self.window is None and frame.documents is None) or self._pattern(frame).is_plain
 

@@ -23,7 +23,7 @@ from megatron_lite.kernels.latent_heads import rotate_tails, split_keys_and_valu
 from megatron_lite.tensor_parallel import ColumnParallelLinear
 from megatron_lite.tensor_parallel.local_linear import HeadwiseLinear, ReplicatedLinear
 from megatron_lite.tensor_parallel.matmul import Recompute
-from megatron_lite.transformer.context_parallel import gather_sequence
+from megatron_lite.transformer.context_parallel import attend_across_ranks, gather_sequence
 from megatron_lite.transformer.frame import Frame, GenerationCache
 from megatron_lite.transformer.mixers.attention import attention_dropout, attention_pattern, kernel_choice
 from megatron_lite.transformer.norm import Norm
@@ -41,7 +41,8 @@ class LatentAttention(Sublayer):
     gradients of the latents and of the shared rotated key are each summed once.
 
     CP all-gathers the latent and the rotated key, and each rank expands the whole sequence's keys and values. Those
-    are not saved: backward expands them again.
+    are not saved: backward expands them again. Under another --cp-comm-type, a rank expands only its own tokens, and
+    the keys and values travel as ordinary attention's do.
     """
 
     role = MIXER
@@ -56,6 +57,8 @@ class LatentAttention(Sublayer):
             raise ConfigError("window_size needs causal attention. Pass self_attn_mask_type='causal'.")
         self.tp_group = scope.context.group("tp")
         self.cp_group = scope.context.group("cp")
+        self.cp_comm_type = config.cp_comm_type_of(slot.layer_number - 1)
+        self._gathers_latents = self.cp_group.size() > 1 and self.cp_comm_type == "all_gather"
         self.heads = spec.heads // self.tp_group.size()
         self.rotary = None if spec.rotary is None else RotaryTable.of_spec(spec.rotary)
         self._rotary_key = repr(self.rotary)
@@ -112,7 +115,7 @@ class LatentAttention(Sublayer):
         query, latent, shared_key = self._compress(x, rotary, recompute)
         if frame.cache is not None:
             return self.linear_proj(self._attend_with_cache(query, latent, shared_key, rotary, frame.cache))
-        if self.cp_group.size() > 1:
+        if self._gathers_latents:
             gathered = gather_sequence(torch.cat([latent, shared_key], dim=-1), self.cp_group)
             latent, shared_key = (part.contiguous() for part in gathered.split(self.spec.latent_and_key, dim=-1))
         heads = maybe_recompute(self.recompute_core, self._attend, query, latent, shared_key, rotary, frame)
@@ -163,13 +166,16 @@ class LatentAttention(Sublayer):
         # Under core_attn all of this runs again in backward anyway.
         if self.recompute_heads and not self.recompute_core:
             rebuild = Rebuild(partial(self._expand, rotary), (query, latent, shared_key))
-        elif self.cp_group.size() > 1 and not self.recompute_core:
+        elif self._gathers_latents and not self.recompute_core:
             rebuild = Rebuild(self._expand_keys, (q, latent, shared_key))
         dropout = None
         if self.training and self.dropout:
             dropout = attention_dropout(frame, self.dropout, self.scope.name, self.spec.heads, fused=self.fused)
         pattern = attention_pattern(frame, self.spec.window, causal=self.causal)
-        return attention(q, k, v, pattern, mask=frame.mask, dropout=dropout, rebuild=rebuild, **self._options)
+        options = {"dropout": dropout, "rebuild": rebuild, **self._options}
+        if self._gathers_latents:
+            return attention(q, k, v, pattern, mask=frame.mask, **options)
+        return attend_across_ranks(self.cp_comm_type, attention, q, k, v, pattern, frame, **options)
 
     def _attend_with_cache(
         self, query: Tensor, latent: Tensor, shared_key: Tensor, rotary: Rotary | None, cache: GenerationCache

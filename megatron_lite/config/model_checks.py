@@ -90,7 +90,11 @@ def _check_positions(model: TransformerConfig) -> None:
 
 def _check_patterns(model: TransformerConfig) -> None:
     layers = model.num_layers
-    for flag, names in (("--mixer", model.mixer), ("--feed-forward", model.feed_forward), ("--cp-comm-type", model.cp_comm_type or ())):
+    for flag, names in (
+        ("--mixer", model.mixer),
+        ("--feed-forward", model.feed_forward),
+        ("--cp-comm-type", model.cp_comm_type or ()),
+    ):
         require(
             len(names) in (0, 1, layers),
             f"{flag} has {len(names)} names. Give one, or one for each of the {layers} layers.",

@@ -17,7 +17,7 @@ from megatron_lite.comm import FakeProcessGroup, Group, ParallelContext, Work
 from megatron_lite.comm.group import Call
 from megatron_lite.kernels import RowGroups, torch_backend
 from megatron_lite.kernels.attention import Pattern
-from megatron_lite.kernels.attention.function import KernelAttention, KeyValueExpansion
+from megatron_lite.kernels.attention.function import KernelAttention, KeyValueExpansion, RingExpansion
 from megatron_lite.kernels.precision import compute_dtype
 from megatron_lite.kernels.weight_gradient import Accumulate
 from megatron_lite.layout import Layout
@@ -109,6 +109,8 @@ class KernelMeter:
     def attention(self, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, **options: Any) -> Tensor:
         drops = options["dropout"] is not None
         fused = options["fused"] and options["mask"] is None
+        ring = isinstance(options["expand"], RingExpansion) and options["mask"] is None
+        capped = options["softcap"] is not None
         shape = AttentionShape(
             seq_length=pattern.seq_length,
             batch=q.shape[1],
@@ -119,8 +121,9 @@ class KernelMeter:
             value_size=v.shape[3],
             size=q.itemsize,
             window=pattern.window,
-            kernel=attention_kernel(self._device, fused=fused, drops=drops, capped=options["softcap"] is not None),
+            kernel=attention_kernel(self._device, fused=fused, drops=drops, capped=capped, ring=ring),
             drops=drops,
+            ring=ring,
             gathers=options["expand"] is not None,
         )
         kernel = _Attention(self._recorder, shape, shape.scratch_bytes(self._device), options["expand"])
@@ -167,7 +170,9 @@ class _Attention:
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
         with self._one_step(is_gradient=False):
-            if self._expand is not None:
+            if self._shape.ring:
+                self._go_round(k.dtype)
+            elif self._expand is not None:
                 self._expand.gather(k, v)
         output = q.new_empty(*q.shape[:3], v.shape[3])
         if self._shape.kernel == UNFUSED:
@@ -181,11 +186,20 @@ class _Attention:
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: tuple[Tensor, ...]
     ) -> tuple[Tensor, Tensor, Tensor]:
         with self._one_step(is_gradient=True):
-            if self._expand is not None:
+            if self._shape.ring:
+                self._go_round(k.dtype)
+                self._go_round(compute_dtype(k.dtype))
+            elif self._expand is not None:
                 self._expand.reduce(*self._expand.gather(k, v))
         gradients = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
         q.new_empty(self._scratch_bytes, dtype=torch.uint8)  # This raises the recorder's peak.
         return gradients
+
+    def _go_round(self, dtype: torch.dtype) -> None:
+        assert isinstance(self._expand, RingExpansion)
+        message = torch.empty(self._shape.shard_elements, dtype=dtype, device=META)
+        for _ in range(self._expand.ranks - 1):
+            self._expand.start_pass(message, message)()
 
     @contextmanager
     def _one_step(self, *, is_gradient: bool) -> Iterator[None]:

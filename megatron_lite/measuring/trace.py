@@ -66,6 +66,7 @@ class AttentionShape(NamedTuple):
     kernel: str
     drops: bool
     gathers: bool = True
+    ring: bool = False
 
     @property
     def tokens(self) -> int:
@@ -79,6 +80,8 @@ class AttentionShape(NamedTuple):
 
     def scratch_bytes(self, device: str) -> int:
         """What its backward pass needs for a moment, beside the gradients that it returns."""
+        if self.ring:
+            return self._scratch_of_ring(device)
         total = 0
         if self.kernel == UNFUSED:
             total += 2 * self.tokens * self.heads * self.seq_length * max(self.size, 4)
@@ -93,11 +96,25 @@ class AttentionShape(NamedTuple):
                 total += 2 * self.heads * of_one_head
         return total
 
+    @property
+    def shard_elements(self) -> int:
+        """Of this rank's own keys and values."""
+        return self.tokens * self.kv_heads * (self.head_size + self.value_size)
 
-def attention_kernel(device: str, *, fused: bool, drops: bool, capped: bool) -> str:
+    def _scratch_of_ring(self, device: str) -> int:
+        """Two buffers of keys and values, two of their summed gradients, one hop's shares, and the queries' sum."""
+        precise = max(self.size, 4)
+        queries = self.tokens * self.heads * self.head_size
+        total = self.shard_elements * (3 * self.size + 2 * precise) + queries * precise
+        if device == "cuda" and self.heads > self.kv_heads:
+            total += queries * self.size  # A tile's dK and dV for each query head.
+        return total
+
+
+def attention_kernel(device: str, *, fused: bool, drops: bool, capped: bool, ring: bool = False) -> str:
     """The way that `kernels.attention` takes on a device of this type."""
     if not fused or (drops and device != "cuda"):
-        return UNFUSED
+        return BLOCKS if ring else UNFUSED
     return BLOCKS if capped else FLASH
 
 

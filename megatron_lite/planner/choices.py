@@ -98,6 +98,18 @@ class Choices:
                 for overlap in self._values("tp_comm_overlap", [False, True][: 1 + (split and grid[TP] > 1)]):
                     yield settings | {"tp_comm_overlap": overlap}
 
+    def other_comm_types(self, model: TransformerConfig) -> list[Settings]:
+        """What could stand in for the gather of CP, under this model's grid."""
+        ranks = model.tensor_model_parallel_size * model.context_parallel_size
+        if model.context_parallel_size == 1 or "cp_comm_type" in self._given or not self._attends:
+            return []
+        names = ["a2a", "p2p"] if model.num_attention_heads % ranks == 0 else ["p2p"]
+        return [{"cp_comm_type": (name,)} for name in names]
+
+    @cached_property
+    def _attends(self) -> bool:
+        return any(kind.spec.follows_cp_comm_type for kind in self._job.model.kinds())
+
     def micro_batches(self) -> list[int]:
         model, training = self._job.model, self._job.training
         if model.num_moe_experts and model.moe_router_load_balancing_type == "aux_loss":

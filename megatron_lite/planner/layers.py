@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+from collections import Counter
+from dataclasses import replace
+
 from megatron_lite.architecture.model import BranchSpec, LayerSpec, MTPSpec, model_spec
 from megatron_lite.architecture.registry import FEED_FORWARD
 from megatron_lite.config import TransformerConfig
@@ -31,6 +35,8 @@ class CostModel:
 
     def parts(self, timing: Timing) -> list[PartCosts]:
         """Of each of the spec's `distinct_layers`, then of the embedding, and last of the head with any MTP."""
+        if len(timing.shapes.model.cp_comm_types()) > 1:
+            return self._parts_of_several_comm_types(timing)
         point = _point_of(timing.shapes)
         branches = {branch: branch.known_costs(timing, point) for branch in self._branches.values()}
         layers = [_layer(branches[mixer], branches[feed_forward], timing) for mixer, feed_forward in self._layers]
@@ -40,6 +46,23 @@ class CostModel:
             for _ in range(mtp.depths):
                 head = head.then(depth)
         return [*layers, self._embedding(timing), head]
+
+    def _parts_of_several_comm_types(self, timing: Timing) -> list[PartCosts]:
+        """Layers that differ only in their --cp-comm-type are one part, which costs their mean."""
+        model = timing.shapes.model
+        by_type = {}
+        for comm_type in model.cp_comm_types():
+            uniform = copy.copy(model)
+            uniform.cp_comm_type = (comm_type,)
+            by_type[comm_type] = self.parts(replace(timing, shapes=replace(timing.shapes, model=uniform)))
+        counts: list[Counter[str]] = [Counter() for _ in self.spec.distinct_layers]
+        for layer, place in enumerate(self.spec.layer_types):
+            counts[place][model.cp_comm_type_of(layer)] += 1
+        layers = [
+            _mean([(by_type[name][place], count / counted.total()) for name, count in counted.items()])
+            for place, counted in enumerate(counts)
+        ]
+        return [*layers, *by_type[model.cp_comm_type_of(model.num_layers - 1)][-2:]]
 
     def layer(self, layer: LayerSpec, timing: Timing) -> PartCosts:
         """Of any layer, also one outside the stack. To count a block beside the head, join it to that with `then`."""
@@ -123,6 +146,19 @@ def _mtp_projection(spec: MTPSpec, timing: Timing) -> PartCosts:
     # The embedding's gradient waits for the weight pass too.
     deferred = joined + shapes.whole_bytes // shapes.tp + shapes.whole_bytes
     return PartCosts(work, Activations(saved=saved, deferred=deferred, scratch=4 * shapes.whole_bytes))
+
+
+def _mean(shares: list[tuple[PartCosts, float]]) -> PartCosts:
+    """Of one layer's costs, by shares that sum to 1. The scratch is the largest."""
+    work = Work()
+    for costs, share in shares:
+        work.include(costs.work, share)
+    first = shares[0][0]
+    activations = first.activations._replace(
+        saved=round(sum(share * costs.activations.saved for costs, share in shares)),
+        scratch=max(costs.activations.scratch for costs, _ in shares),
+    )
+    return first._replace(work=work, activations=activations)
 
 
 def _point_of(shapes: Shapes) -> Point:

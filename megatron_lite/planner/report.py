@@ -25,9 +25,10 @@ def describe_layout(plan: Plan) -> str:
     layout, model = plan.layout, plan.job.model
     split = "+SP" * model.sequence_parallel + "+overlap" * (model.sequence_parallel and model.tp_comm_overlap)
     chunks = plan.pipeline.chunks
+    comm_types = "".join(f"+{name}" for name in model.cp_comm_types() if name != "all_gather")
     words = [
         f"TP{layout.tp}{split}" * (layout.tp > 1),
-        f"CP{layout.cp}" * (layout.cp > 1),
+        f"CP{layout.cp}{comm_types}" * (layout.cp > 1),
         f"EP{layout.ep}" * (layout.ep > 1),
         f"ETP{layout.etp}" * (layout.etp > 1 and bool(model.num_moe_experts)),
         f"PP{layout.pp} {f'x{chunks}' if plan.pipeline.kind.any_chunks else plan.pipeline.schedule}" * (layout.pp > 1),

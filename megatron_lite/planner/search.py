@@ -30,6 +30,8 @@ MAX_GPUS = 1 << 20
 _SPARE = 14
 _RESPLIT = 3
 _MOST_GROWTH = 1024
+# CP's gather gets rivals where it takes this share of the layers' time, or a layer's scratch this share of the memory.
+_COSTLY_GATHER = 0.05
 
 
 class _Candidate(NamedTuple):
@@ -47,6 +49,7 @@ class _Way(NamedTuple):
     Attributes:
         bound: The step's time if nothing but the layers cost any.
         recomputes: Settings that each make another way of this one.
+        comm_types: If there are any, this way only stands for the ways that they make, which are not yet costed.
     """
 
     bound: float
@@ -54,6 +57,7 @@ class _Way(NamedTuple):
     settings: Settings
     parts: Parts
     recomputes: Sequence[Settings] = ()
+    comm_types: Sequence[Settings] = ()
 
 
 class _Rank(NamedTuple):
@@ -107,6 +111,11 @@ class _Search:
         heapq.heapify(queue)
         while queue and self._could_be_among_the_best(queue[0].bound):
             way = heapq.heappop(queue)
+            if way.comm_types:
+                for comm_type in way.comm_types:
+                    if other := self._way(way.settings | comm_type):
+                        heapq.heappush(queue, other._replace(recomputes=way.recomputes))
+                continue
             # Recompute only adds time, so it is not costed before the same way without it has come up.
             for recompute in way.recomputes:
                 if other := self._way(way.settings | recompute):
@@ -141,6 +150,21 @@ class _Search:
             for size in self._choices.micro_batches():
                 if any(self._choices.depths(model, size)) and (way := self._way(grid | {"micro_batch_size": size})):
                     yield way._replace(recomputes=recomputes)
+                    if rivals := self._rivals_of_gather(way):
+                        yield rivals._replace(recomputes=recomputes)
+
+    def _rivals_of_gather(self, way: _Way) -> _Way | None:
+        """Stands for the other values of --cp-comm-type, if one could matter. At best their traffic is free."""
+        comm_types = self._choices.other_comm_types(way.parts.model)
+        if not comm_types:
+            return None
+        layers = self._whole._replace(embedding=0, head=0)
+        time_share = way.parts.work(layers).causes["CP"] / way.parts.seconds(self._whole)
+        memory_share = way.parts.activations(layers).scratch / self._hardware.memory_bytes
+        if max(time_share, memory_share) < _COSTLY_GATHER:
+            return None
+        self._seen += 1
+        return way._replace(bound=way.bound * (1 - time_share), number=self._seen, comm_types=comm_types)
 
     def _way(self, settings: Settings) -> _Way | None:
         size = settings["micro_batch_size"]

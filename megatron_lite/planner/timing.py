@@ -143,6 +143,10 @@ class Timing:
         if shape.cp == 1 or not shape.gathers:
             return work
 
+        if shape.ring:
+            work.add("CP", *self._ring(shape, forward, backward))
+            return work
+
         nbytes = 2 * shape.batch * shape.seq_length * shape.kv_heads * shape.head_size * shape.size
         transfer = hardware.transfer_seconds("all_gather", nbytes, shape.cp, self.shapes.tp)
         if shape.kernel != FLASH or shape.window is not None or shape.drops:
@@ -153,6 +157,34 @@ class Timing:
         own = forward / shape.cp if hardware.device == "cuda" else 0.0
         work.add("CP", max(transfer - own, 0), 2 * max(transfer - _FLASH_BACKWARD * own / 2, 0))
         work.add("CP", hardware.memory_seconds(2 * vectors, 3), hardware.memory_seconds(2 * nbytes + 3 * vectors, 10))
+        return work
+
+    def _ring(self, shape: AttentionShape, forward: float, backward: float) -> tuple[float, float]:
+        """What the hops add to attention that takes so many seconds: each runs behind 1/cp of it."""
+        hardware = self.hardware
+        hops = shape.cp - 1
+        precise = self.shapes.precise_size
+        keys, gradients = (
+            hardware.transfer_seconds("send", shape.shard_elements * size, shape.cp, self.shapes.tp)
+            for size in (shape.size, precise)
+        )
+        cover = 1 / shape.cp if hardware.device == "cuda" else 0.0
+        # Each hop reads a result, and reads and writes the sum that it joins.
+        queries = shape.tokens * shape.heads * shape.head_size
+        merging = hardware.memory_seconds(queries * (shape.size + 2 * precise), 4)
+        summing = hardware.memory_seconds((queries + shape.shard_elements) * (shape.size + 2 * precise), 10)
+        return (
+            hops * max(keys - cover * forward, 0) + shape.cp * merging,
+            hops * max(keys + gradients - cover * backward, 0) + shape.cp * summing,
+        )
+
+    def head_exchange(self, elements: int) -> Work:
+        """One all-to-all of CP, on so many of a rank's elements, with the copies before and after it."""
+        shapes = self.shapes
+        ranks = shapes.model.context_parallel_size
+        seconds = self.hardware.transfer_seconds("all_to_all", elements * shapes.size, ranks, shapes.tp)
+        work = self.passes(elements, forward=4, backward=4, kernels=2)
+        work.add("CP", seconds, seconds)
         return work
 
     def _flash(self, shape: AttentionShape, vectors: int) -> tuple[float, float]:

@@ -106,9 +106,10 @@ def describe_job(parsed: ParsedJob, world_size: int | None) -> tuple[str, list[s
             layers += "+MTP"
         rows.append([str(pp_rank), layers, f"{rank.parameters:,}", *map(format_bytes, [*sizes, sum(sizes)])])
     experts = f"; experts: ETP {layout.etp} x EP {layout.ep} x DP {layout.edp}" if job.model.num_moe_experts else ""
+    comm_types = f" ({', '.join(job.model.cp_comm_types())})" if layout.cp > 1 and job.model.cp_comm_type else ""
     lines = [
-        f"The job is valid on {layout.world_size} rank(s): TP {layout.tp} x CP {layout.cp} x DP {layout.dp} x "
-        f"PP {layout.pp}{experts}.",
+        f"The job is valid on {layout.world_size} rank(s): TP {layout.tp} x CP {layout.cp}{comm_types} x "
+        f"DP {layout.dp} x PP {layout.pp}{experts}.",
         f"{count_parameters(job.model):,} parameters in {job.model.dtype_name}. A step is {batch} samples of "
         f"{training.seq_length} tokens: {microbatches} micro-batch(es) of {training.micro_batch_size} per replica.",
         "",

@@ -63,11 +63,10 @@ class KeyValueGather(AsyncExpansion):
 class KeyValueRing(KeyValueGather, RingExpansion):
     """cp - 1 hops of a rank's keys and values in forward. Backward has as many, and as many of their gradients."""
 
-    def start_pass(self, tensor: Tensor) -> Callable[[], Tensor]:
-        received = torch.empty_like(tensor)
-        sends = [(tensor, (self.rank + 1) % self.ranks)]
+    def start_pass(self, sent: Tensor, received: Tensor) -> Callable[[], None]:
+        sends = [(sent, (self.rank + 1) % self.ranks)]
         receives = [(received, (self.rank - 1) % self.ranks)]
-        return partial(finish, received, self.group.exchange(sends, receives, async_op=True))
+        return self.group.exchange(sends, receives, async_op=True).wait
 
 
 @dataclass(frozen=True)

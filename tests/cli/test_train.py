@@ -49,6 +49,7 @@ def test_each_axis_and_schedule_follows_one_process_under_torchrun(tmp_path):
         layout(tp=2, cp=2, sp=True) + " --recompute-granularity full",
         layout(tp=4, sp=True) + " --tp-comm-overlap",
         layout(cp=4),
+        layout(cp=4) + " --cp-comm-type p2p a2a allgather p2p",
         layout(ep=4),
         layout(ep=2, etp=2) + f" {ZERO}",
         *(layout(pp=4) + f" --pipeline-schedule {name}" for name in SCHEDULES),

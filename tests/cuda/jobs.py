@@ -64,6 +64,8 @@ TP = "--tensor-model-parallel-size 2"
 SP = f"{TP} --sequence-parallel"
 PP = "--pipeline-model-parallel-size 2"
 CP = "--context-parallel-size 2"
+A2A = "--context-parallel-size 4 --cp-comm-type a2a"
+RING = "--context-parallel-size 4 --cp-comm-type p2p"
 EP = "--expert-model-parallel-size 2"
 ZERO = "--use-distributed-optimizer"
 ZERO_2 = "--data-parallel-sharding-strategy optim_grads"
@@ -91,6 +93,11 @@ def features():
         "sp": Job(f"{LLAMA} {SP}", 2, 1),
         "tp-comm-overlap": Job(f"{LLAMA} {SP} --tp-comm-overlap", 2, 1),
         "cp": Job(f"{LLAMA} {CP}", 2, 1),
+        "cp-a2a": Job(f"{LLAMA} {A2A}", 4, 1),
+        "cp-ring": Job(f"{LLAMA} {RING}", 4, 1),
+        "cp-ring-dropout": Job(f"{GPT2} --bf16 {RING}", 4, 2),
+        "sinks-packed-a2a": Job(f"{GPT_OSS} {PACKED} {A2A} {EP}", 4, 1),
+        "sinks-packed-ring": Job(f"{GPT_OSS} {PACKED} {RING} {EP}", 4, 1),
         "moe": Job(f"{MIXTRAL}"),
         "ep": Job(f"{MIXTRAL} {EP}", 2, 1),
         "etp": Job(f"{MIXTRAL} {EP} {SP} --expert-tensor-parallel-size 2", 4, 3),

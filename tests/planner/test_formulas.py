@@ -43,11 +43,14 @@ def branches_of(timing):
         f"{LLAMA_8B} {layout(tp=4, sp=True)} --tp-comm-overlap",
         f"{LLAMA_8B} {layout(tp=16, sp=True)} {DEFERRED}",
         f"{LLAMA_8B} {layout(cp=4)} {SELECTIVE} core_attn layernorm mlp_act",
+        f"{LLAMA_8B} {layout(cp=4)} --cp-comm-type p2p",
+        f"{LLAMA_8B} {layout(tp=4, cp=4)} --cp-comm-type a2a",
+        f"{LLAMA_8B} {layout(cp=4)} --cp-comm-type a2a {SELECTIVE} core_attn",
         "--preset gpt2 --bf16 --attention-backend unfused --micro-batch-size 16",
         f"{MIXTRAL} {layout(tp=2, ep=4, etp=2)} {SHARED} {DEFERRED}",
         f"{MIXTRAL} {layout(tp=2, ep=8, etp=1, sp=True)} {FINE_GRAINED} {SHARED} {SELECTIVE} moe_act shared_experts",
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_the_planner_s_formulas_give_what_is_measured(flags):
     timing = timing_of(flags)

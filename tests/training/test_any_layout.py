@@ -128,6 +128,9 @@ def draw_job(random, moe):
     if {jobs.ZERO, jobs.ZERO_2, jobs.ZERO_3} & set(flags) and random.random() < 0.4:
         divisors = [count for count in range(1, cp * dp + 1) if cp * dp % count == 0]
         flags.append(f"--num-distributed-optimizer-instances {random.choice(divisors)}")
+    if cp > 1 and set(mixers) - {"convolution", "gated_delta_net"}:
+        comm_types = ["all_gather", "p2p", "p2p"] if tp * cp > 4 else ["all_gather", "p2p", "a2a", "a2a"]
+        flags += ["--cp-comm-type", *random.choices(comm_types, k=random.choice([1, layers]))]
     return " ".join(" ".join(flags).split()), tp * cp * dp * pp
 
 

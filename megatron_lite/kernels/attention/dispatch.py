@@ -23,7 +23,14 @@ from megatron_lite.kernels.attention.cuda import (
 )
 from megatron_lite.kernels.attention.dense import CpuDense, CudnnDense, DenseKernel, FlashDense, OneBlock
 from megatron_lite.kernels.attention.flash import flash_for
-from megatron_lite.kernels.attention.function import AsyncExpansion, Kernel, KernelAttention, KeyValueExpansion, Rebuild, RingExpansion
+from megatron_lite.kernels.attention.function import (
+    AsyncExpansion,
+    Kernel,
+    KernelAttention,
+    KeyValueExpansion,
+    Rebuild,
+    RingExpansion,
+)
 from megatron_lite.kernels.attention.matmul_dense import MatmulDense
 from megatron_lite.kernels.attention.packed_zigzag import PackedZigzag, plan_runs
 from megatron_lite.kernels.attention.padded_values import PaddedValues

@@ -69,7 +69,7 @@ class RingExpansion(AsyncExpansion):
     """An expansion whose shards go round a ring, so that no rank holds them all. Only an explicit mask gathers."""
 
     @abstractmethod
-    def start_pass(self, tensor: Tensor) -> Callable[[], Tensor]:
+    def start_pass(self, sent: Tensor, received: Tensor) -> Callable[[], None]:
         """Send a contiguous tensor to the next rank, and receive one like it from the previous rank."""
 
 

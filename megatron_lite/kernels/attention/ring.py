@@ -104,28 +104,26 @@ class Ring:
                 shares.append((tile, share_k, share_v))
             return shares
 
-        def add_shares_(sums: Tensor, shares: list[tuple[Tile, Tensor, Tensor]]) -> Tensor:
+        def add_shares_(sums: Tensor, shares: list[tuple[Tile, Tensor, Tensor]]) -> None:
             sum_k, sum_v = _unpack(sums, k, v)
             for tile, share_k, share_v in shares:
                 _add_(sum_k, tile, tile.keys, share_k)
                 _add_(sum_v, tile, tile.keys, share_v)
-            return sums
-
-        def no_gradients() -> Tensor:
-            return k.new_zeros(k.numel() + v.numel(), dtype=precise)
 
         shards = self._visiting_shards(k, v)
         next(shards)
         early = own_run(0)
-        receive_sums: Callable[[], Tensor] = no_gradients
+        sums = _Relay(self._ring, k.new_zeros(k.numel() + v.numel(), dtype=precise))
         for hops, (keys, values) in enumerate(shards, 1):
             shares = tiles(hops, keys, values)
-            receive_sums = self._ring.start_pass(add_shares_(receive_sums(), shares))
+            add_shares_(sums.arrived(), shares)
+            sums.pass_on()
             del shares, keys, values
         late = own_run(1)
         shares = tiles(0, k, v)
 
-        grad_k, grad_v = _unpack(add_shares_(receive_sums(), shares), k, v)
+        add_shares_(sums.arrived(), shares)
+        grad_k, grad_v = _unpack(sums.arrived(), k, v)
         for run, (share_k, share_v) in zip(self._plan.runs, (early, late), strict=True):
             grad_k[run.rows].add_(share_k)
             grad_v[run.rows].add_(share_v)
@@ -133,16 +131,14 @@ class Ring:
 
     def _visiting_shards(self, k: Tensor, v: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """This rank's keys and values, and then each other rank's. The next are on their way while one is in use."""
-        shard = k.new_empty(k.numel() + v.numel())
-        for place, x in zip(_unpack(shard, k, v), (k, v), strict=True):
+        relay = _Relay(self._ring, k.new_empty(k.numel() + v.numel()))
+        for place, x in zip(_unpack(relay.arrived(), k, v), (k, v), strict=True):
             place.copy_(x)
-        del place
-        for _ in range(self._ring.ranks - 1):
-            receive = self._ring.start_pass(shard)
+        for hops in range(self._ring.ranks):
+            shard = relay.arrived()
+            if hops < self._ring.ranks - 1:
+                relay.pass_on()
             yield _unpack(shard, k, v)
-            shard = receive()
-        del receive
-        yield _unpack(shard, k, v)
 
     def _merge_tiles_(self, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *, hops: int) -> None:
         for index, tile in enumerate(self._plan.tiles[hops]):
@@ -154,6 +150,30 @@ class Ring:
                 part_lse = part_lse.flip(2)
             so_far = out[tile.rows, tile.samples].flatten(1, 2)
             merge_(so_far, lse[tile.samples, :, tile.rows].flatten(0, 1), part[0], part_lse[0])
+
+
+class _Relay:
+    """A message that goes round the ring, in two buffers that take turns.
+
+    A new buffer for each hop would pile up: torch reuses none that NCCL had until the GPU has caught up with the host.
+    """
+
+    def __init__(self, ring: RingExpansion, first: Tensor) -> None:
+        self._ring = ring
+        self._newest = first
+        self._other = torch.empty_like(first)
+        self._wait: Callable[[], None] | None = None
+
+    def arrived(self) -> Tensor:
+        """The newest message. After the next `pass_on` it may still be read, and the one after that overwrites it."""
+        if self._wait is not None:
+            self._wait()
+            self._wait = None
+        return self._newest
+
+    def pass_on(self) -> None:
+        self._wait = self._ring.start_pass(self.arrived(), self._other)
+        self._newest, self._other = self._other, self._newest
 
 
 def _joined(logsumexps: list[Tensor]) -> Tensor:

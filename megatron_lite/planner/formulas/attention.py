@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from megatron_lite.architecture.kinds.attention import AttentionSpec
 from megatron_lite.measuring.trace import UNFUSED, AttentionShape, attention_kernel
 from megatron_lite.planner.activations import Activations
@@ -29,7 +31,12 @@ def costs(spec: AttentionSpec, timing: Timing, kept_input: int) -> PartCosts:
         copies += 2
     kernels = max(copies, 1)
     work.include(timing.passes(shapes.tokens * width, forward=2 * copies, backward=2 * kernels, kernels=kernels))
-    work.include(timing.attention(shape), recomputed=shapes.model.recomputes("core_attn"))
+    recomputed = shapes.model.recomputes("core_attn")
+    by_heads = _split_by_heads(shape, shapes)
+    work.include(timing.attention(by_heads or shape), recomputed=recomputed)
+    if by_heads is not None:
+        work.include(timing.head_exchange(_exchanged_elements(by_heads)), recomputed=recomputed)
+        work.include(timing.head_exchange(shapes.tokens * query))
 
     forward, backward = timing.collectives_of_column_then_row()
     if projected < width:
@@ -39,9 +46,13 @@ def costs(spec: AttentionSpec, timing: Timing, kept_input: int) -> PartCosts:
         work.include(timing.passes(shapes.tokens * width, forward=2, backward=2, kernels=2))
         forward += 1
         backward += 1
-    if shape.cp > 1:
-        forward += 1
-        backward += 3 if shapes.model.recomputes("core_attn") else 2
+    if by_heads is not None:
+        forward += 2
+        backward += 3 if recomputed else 2
+    elif shape.cp > 1:
+        calls = shape.cp - 1 if shape.ring else 1
+        forward += calls
+        backward += calls * (3 if recomputed else 2)
     host_us = HOST_SHARE_OF_ATTENTION * timing.hardware.host_dense_layer_us
     return PartCosts(work, _activations(spec, shapes, shape, kept_input), host_us, (forward, backward))
 
@@ -49,6 +60,7 @@ def costs(spec: AttentionSpec, timing: Timing, kept_input: int) -> PartCosts:
 def _shape_of(spec: AttentionSpec, shapes: Shapes) -> AttentionShape:
     model = shapes.model
     drops = model.attention_dropout > 0
+    ring = model.context_parallel_size > 1 and model.cp_comm_type_of(0) == "p2p"
     return AttentionShape(
         seq_length=shapes.seq_length,
         batch=shapes.batch,
@@ -59,9 +71,23 @@ def _shape_of(spec: AttentionSpec, shapes: Shapes) -> AttentionShape:
         value_size=spec.head_size,
         size=shapes.size,
         window=spec.window,
-        kernel=attention_kernel(shapes.device, fused=model.fused_attention, drops=drops, capped=False),
+        kernel=attention_kernel(shapes.device, fused=model.fused_attention, drops=drops, capped=False, ring=ring),
         drops=drops,
+        ring=ring,
     )
+
+
+def _split_by_heads(shape: AttentionShape, shapes: Shapes) -> AttentionShape | None:
+    """Under a2a, what the kernel gets: whole sequences of some heads."""
+    if shape.cp == 1 or shapes.model.cp_comm_type_of(0) != "a2a":
+        return None
+    kv_heads = math.lcm(shape.kv_heads, shape.cp) // shape.cp
+    return shape._replace(cp=1, heads=shape.heads // shape.cp, kv_heads=kv_heads)
+
+
+def _exchanged_elements(by_heads: AttentionShape) -> int:
+    """Of the queries, keys and values."""
+    return by_heads.tokens * by_heads.heads * by_heads.head_size + by_heads.shard_elements
 
 
 def _activations(spec: AttentionSpec, shapes: Shapes, shape: AttentionShape, kept_input: int) -> Activations:
@@ -74,6 +100,16 @@ def _activations(spec: AttentionSpec, shapes: Shapes, shape: AttentionShape, kep
     if not shapes.model.recomputes("core_attn"):
         for_each_query = shapes.seq_length * shapes.size if shape.kernel == UNFUSED else shapes.precise_size
         saved += shapes.tokens * shape.heads * for_each_query
+    scratch = shape.scratch_bytes(shapes.device)
+    if by_heads := _split_by_heads(shape, shapes):
+        exchanged = _exchanged_elements(by_heads) * shapes.size
+        scratch = by_heads.scratch_bytes(shapes.device) + exchanged
+        # The kernel keeps the repeated KV heads, and its result before that goes back to its tokens' ranks.
+        more = exchanged - 2 * shape.kv_heads * of_one_head
+        if shapes.model.recomputes("core_attn"):
+            scratch += exchanged + shape.heads * of_one_head
+        else:
+            saved += more
     tables = []
     if spec.rotary is not None:
         tables.append((spec.rotary, shapes.tokens // shapes.batch * spec.rotary.channels * shapes.precise_size))
@@ -81,6 +117,6 @@ def _activations(spec: AttentionSpec, shapes: Shapes, shape: AttentionShape, kep
         saved=saved,
         # A deferred weight pass holds each linear's input and its output's gradient.
         deferred=shapes.input_bytes + shapes.whole_bytes + vectors,
-        scratch=3 * shape.heads * of_one_head + shape.scratch_bytes(shapes.device),
+        scratch=3 * shape.heads * of_one_head + scratch,
         tables=tuple(tables),
     )

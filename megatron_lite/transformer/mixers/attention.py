@@ -244,7 +244,9 @@ class SelfAttention(Sublayer):
         own_kernels = "deterministic" in self._kernel_choice or changes
         attend = attention if own_kernels else self.library.attention
         options: dict[str, Any] = {"scale": self._scale, "dropout": dropout, "fused": self.fused, **self._kernel_choice}
-        return attend_across_ranks(self.cp_comm_type, attend, q, k, v, self._pattern(frame), frame, **options, **changes)
+        return attend_across_ranks(
+            self.cp_comm_type, attend, q, k, v, self._pattern(frame), frame, **options, **changes
+        )
 
     def _softmax_changes(self, q: Tensor) -> dict[str, Any]:
         """The cap and the sinks, if there are any, as arguments of `attention`."""

@@ -350,6 +350,13 @@ class TransformerConfig:
     final_logit_softcapping: float | None = _added(None, "Logits become X tanh(logit / X).", minimum=1e-9)
     attn_logit_softcapping: float | None = _added(None, "Attention's scores become X tanh(score / X).", minimum=1e-9)
 
+    # Maximal-update parametrisation
+    use_mup: bool = _added(False, "muP: scale initial weights, rates, scores and logits so that --lr suits any width.")
+    mup_base_hidden_size: int | None = _added(None, "muP: the width that was tuned. Default: this one.", minimum=1)
+    mup_base_head_dim: float | None = _added(
+        None, "muP: attention's scores are multiplied by its root over the head size. Default: 1.", minimum=1
+    )
+
     @property
     def dtype_name(self) -> str:
         return str(self.params_dtype).removeprefix("torch.")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from megatron_lite.architecture.config import TransformerConfig
+from megatron_lite.architecture.mup import width_ratio
 from megatron_lite.architecture.registry import FEED_FORWARD, MIXER, Kind, all_kinds, find_kind
 from megatron_lite.architecture.sublayer import NormSpec, SublayerSpec
 
@@ -87,7 +88,7 @@ class HeadSpec:
         return cls(
             norm=NormSpec.of(model),
             tied=bool(model.share_embeddings_and_output_weights),
-            multiplier=model.logit_multiplier,
+            multiplier=model.logit_multiplier / width_ratio(model),
             softcap=model.final_logit_softcapping,
         )
 

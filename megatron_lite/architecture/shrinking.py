@@ -40,6 +40,8 @@ def narrow(model: TransformerConfig, layout: Layout, seq_length: int) -> None:
     """Cut the widths, in place. Heads, experts and switches stay, since the layout depends on them."""
     # A plug-in's layer may split the stream's width over the ranks, or into heads.
     model.hidden_size = math.lcm(64, math.gcd(model.hidden_size, layout.tp * model.num_attention_heads))
+    if model.use_mup:
+        model.mup_base_hidden_size = model.hidden_size // 2
     model.ffn_hidden_size = 16 * layout.tp
     model.vocab_size = min(model.vocab_size, 1009)
     model.max_position_embeddings = seq_length

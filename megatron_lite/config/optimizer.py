@@ -118,6 +118,12 @@ class OptimizerConfig:
         return 1 if self.use_distributed_optimizer else 0
 
     @property
+    def has_matrix_rule(self) -> bool:
+        """Whether the rule takes whole matrices, as Muon does, and leaves the other weights to AdamW."""
+        plugin = PLUGIN_RULES.get(self.optimizer)
+        return self.optimizer == "muon" or bool(plugin and plugin.whole_matrices)
+
+    @property
     def state_names(self) -> tuple[str, ...]:
         """The tensors that the optimizer keeps. Where it has two rules, a weight has those of its own."""
         adam = ("exp_avg", "exp_avg_sq")

@@ -103,6 +103,9 @@ UNSUPPORTED = {
     "hierarchical-context-parallel-sizes": "CP has one level here. Remove it, and use --cp-comm-type a2a or p2p",
     "moe-expert-capacity-factor": "experts never drop tokens here. Remove it",
     "moe-pad-expert-input-to-capacity": "experts never drop or pad tokens here. Remove it",
+    "mup-embedding-mult": "it is --embedding-multiplier here",
+    "mup-output-mult": "the logits are divided by the ratio of widths. For a further factor, use --logit-multiplier",
+    "mup-attn-scale-power": "give the scale of attention's scores itself, as --softmax-scale",
     "muon-no-split-qkv": "Muon takes each logical matrix alone, and queries, keys and values are three. Remove it",
     **dict.fromkeys(
         ("qk-clip", "qk-clip-alpha", "qk-clip-threshold"),

@@ -12,6 +12,7 @@ from megatron_lite.config.job import JobConfig
 from megatron_lite.config.model_checks import validate_model as validate_model
 from megatron_lite.config.optimizer import OptimizerConfig
 from megatron_lite.config.param_groups import parse_param_groups
+from megatron_lite.config.update_rules import BUILT_IN_RULES
 from megatron_lite.layout import Layout
 from megatron_lite.paths import local_path
 
@@ -81,7 +82,7 @@ def validate_job(job: JobConfig, world_size: int | None) -> Layout:
         f"--profile-ranks names a rank beyond the job's {layout.world_size}. Ranks count from 0.",
     )
     validate_sharding(job.optimizer, layout)
-    parse_param_groups(job.optimizer.param_group)
+    _check_update_rule(job)
     _check_batches(job, layout)
     _check_learning_rate(job)
     return layout
@@ -106,6 +107,26 @@ def validate_paths(job: JobConfig) -> None:
     for flag, path in (("--save", saving.save), ("--load", saving.load), ("--metrics-file", job.logging.metrics_file)):
         if path:
             local_path(path, flag)
+
+
+def _check_update_rule(job: JobConfig) -> None:
+    model = job.model
+    settings = job.optimizer
+    for group in parse_param_groups(settings.param_group):
+        require(
+            "optimizer" not in group.settings or settings.has_matrix_rule or settings.optimizer == "adam",
+            f"--param-group {group.glob} optimizer=adam takes matrices away from a rule such as Muon, but --optimizer "
+            f"is {settings.optimizer}. Remove it.",
+        )
+    require(
+        model.use_mup or (model.mup_base_hidden_size, model.mup_base_head_dim) == (None, None),
+        "--mup-base-hidden-size and --mup-base-head-dim need --use-mup. Add it, or drop them.",
+    )
+    require(
+        not model.use_mup or settings.optimizer in BUILT_IN_RULES,
+        f"--use-mup does not know how the rate of --optimizer {settings.optimizer} should follow the width. Use "
+        f"{', '.join(BUILT_IN_RULES)}, or scale by hand, with --param-group and --logit-multiplier.",
+    )
 
 
 def _check_batches(job: JobConfig, layout: Layout) -> None:

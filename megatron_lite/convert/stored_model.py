@@ -12,6 +12,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from megatron_lite.architecture.model import model_spec
 from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.config import TransformerConfig
 from megatron_lite.data import Tokenizer
@@ -31,6 +32,18 @@ Value = TypeVar("Value")
 
 def _without_mtp(by_name: dict[str, Value]) -> dict[str, Value]:
     return {name: value for name, value in by_name.items() if not is_mtp_tensor(name)}
+
+
+def _with_mup_spelled_out(config: TransformerConfig) -> TransformerConfig:
+    """A trained muP model is one with two multipliers. Each format can write, fold or refuse those."""
+    if not config.use_mup:
+        return config
+    plain = dataclasses.replace(config, use_mup=False, mup_base_hidden_size=None, mup_base_head_dim=None)
+    spec = model_spec(config)
+    plain.logit_multiplier = spec.head.multiplier
+    plain.softmax_scale = next(filter(None, (getattr(b.sublayer, "scale", None) for b in spec.distinct_branches)), None)
+    # With heads of two sizes, no one scale will do. Every format then refuses muP itself.
+    return plain if model_spec(plain) == spec else config
 
 
 def refuse_mtp(model: StoredModel, holder: str) -> None:
@@ -75,6 +88,7 @@ class StoredModel:
         )
         self.config.mtp_num_layers = self.stored_config.mtp_num_layers
         self.config.max_position_embeddings = self.metadata.longest_sequence()
+        self.config = _with_mup_spelled_out(self.config)
         self.adapters: dict[str, tuple[str, str]] = {}
         if self.stored_config.lora_rank:
             self.shapes = stored_shapes(self.checkpoint, self.config)

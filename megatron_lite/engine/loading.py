@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from megatron_lite.config import JobConfig, OptimizerConfig
 from megatron_lite.engine.state import TrainingState, has_new_tokens, state_prefix
+from megatron_lite.engine.thawing import account_for_state, thawed_weights
 from megatron_lite.errors import CheckpointError
 from megatron_lite.layout import ParamSpec
 from megatron_lite.models.lora import is_adapter_tensor
@@ -64,14 +65,22 @@ def load_state(
         notices.append(f"{source.path} lacks the buffers {describe_names(unsaved)}, so they keep their values.")
 
     new_weights = set(added)
-    new_weights.update(state_prefix(moment) + name for moment in job.optimizer.state_names for name in added)
+    loads_state = optimizer and source.metadata.optimizer is not None
+    stateless = set(added)
+    if loads_state:
+        notices += account_for_state(state, job.optimizer, source)
+        stateless |= thawed_weights(job.optimizer, source)
+    new_weights.update(state_prefix(moment) + name for moment in job.optimizer.state_names for name in stateless)
 
     def is_new(name: str) -> bool:
         return (
             name in buffers or name in new_weights or (fresh and (is_adapter_tensor(name) or name.startswith("head.")))
         )
 
-    state.load(source, optimizer and source.metadata.optimizer is not None, is_new)
+    state.load(source, loads_state, is_new)
+    for shard in state.moments() if loads_state and stateless else ():
+        if shard.name not in source.shapes:  # This engine may have trained before.
+            shard.tensor.zero_()
     return notices
 
 

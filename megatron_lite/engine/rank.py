@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.profiler import record_function
 
 from megatron_lite import readback, rng
+from megatron_lite.architecture.mup import width_ratio
 from megatron_lite.checkpoint import DamagedCheckpointError, Saver, Shard
 from megatron_lite.comm import ParallelContext, shutdown_world
 from megatron_lite.config import BatchSchedule, plan_pipeline, validate_batch
@@ -25,6 +26,7 @@ from megatron_lite.engine.replicas import check_replicas
 from megatron_lite.engine.result import StepResult
 from megatron_lite.engine.state import TrainingState
 from megatron_lite.engine.tensor_checks import check_no_new_parameters, check_tensors
+from megatron_lite.engine.thawing import FIRST_STEPS, first_steps
 from megatron_lite.engine.warm_up import warm_up
 from megatron_lite.errors import ConfigError
 from megatron_lite.kernels.vendor.fp8_weights import steady_weights
@@ -107,7 +109,7 @@ class RankEngine:
             self.residency = Residency(distribution.units, self._reducer, prefetch=prefetch)
         if context.world.device.type == "cuda":
             warm_up(job, context, [*distribution.frozen, *buckets], ring=self.plan.wraps_round)
-        self.optimizer = Optimizer(buckets, settings, device, job.model.use_apex)
+        self.optimizer = Optimizer(buckets, settings, device, job.model.use_apex, width_ratio=width_ratio(job.model))
         self._fixed = distribution.fixed
         self.state = TrainingState(context, self.optimizer, self._fixed, frozen=distribution.frozen)
         self._loss_scale = LossScale(settings, job.model.dtype_name == "float16", device)
@@ -358,6 +360,8 @@ class RankEngine:
                 "steps": int(readback.read(self.optimizer.steps, "optimizer steps")),
                 "loss_scale": readback.read(scale.state, "loss scale") if scale.dynamic else None,
             }
+            if self.optimizer.first_steps:
+                metadata.optimizer[FIRST_STEPS] = self.optimizer.first_steps
             if self._load_history is not None:
                 metadata.optimizer[EXPERT_LOADS] = self._load_history.to_json()
         extras = None if tokenizer is None else lambda path: tokenizer.save(path / TOKENIZER_FOLDER)
@@ -392,6 +396,7 @@ class RankEngine:
             self._loss_scale.reset()
         else:
             self.optimizer.steps.fill_(stored["steps"])
+            self.optimizer.set_first_steps(first_steps(self.job.optimizer, source))
             if self._loss_scale.dynamic and stored["loss_scale"]:
                 self._loss_scale.state.copy_(torch.tensor(stored["loss_scale"], dtype=torch.float64))
         if progress:

@@ -7,12 +7,20 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from megatron_lite.config import TransformerConfig
 from megatron_lite.layout import ParamSpec
+from megatron_lite.models.inventory import parameter_sizes
 from megatron_lite.tensor_parallel import sharded_tensors
 
 
 def is_frozen(name: str, globs: Sequence[str]) -> bool:
     return any(fnmatchcase(name, glob) for glob in globs)
+
+
+def trained_sizes(model: TransformerConfig, globs: Sequence[str]) -> dict[str, int]:
+    """The elements of each logical parameter that is left to train, by name."""
+    sizes = parameter_sizes(model, trainable_only=True)
+    return {name: size for name, size in sizes.items() if not is_frozen(name, globs)}
 
 
 def logical_names(spec: ParamSpec) -> list[str]:

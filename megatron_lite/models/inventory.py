@@ -27,6 +27,10 @@ def logical_tensors(config: TransformerConfig) -> list[Part]:
     return [piece.part for spec, _ in _specs(config) for piece in place(spec, Layout(), 0)]
 
 
+def trainable_specs(config: TransformerConfig) -> list[ParamSpec]:
+    return [spec for spec, tensor in _specs(config) if tensor.requires_grad]
+
+
 def parameter_sizes(config: TransformerConfig, *, trainable_only: bool = False) -> dict[str, int]:
     """The elements of each logical parameter, by name."""
     specs = [spec for spec, t in _specs(config) if (t.requires_grad if trainable_only else isinstance(t, nn.Parameter))]

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from megatron_lite.config import OptimizerConfig
 from megatron_lite.config.param_groups import parse_param_groups
 from megatron_lite.layout import ParamSpec, Part
-from megatron_lite.optim.rules.registry import find_rule
 
 _ENDS = ("embedding.", "output_layer.", "head.")
 
@@ -20,6 +19,7 @@ class Treatment(NamedTuple):
         rule: Its name, or None for what is frozen.
         vocabulary: The rate is that of `--decoupled-lr`.
         weight_decay: None stands for `--weight-decay`, which a script may change between steps.
+        first_step: The updates that the run had made when these weights were thawed.
     """
 
     rule: str | None
@@ -27,6 +27,7 @@ class Treatment(NamedTuple):
     lr_scale: float = 1.0
     weight_decay: float | None = None
     eps_scale: float = 1.0
+    first_step: int = 0
 
 
 FROZEN = Treatment(None)
@@ -39,12 +40,16 @@ def is_hidden_matrix(spec: ParamSpec, part: Part) -> bool:
 
 
 class ParamGroups:
-    """Of several `--param-group`s that set the same thing for a tensor, the last one wins."""
+    """Of several `--param-group`s that set the same thing for a tensor, the last one wins.
 
-    def __init__(self, config: OptimizerConfig) -> None:
+    Args:
+        width_ratio: Under muP, the model's width over the base model's.
+    """
+
+    def __init__(self, config: OptimizerConfig, *, width_ratio: float = 1.0) -> None:
+        self._width_ratio = width_ratio
         self._config = config
         self._groups = parse_param_groups(config.param_group)
-        self._whole_matrices = find_rule(config.optimizer).whole_matrices
 
     def treatment(self, spec: ParamSpec, part: Part) -> Treatment:
         """Of one logical tensor of `spec`. An expert's `part` has its number in its name."""
@@ -56,10 +61,23 @@ class ParamGroups:
             if fnmatchcase(part.name, group.glob):
                 settings.update(group.settings)
         rule = settings.get("optimizer", config.optimizer)
-        if self._whole_matrices and not self._suits_a_matrix_rule(spec, part):
+        if config.has_matrix_rule and not self._suits_a_matrix_rule(spec, part):
             rule = "adam"
         weight_decay = settings.get("weight_decay", None if len(spec.parts[0].shape) > 1 else 0.0)
-        return Treatment(rule, spec.vocabulary, settings.get("lr_scale", 1.0), weight_decay)
+        lr_scale, eps_scale = self._mup_scales(rule, spec, part)
+        return Treatment(rule, spec.vocabulary, lr_scale * settings.get("lr_scale", 1.0), weight_decay, eps_scale)
+
+    def _mup_scales(self, rule: str, spec: ParamSpec, part: Part) -> tuple[float, float]:
+        """Of the rate and of Adam's epsilon. Muon's own scale follows the width already."""
+        ratio = self._width_ratio
+        # A custom head's outputs are not divided by the ratio, and an adapter's B reads only its rank.
+        is_custom_head = len(part.shape) == 2 and part.name.startswith("head.")
+        reads_the_width = is_custom_head or (is_hidden_matrix(spec, part) and ".lora_b." not in part.name)
+        if rule == "adam" and reads_the_width:
+            return 1 / ratio, 1 / ratio
+        if rule == "sgd" and not reads_the_width:
+            return ratio, 1.0
+        return 1.0, 1.0
 
     def _suits_a_matrix_rule(self, spec: ParamSpec, part: Part) -> bool:
         if self._config.moe_router_skip_muon and ".router." in part.name:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -49,10 +49,17 @@ class Optimizer:
             treat each element alone.
         exchanges: They hold the state of a rule that needs whole matrices.
         state: Every tensor of both, by the state's name.
+        first_steps: For each weight that was thawed during the run, the updates before that.
     """
 
     def __init__(
-        self, buckets: Sequence[Bucket], config: OptimizerConfig, device: torch.device, use_apex: bool = False
+        self,
+        buckets: Sequence[Bucket],
+        config: OptimizerConfig,
+        device: torch.device,
+        use_apex: bool = False,
+        *,
+        width_ratio: float = 1.0,
     ) -> None:
         self.buckets = buckets
         self._config = config
@@ -64,12 +71,14 @@ class Optimizer:
         self.masters = [
             params.to(grads.dtype) for params, grads in zip(self._owned_params, self.gradients, strict=True)
         ]
-        groups = ParamGroups(config)
+        groups = ParamGroups(config, width_ratio=width_ratio)
         self.segments = [
             segment
             for bucket, master in zip(buckets, self.masters, strict=True)
             for segment in self._cut(bucket, master, groups)
         ]
+        self._uncut = self.segments
+        self.first_steps: dict[str, int] = {}
         rule = self._rules[config.optimizer]
         self.exchanges = matrix_exchanges(rule, config.optimizer, buckets, groups) if rule.whole_matrices else []
         states = [segment.state for segment in self.segments]
@@ -87,6 +96,11 @@ class Optimizer:
             if treatment.rule is not None and not (rule := self._rules[treatment.rule]).whole_matrices:
                 state = {name: torch.zeros_like(weights) for name in rule.state_shapes(tuple(weights.shape))}
             yield Segment(bucket, span, treatment, weights, bucket.owned_gradients[local], state)
+
+    def set_first_steps(self, first_steps: Mapping[str, int]) -> None:
+        """Have these weights count their updates from the given ones on."""
+        self.first_steps = dict(first_steps)
+        self.segments = [piece for segment in self._uncut for piece in segment.split(first_steps)]
 
     def state_regions(self, *, unique: bool) -> Iterator[tuple[str, Part, Box, Tensor]]:
         """Each state's name with its logical regions. With `unique`, the ranks between them yield each element once."""
@@ -110,6 +124,7 @@ class Optimizer:
     def reset(self) -> None:
         """Forget all past gradients."""
         self.steps.zero_()
+        self.set_first_steps({})
         for tensors in self.state.values():
             for tensor in tensors:
                 tensor.zero_()
@@ -132,19 +147,22 @@ class Optimizer:
         step = Step(lr=rate, weight_decay=0, eps_scale=1, taken=self.steps, divisor=divisor.float(), skip=skip.float())
         for exchange in self.exchanges:
             exchange.replace_gradients(step)
-        for (name, lr, decay, eps_scale), segments in self._alike(rate, vocabulary_rate).items():
-            _update(self._rules[name], segments, replace(step, lr=lr, weight_decay=decay, eps_scale=eps_scale))
+        for (name, lr, decay, eps_scale, first_step), segments in self._alike(rate, vocabulary_rate).items():
+            taken = self.steps - first_step if first_step else self.steps
+            own = replace(step, lr=lr, weight_decay=decay, eps_scale=eps_scale, taken=taken)
+            _update(self._rules[name], segments, own)
         self.steps += ~skip
 
-    def _alike(self, rate: float, vocabulary_rate: float) -> dict[tuple[str, float, float, float], list[Segment]]:
-        """The segments that one kernel can update: by rule, rate, decay and epsilon."""
-        found: dict[tuple[str, float, float, float], list[Segment]] = {}
+    def _alike(self, rate: float, vocabulary_rate: float) -> dict[tuple[str, float, float, float, int], list[Segment]]:
+        """The segments that one kernel can update: by rule, rate, decay, epsilon and first step."""
+        found: dict[tuple[str, float, float, float, int], list[Segment]] = {}
         for segment in self.segments:
             treatment = segment.treatment
             if treatment.rule is not None:
                 lr = (vocabulary_rate if treatment.vocabulary else rate) * treatment.lr_scale
                 decay = self._config.weight_decay if treatment.weight_decay is None else treatment.weight_decay
-                found.setdefault((treatment.rule, lr, decay, treatment.eps_scale), []).append(segment)
+                key = (treatment.rule, lr, decay, treatment.eps_scale, treatment.first_step)
+                found.setdefault(key, []).append(segment)
         return found
 
     @torch.no_grad()

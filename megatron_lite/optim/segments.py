@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -33,6 +33,27 @@ class Segment:
             for part, box, offset in member_regions(bucket, member, bucket.context.rank, span):
                 first = offset - self.span.start
                 yield part, box, flat[first : first + box.numel].view(box.shape)
+
+    def split(self, first_steps: Mapping[str, int]) -> Iterator[Segment]:
+        """Views of this segment, cut wherever the weights' first steps differ."""
+        if not first_steps or self.treatment.rule is None:
+            yield self
+            return
+        offsets = [self.span.start]
+        steps = [0]
+        for member in self.bucket.members:
+            for part, _, offset in member_regions(self.bucket, member, self.bucket.context.rank, self.span):
+                if first_steps.get(part.name, 0) != steps[-1]:
+                    offsets.append(offset)
+                    steps.append(first_steps.get(part.name, 0))
+        for start, stop, step in zip(offsets, [*offsets[1:], self.span.stop], steps, strict=True):
+            if start < stop:
+                local = slice(start - self.span.start, stop - self.span.start)
+                treatment = self.treatment._replace(first_step=step)
+                state = {name: tensor[local] for name, tensor in self.state.items()}
+                yield Segment(
+                    self.bucket, slice(start, stop), treatment, self.master[local], self.gradient[local], state
+                )
 
 
 def overlap(one: slice, other: slice) -> slice:

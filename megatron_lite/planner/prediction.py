@@ -19,6 +19,7 @@ from megatron_lite.config import (
     validate_job,
 )
 from megatron_lite.layout import Layout
+from megatron_lite.models.frozen_flops import frozen_flops_per_token
 from megatron_lite.planner.hardware import Hardware, load_hardware
 from megatron_lite.planner.parameters import Inventory, State, exact_state, rough_state
 from megatron_lite.planner.stages import Parts, Stage
@@ -77,7 +78,7 @@ class Plan:
         return (
             batch
             * length
-            * flops_per_token(self.job.model, length)
+            * (flops_per_token(self.job.model, length) - frozen_flops_per_token(self.job))
             / self.iteration_time
             / self.layout.world_size
             / 1e12

@@ -36,15 +36,7 @@ def check_globs(job: JobConfig, head: Sequence[str] | None = None) -> list[str]:
     if not trained and head is not None:
         raise ConfigError("--freeze leaves no parameter to train. Narrow its globs.")
     idle = [group.glob for group in groups if matching(names, [group.glob]) and not matching(trained, [group.glob])]
-    notices = [f"--param-group {glob!r} changes nothing, since all that it matches is frozen." for glob in idle]
-    if settings.freeze and trained:
-        sizes = parameter_sizes(job.model)
-        frozen = matching(sizes, settings.freeze)
-        notices.append(
-            f"--freeze holds {sum(sizes[name] for name in frozen):,} of {sum(sizes.values()):,} parameters, in "
-            f"{len(frozen):,} tensor(s)."
-        )
-    return notices
+    return [f"--param-group {glob!r} changes nothing, since all that it matches is frozen." for glob in idle]
 
 
 def _hint(job: JobConfig, glob: str, names: Sequence[str]) -> str:

@@ -163,6 +163,11 @@ def _likely_slips(
             "Dropout is at its default of 0.1. For a model that was trained without, add --hidden-dropout 0 "
             "--attention-dropout 0."
         )
+    settings = job.optimizer
+    if settings.optimizer != "muon" and (idle := sorted(name for name in given if "muon" in name.split("_"))):
+        yield f"--{idle[0].replace('_', '-')} has no effect on --optimizer {settings.optimizer}."
+    if job.model.use_mup and settings.optimizer == "muon" and settings.muon_scale_mode == "spectral":
+        yield "Muon's spectral scale grows with the width, which undoes muP. Add --muon-scale-mode unit_rms_norm."
     if not source and job.checkpoint.add_weights:
         yield "--add-weights changes nothing, since all weights are new. Did you mean to give --pretrained-checkpoint?"
     if not source and job.model.lora_rank:

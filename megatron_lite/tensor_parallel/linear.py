@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_lite import kernels
+from megatron_lite.architecture.mup import hidden_std
 from megatron_lite.comm import autograd
 from megatron_lite.config import TransformerConfig
 from megatron_lite.errors import ConfigError
@@ -75,7 +76,7 @@ class ColumnParallelLinear(_ParallelLinear):
         if sum(self.parts.values()) != output_size:
             raise ConfigError(f"The parts {self.parts} do not make up an output_size of {output_size}.")
         self.gather_output = gather_output
-        init, name = init_rule(init_method or config.init_method, config.init_method_std), self.scope.qualify
+        init, name = init_rule(init_method or config.init_method, hidden_std(config)), self.scope.qualify
         weights = tuple(Part(name(part, "weight"), (size, input_size), init) for part, size in self.parts.items())
         biases = tuple(Part(name(part, "bias"), (size,)) for part, size in self.parts.items())
         self.weight = None if skip_weight_param_allocation else self.add_parameter("weight", ParamSpec(weights, 0))
@@ -146,7 +147,7 @@ class RowParallelLinear(_ParallelLinear):
             raise ConfigError(f"A row-parallel layer splits its input in one run, but stride is {stride}. Use 1.")
         self.input_is_parallel = input_is_parallel
         self.input_size_per_partition = input_size // self.tp_group.size()
-        init, name = init_rule(init_method or config.init_method, config.init_method_std), self.scope.qualify
+        init, name = init_rule(init_method or config.init_method, hidden_std(config)), self.scope.qualify
         weight = ParamSpec((Part(name("weight"), (output_size, input_size), init),), split_dim=1)
         self.weight = self.add_parameter("weight", weight)
         spec = ParamSpec((Part(name("bias"), (output_size,)),), partial=self.sequence_parallel)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
+from megatron_lite.architecture.mup import hidden_std
 from megatron_lite.config import TransformerConfig
 from megatron_lite.layout import ParamSpec, Part
 from megatron_lite.tensor_parallel.matmul import Recompute, parallel_matmul
@@ -34,7 +35,7 @@ class LocalLinear(ShardedModule):
         self.shares_input_gradient = split
         self.sequence_parallel = not split and config.sequence_parallel and scope.context.layout.tp > 1
         self.adapter: nn.Module | None = None  # Calling it gives a `LowRank`.
-        init = init_rule(config.init_method, config.init_method_std)
+        init = init_rule(config.init_method, hidden_std(config))
         weights = tuple(Part(scope.qualify(part, "weight"), (size, input_size), init) for part, size in parts.items())
         biases = tuple(Part(scope.qualify(part, "bias"), (size,)) for part, size in parts.items())
         self.weight = self.add_parameter("weight", self._spec(weights))

@@ -23,10 +23,13 @@ from megatron_lite.config import (
     validate_job,
 )
 from megatron_lite.config.communicators import communicator_settings
+from megatron_lite.config.param_groups import parse_param_groups
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
 from megatron_lite.models import count_parameters
+from megatron_lite.models.inventory import parameter_sizes
 from megatron_lite.resolution.job import ResolvedJob
+from megatron_lite.resolution.new_weights import matching
 from megatron_lite.resolution.resolve import resolve_job
 from megatron_lite.sizing.auto_parallel import choose_layout
 from megatron_lite.testing.trace import Difference, Trace, random_batches, single_process_job, trace_steps
@@ -64,9 +67,7 @@ def selfcheck(config: JobLike, world: Group, say: Callable[[str], None]) -> Verd
     training.seq_length = training.seq_length or model.max_position_embeddings
     if training.seq_length is None:
         raise ConfigError("Give --seq-length, the number of tokens in a sample.")
-    # The second step runs on gathered weights. Plain SGD, unlike Adam, does not magnify rounding on the way there.
-    kept = {name: getattr(job.optimizer, name) for name, o in options_of(job.optimizer).items() if o.kind == "layout"}
-    job.optimizer = OptimizerConfig(optimizer="sgd", sgd_momentum=0, lr=0.1, lr_decay_style="constant", **kept)
+    job.optimizer = _steady_optimizer(job.optimizer)
     model.fp16 = model.bf16 = False
     model.params_dtype, model.deterministic_mode = "float32", True
     # Enough micro-batches to fill the pipeline twice, in a batch that pure data parallelism can split too.
@@ -78,6 +79,7 @@ def selfcheck(config: JobLike, world: Group, say: Callable[[str], None]) -> Verd
     training.rampup_batch_size = ()
     if shrunk := not _fits(job, world.device):
         _shrink(job, layout)
+    _drop_idle_globs(job)
 
     say(f"Comparing two steps of {count_parameters(model):,} parameters{' (shrunk)' * shrunk} with one process.")
     for _ in range(_MOE_ATTEMPTS if model.num_moe_experts else 1):
@@ -101,6 +103,43 @@ def selfcheck(config: JobLike, world: Group, say: Callable[[str], None]) -> Verd
             if axis == "data parallelism":  # It fills the ranks in every other trial, which would all fail.
                 break
     return verdict
+
+
+def _steady_optimizer(settings: OptimizerConfig) -> OptimizerConfig:
+    """The second step runs on updated weights. This optimizer has the job's traffic, but magnifies no rounding."""
+    kept = {name: getattr(settings, name) for name, details in options_of(settings).items() if details.kind == "layout"}
+    steady = OptimizerConfig(optimizer="sgd", sgd_momentum=0, lr=0.1, lr_decay_style="constant", **kept)
+    steady.freeze = settings.freeze
+    steady.param_group = settings.param_group
+    if settings.has_matrix_rule or any(
+        "optimizer" in group.settings for group in parse_param_groups(steady.param_group)
+    ):
+        # One Newton-Schulz step mixes a whole matrix as five do. With such an epsilon, Adam is nearly linear.
+        steady.optimizer = "muon"
+        steady.muon_num_ns_steps = 1
+        steady.muon_fp32_matmul_prec = "highest"
+        steady.muon_scale_mode = "shape_scaling"
+        steady.adam_eps = 1.0
+        steady.moe_router_skip_muon = settings.moe_router_skip_muon
+    return steady
+
+
+def _drop_idle_globs(job: JobConfig) -> None:
+    """A shrunk model has fewer layers, so a glob may now match nothing, or leave nothing to train."""
+    settings = job.optimizer
+    if not settings.freeze and not settings.param_group:
+        return
+    names = list(parameter_sizes(job.model))
+    settings.freeze = tuple(glob for glob in settings.freeze if matching(names, [glob]))
+    trainable = list(parameter_sizes(job.model, trainable_only=True))
+    if matching(trainable, settings.freeze) == trainable:
+        settings.freeze = ()
+    settings.param_group = tuple(
+        f"{group.glob} {key}={value}"
+        for group in parse_param_groups(settings.param_group)
+        for key, value in group.settings.items()
+        if matching(names, [group.glob])
+    )
 
 
 def _trace(job: JobConfig, context: ParallelContext) -> Trace:

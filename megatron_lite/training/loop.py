@@ -19,6 +19,7 @@ from megatron_lite.engine.batch import LocalBatch, Samples
 from megatron_lite.engine.result import StepResult
 from megatron_lite.errors import JobError
 from megatron_lite.models import count_parameters
+from megatron_lite.models.freezing import trained_sizes
 from megatron_lite.training.callbacks import CallbackRunner, Callbacks
 from megatron_lite.training.checkpointing import RunCheckpoints
 from megatron_lite.training.from_flags import Engine
@@ -174,7 +175,8 @@ class Loop:
         sizes = {"TP": layout.tp, "PP": layout.pp, "CP": layout.cp, "DP": layout.dp, "EP": layout.ep}
         axes = ", ".join(f"{axis} {size}" for axis, size in sizes.items() if size > 1)
         model = self._job.model
-        some = f"{count_parameters(model, trainable_only=True):,} of " if model.lora_rank else ""
+        frozen = self._job.optimizer.freeze
+        some = f"{sum(trained_sizes(model, frozen).values()):,} of " if model.lora_rank or frozen else ""
         say(
             f"Training {some}{count_parameters(model):,} parameters in {self._job.model.dtype_name} on "
             f"{layout.world_size} {'GPU' if engine.context.device.type == 'cuda' else 'CPU'} rank(s)"

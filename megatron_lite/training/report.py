@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from megatron_lite.config import JobConfig, flops_per_token
 from megatron_lite.engine.result import StepResult
 from megatron_lite.errors import ConfigError
+from megatron_lite.models.frozen_flops import frozen_flops_per_token
 from megatron_lite.notices import notify
 from megatron_lite.training.logs.expert_loads import summarize_loads
 from megatron_lite.training.logs.metrics_file import MetricsFile
@@ -54,6 +55,7 @@ class Reporter:
         self._job = job
         self._world_size = world_size
         self._active = active
+        self._frozen_flops = frozen_flops_per_token(job) if active else 0
         self._files = ExitStack()
         self._metrics: MetricsFile | None = None
         self._board: Board | None = None
@@ -97,7 +99,8 @@ class Reporter:
         skipped = sum(r.skipped for r in results)
         diverged = sum(not math.isfinite(r.loss) for r in results)
         tokens_per_second = sum(result.samples * result.seq_length for result in results) / interval.seconds
-        rank_flops = tokens_per_second * flops_per_token(model, last.seq_length) / self._world_size
+        token_flops = flops_per_token(model, last.seq_length) - self._frozen_flops
+        rank_flops = tokens_per_second * token_flops / self._world_size
 
         fields = [
             f"[{datetime.now():%Y-%m-%d %H:%M:%S.%f}] iteration {iteration:8d}/{interval.last_iteration:8d}",

@@ -16,6 +16,7 @@ from megatron_lite.config import JobConfig
 from megatron_lite.display import format_bytes
 from megatron_lite.errors import CheckpointError
 from megatron_lite.models import count_parameters
+from megatron_lite.models.freezing import trained_sizes
 from megatron_lite.resolution.weight_source import WeightSource
 
 # For a network file system to show a new name on other nodes.
@@ -71,10 +72,11 @@ def check_shared(folder: Path, world: Group) -> None:
 def check_space(folder: Path, job: JobConfig) -> None:
     """A save needs room for a whole new checkpoint, since nothing is pruned before it is committed."""
     itemsize = getattr(torch, job.model.dtype_name).itemsize
-    trained = count_parameters(job.model, trainable_only=True)
+    trained = sum(trained_sizes(job.model, job.optimizer.freeze).values())
     copies = 1
     if job.checkpoint.save_optim:
-        copies += len(job.optimizer.state_names)
+        # Most weights are matrices, which have none of Adam's two moments under a rule such as Muon.
+        copies += len(job.optimizer.state_names) - (2 if job.optimizer.has_matrix_rule else 0)
     needed = trained * copies * max(itemsize, 4) + (count_parameters(job.model) - trained) * itemsize
     usage = shutil.disk_usage(folder)
     keep = job.checkpoint.keep_last

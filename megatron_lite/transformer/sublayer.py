@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 from torch import Tensor, nn
 
 from megatron_lite.architecture.config import TransformerConfig
+from megatron_lite.architecture.mup import hidden_std
 from megatron_lite.architecture.registry import FEED_FORWARD, MIXER, Kind, register
 from megatron_lite.architecture.sublayer import AXES, SublayerSpec
 from megatron_lite.config.settings import check_new_settings
@@ -131,7 +132,7 @@ def _check_spec_class(kind: Kind) -> None:
 
 def output_init(config: TransformerConfig) -> Init:
     """Layers that write to the residual stream start smaller, so that its variance does not grow with depth."""
-    return init_rule(config.output_layer_init_method, config.init_method_std / math.sqrt(2 * config.num_layers))
+    return init_rule(config.output_layer_init_method, hidden_std(config) / math.sqrt(2 * config.num_layers))
 
 
 def output_projection(

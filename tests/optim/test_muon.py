@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from megatron_lite.config import parse_job
+from megatron_lite.convert import reshard_checkpoint
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.layout import Part
 from megatron_lite.optim import matrices
@@ -139,8 +140,6 @@ def test_a_skipped_step_changes_neither_weights_nor_momentum():
 
 
 def test_muons_state_resumes_in_another_layout_and_after_resharding(tmp_path):
-    from megatron_lite.convert import reshard_checkpoint
-
     def first(engine):
         engine.train_step(jobs.batch())
         engine.save(tmp_path / "run")

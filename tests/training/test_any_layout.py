@@ -48,6 +48,13 @@ MODEL_SWITCHES = [
     jobs.ZERO,
     "--pipeline-late-receives",
 ]
+OPTIMIZER_SWITCHES = [
+    "--optimizer muon --muon-nesterov",
+    "--use-mup --mup-base-hidden-size 8",
+    "--freeze embedding.* decoder.layers.0.*",
+    "--freeze *norm*.weight",
+    "--param-group decoder.layers.1.* lr_scale=0.5 weight_decay=0.2",
+]
 STRUCTURES = [
     "--norm-placement post",
     "--norm-placement sandwich",
@@ -88,6 +95,15 @@ MOE_SWITCHES = [
     "--moe-router-topk 3",
     "--num-experts 12 --moe-router-num-groups 3 --moe-router-group-topk 2 --moe-router-group-score-topk 2",
 ]
+
+
+def draw_optimizer(random, mixers, moe):
+    flags = [switch for switch in OPTIMIZER_SWITCHES if random.random() < 0.3]
+    if "attention" in mixers and random.random() < 0.3:
+        flags.append("--freeze *.key.*")
+    if moe and random.random() < 0.3:
+        flags.append("--freeze *.experts.[01].*")
+    return flags
 
 
 def draw_job(random, moe):
@@ -131,6 +147,7 @@ def draw_job(random, moe):
     if cp > 1 and set(mixers) - {"convolution", "gated_delta_net"}:
         comm_types = ["all_gather", "p2p", "p2p"] if tp * cp > 4 else ["all_gather", "p2p", "a2a", "a2a"]
         flags += ["--cp-comm-type", *random.choices(comm_types, k=random.choice([1, layers]))]
+    flags += draw_optimizer(random, mixers, moe)
     return " ".join(" ".join(flags).split()), tp * cp * dp * pp
 
 

@@ -8,6 +8,7 @@ from itertools import cycle, islice
 from typing import Any
 
 from megatron_lite.architecture.config import TransformerConfig
+from megatron_lite.architecture.mup import score_scale
 from megatron_lite.architecture.registry import MIXER, Kind, register
 from megatron_lite.architecture.requirements import TP_FLAG, require, require_divides
 from megatron_lite.architecture.rotary import RotarySpec, rotary_spec
@@ -58,7 +59,7 @@ class AttentionSpec(SublayerSpec):
             "qkv_bias": bool(model.add_bias_linear or model.add_qkv_bias),
             "output_bias": bool(model.add_bias_linear),
             "qk_norm": qk_norm,
-            "scale": model.softmax_scale or model.kv_channels**-0.5,
+            "scale": model.softmax_scale or score_scale(model, model.kv_channels),
             "softcap": model.attn_logit_softcapping,
             "window": model.window_of(layer),
             "rotary": _rotary_of(model, layer),

@@ -9,6 +9,7 @@ from typing import Any
 
 from megatron_lite.architecture.config import TransformerConfig
 from megatron_lite.architecture.kinds.attention import mean_visible_keys
+from megatron_lite.architecture.mup import score_scale
 from megatron_lite.architecture.option import flag_of, option
 from megatron_lite.architecture.registry import MIXER, Kind, register
 from megatron_lite.architecture.requirements import TP_FLAG, require, require_divides
@@ -94,7 +95,7 @@ class LatentAttentionSpec(SublayerSpec):
             "latent_norm": latent_norm,
             "down_bias": bool(model.add_qkv_bias),
             "output_bias": bool(model.add_bias_linear),
-            "scale": model.softmax_scale or sharpening * key_size**-0.5,
+            "scale": model.softmax_scale or sharpening * score_scale(model, key_size),
             "softcap": model.attn_logit_softcapping,
             "window": model.window_of(layer),
             "rotary": _rotary_of(model, layer),

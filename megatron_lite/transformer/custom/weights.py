@@ -17,6 +17,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from megatron_lite.architecture.mup import hidden_std
 from megatron_lite.architecture.registry import MIXER
 from megatron_lite.comm import Group, autograd
 from megatron_lite.config import TransformerConfig
@@ -109,7 +110,8 @@ class CustomSublayer(Sublayer):
         """
         if not shape or (split is not None and not -len(shape) <= split < len(shape)):
             raise ConfigError(f"{self.scope.qualify(name)} needs a shape such as (1,), and `split` must be inside it.")
-        rule: Init = init_rule(init or self.config.init_method, self.config.init_method_std)
+        std = hidden_std(self.config) if len(shape) == 2 else self.config.init_method_std
+        rule: Init = init_rule(init or self.config.init_method, std)
         part = Part(self.scope.qualify(name), tuple(shape), rule)
         if split is None:
             spec = ParamSpec((part,), partial=self.tp_size > 1)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_lite.architecture.kinds.mlp import MLPSpec, mlp_spec
+from megatron_lite.architecture.mup import hidden_std
 from megatron_lite.config import TransformerConfig
 from megatron_lite.kernels import OWN, Library, RowGroups
 from megatron_lite.kernels.grouped_gemm import accumulate_grouped_bias_grad
@@ -110,7 +111,7 @@ class Experts(ShardedModule):
         hidden, width = spec.hidden_size, spec.width
         self.activation = partial(activate, spec=spec)
         self.recompute_activation = config.recomputes("moe_act")
-        init, each = init_rule(config.init_method, config.init_method_std), scope.child("{expert}")
+        init, each = init_rule(config.init_method, hidden_std(config)), scope.child("{expert}")
         self.linear_fc1 = GroupedLinear(config, hidden, spec.input_parts, 0, init, each.child("linear_fc1"))
         self.linear_fc2 = GroupedLinear(config, width, {"": hidden}, 1, output_init(config), each.child("linear_fc2"))
 

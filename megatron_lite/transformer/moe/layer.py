@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megatron_lite import kernels
 from megatron_lite.architecture.kinds.moe import MoESpec
+from megatron_lite.architecture.mup import hidden_std
 from megatron_lite.architecture.registry import FEED_FORWARD
 from megatron_lite.comm import autograd
 from megatron_lite.config import TransformerConfig
@@ -29,7 +30,7 @@ class _SharedExpertGate(ShardedModule):
 
     def __init__(self, config: TransformerConfig, scope: Scope, *, partial: bool) -> None:
         super().__init__(config, scope)
-        init = init_rule(config.init_method, config.init_method_std)
+        init = init_rule(config.init_method, hidden_std(config))
         weight = Part(scope.qualify("weight"), (1, config.hidden_size), init)
         self.weight = self.add_parameter("weight", ParamSpec((weight,), partial=partial))
 

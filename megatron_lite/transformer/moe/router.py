@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_lite.architecture.kinds.moe import RouterSpec
+from megatron_lite.architecture.mup import hidden_std
 from megatron_lite.config import TransformerConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.kernels.routing import GroupLimit, RouterLosses, Scoring, choose_experts, weigh_experts
@@ -47,7 +48,7 @@ class Router(ShardedModule):
         self.z_weight = config.moe_z_loss_coeff or 0.0
         self.sequence_group = scope.context.group("tp", "cp")
 
-        init = init_rule(config.init_method, config.init_method_std)
+        init = init_rule(config.init_method, hidden_std(config))
         weight = Part(scope.qualify("weight"), (experts, config.hidden_size), init)
         self.weight = self.add_parameter("weight", ParamSpec((weight,), partial=scope.context.layout.tp > 1))
         self.bias: nn.Parameter | None = None

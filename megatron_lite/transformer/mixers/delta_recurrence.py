@@ -73,7 +73,8 @@ class Recurrence:
             a_log=self.a_log.chunk(ranks)[rank],
             dt_bias=self.dt_bias.chunk(ranks)[rank],
         )
-        out = mine.whole(*tokens.split([sum(mine.widths), 2 * len(mine.a_log)], dim=-1), frame)
+        qkv, rates = tokens.split([sum(mine.widths), 2 * len(mine.a_log)], dim=-1)
+        out = mine.whole(qkv, rates, frame)
         by_rank = reorder_runs(out, ranks, to_ranks=True).unflatten(0, (ranks, -1))
         return _exchange(by_rank, group).movedim(0, 2).flatten(2, 3)
 

@@ -1,8 +1,8 @@
 # For one step on one rank. Written by `python -m tests.cuda.budgets`.
-deepseek_v3/first: {launches: 14565, nccl_calls: 32719}
-deepseek_v3/last: {launches: 12886, nccl_calls: 62706}
-glm4_5/first: {launches: 32301, nccl_calls: 96467}
-glm4_5/last: {launches: 31916, nccl_calls: 106158}
+deepseek_v3/first: {launches: 14568, nccl_calls: 32719}
+deepseek_v3/last: {launches: 17501, nccl_calls: 63239}
+glm4_5/first: {launches: 35283, nccl_calls: 107063}
+glm4_5/last: {launches: 29041, nccl_calls: 85323}
 gpt3_175b/first: {launches: 57571, nccl_calls: 13905}
 gpt3_175b/last: {launches: 58270, nccl_calls: 14096}
 gpt_oss_120b/first: {launches: 13880, nccl_calls: 12889}

@@ -55,6 +55,7 @@ MIXTRAL = f"--preset mixtral-8x7b --seq-length 4096 --bf16 {_RUN} --num-layers 2
 QWEN3_NEXT = f"--preset qwen3-next-80b --bf16 {_RUN} --num-experts 32"
 GPT_OSS = f"--preset gpt-oss-20b --bf16 {_RUN} --num-layers 2"
 DEEPSEEK = f"--preset deepseek-v3 --bf16 {_RUN} --num-layers 2 --moe-layer-freq [0,1] --num-experts 16"
+DEEPSEEK += " --mtp-num-layers 0"
 GPT2 = f"--preset gpt2 {_RUN} --micro-batch-size 2"
 GEMMA_LIKE = f"""{LLAMA} --norm-placement sandwich --qk-layernorm --apply-layernorm-1p --scale-embeddings
     --window-size 1023,0 --window-attn-skip-freq 2 --window-rotary-base 10000 --final-logit-softcapping 30"""

@@ -1,4 +1,4 @@
-# DeepSeek-V3, 671B parameters of which 37B are active. --mtp-num-layers 1 adds its multi-token prediction.
+# DeepSeek-V3, 671B parameters of which 37B are active. Multi-token prediction is one layer more.
 num-layers: 61
 hidden-size: 7168
 ffn-hidden-size: 18432
@@ -23,6 +23,7 @@ untie-embeddings-and-output-weights: true
 hidden-dropout: 0
 attention-dropout: 0
 vocab-size: 129280
+mtp-num-layers: 1
 num-experts: 256
 moe-layer-freq: "[0]*3+[1]*58"
 moe-ffn-hidden-size: 2048

@@ -1,4 +1,4 @@
-# GLM-4.5-Air, 107B parameters of which 12B are active. --mtp-num-layers 1 adds its multi-token prediction.
+# GLM-4.5-Air, 107B parameters of which 12B are active. Multi-token prediction is one layer more.
 num-layers: 46
 hidden-size: 4096
 ffn-hidden-size: 10944
@@ -20,6 +20,7 @@ untie-embeddings-and-output-weights: true
 hidden-dropout: 0
 attention-dropout: 0
 vocab-size: 151552
+mtp-num-layers: 1
 num-experts: 128
 moe-layer-freq: "[0]+[1]*45"
 moe-ffn-hidden-size: 1408

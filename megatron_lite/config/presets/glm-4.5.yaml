@@ -1,4 +1,4 @@
-# GLM-4.5, 353B parameters of which 32B are active. --mtp-num-layers 1 adds its multi-token prediction.
+# GLM-4.5, 353B parameters of which 32B are active. Multi-token prediction is one layer more.
 num-layers: 92
 hidden-size: 5120
 ffn-hidden-size: 12288
@@ -21,6 +21,7 @@ untie-embeddings-and-output-weights: true
 hidden-dropout: 0
 attention-dropout: 0
 vocab-size: 151552
+mtp-num-layers: 1
 num-experts: 160
 moe-layer-freq: "[0]*3+[1]*89"
 moe-ffn-hidden-size: 1536

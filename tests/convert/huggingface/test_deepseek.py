@@ -225,9 +225,9 @@ def test_a_preset_is_the_published_model(preset, model_type, keys, billions):
     """The defaults of the classes in transformers are DeepSeek-V3's and GLM-4.5-Air's sizes."""
     ours = parse_job(["--preset", preset]).job.model
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(keys))
-    assert model_spec(ours) == model_spec(
-        all_families()[model_type].read(ConfigFile(config.to_dict() | {"num_nextn_predict_layers": 0}, "config"))
-    )
+    assert model_spec(ours) == model_spec(all_families()[model_type].read(ConfigFile(config.to_dict(), "config")))
+    assert ours.mtp_num_layers == 1
+    ours.mtp_num_layers = 0  # Their model does not hold it.
     with torch.device("meta"):
         theirs = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     assert count_parameters(ours) == theirs

@@ -46,15 +46,17 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     job_flags = own.parse_known_args(argv)[1]
 
     from megatron_lite.planner import load_hardware, plan_job, report
+    from megatron_lite.resolution.globs import check_globs
     from megatron_lite.resolution.resolve import resolve_model
 
     hardware, parsed.job.training.dry_run = load_hardware(parsed.job.training.hardware), True
     setup = resolve_model(parsed)
     parsed = replace(parsed, job=setup.job)
+    idle_groups = check_globs(setup.job)
     plans = [replace(plan, flags=(*job_flags, *plan.flags)) for plan in plan_job(parsed, gpus, hardware, top=top)]
     if picture:
         report.draw(plans[0], picture)
-    for notice in [*setup.notices, *_remarks(parsed, plans[0], gpus)]:
+    for notice in [*setup.notices, *idle_groups, *_remarks(parsed, plans[0], gpus)]:
         print(notice, file=sys.stderr)
     if as_json:
         print(json.dumps([plan.as_json() for plan in plans]))

@@ -21,6 +21,7 @@ from megatron_lite.measuring.sublayer import Point, measure_sublayer
 from megatron_lite.measuring.trace import Collective
 from megatron_lite.optim.buckets import Bucket
 from megatron_lite.optim.layer_bucket import LayerBucket
+from megatron_lite.optim.matrices import HOLDER_AXES
 
 # Layers also send statistics, counts and pieces of their activations. An algorithm is chosen over a wide range of
 # sizes, so calls this many times apart meet each one.
@@ -53,6 +54,9 @@ def warm_up(job: JobConfig, context: ParallelContext, buckets: Sequence[Bucket],
             call(context.group(*axes), size, dtype)
     message = hidden // layout.tp if model.sequence_parallel else hidden
     _pass_along(context.group("pp", channel="pipeline"), message, dtype, ring=ring)
+    for axes in HOLDER_AXES.values() if job.optimizer.has_matrix_rule else ():
+        if model.num_moe_experts or "edp" not in axes:
+            _all_to_all(context.group(*axes, channel="gradients"), hidden, torch.float32)
     _reduce_and_gather(buckets, torch.bfloat16 if job.optimizer.grad_reduce_in_bf16 else None)
 
 

@@ -27,6 +27,7 @@ class Treatment(NamedTuple):
     lr_scale: float = 1.0
     weight_decay: float | None = None
     eps_scale: float = 1.0
+    decay_scale: float = 1.0
     first_step: int = 0
 
 
@@ -64,20 +65,21 @@ class ParamGroups:
         if config.has_matrix_rule and not self._suits_a_matrix_rule(spec, part):
             rule = "adam"
         weight_decay = settings.get("weight_decay", None if len(spec.parts[0].shape) > 1 else 0.0)
-        lr_scale, eps_scale = self._mup_scales(rule, spec, part)
-        return Treatment(rule, spec.vocabulary, lr_scale * settings.get("lr_scale", 1.0), weight_decay, eps_scale)
+        treatment = Treatment(rule, spec.vocabulary, settings.get("lr_scale", 1.0), weight_decay)
+        return self._under_mup(treatment, spec, part)
 
-    def _mup_scales(self, rule: str, spec: ParamSpec, part: Part) -> tuple[float, float]:
-        """Of the rate and of Adam's epsilon. Muon's own scale follows the width already."""
+    def _under_mup(self, treatment: Treatment, spec: ParamSpec, part: Part) -> Treatment:
+        """Muon's own scale follows the width already."""
         ratio = self._width_ratio
         # A custom head's outputs are not divided by the ratio, and an adapter's B reads only its rank.
         is_custom_head = len(part.shape) == 2 and part.name.startswith("head.")
         reads_the_width = is_custom_head or (is_hidden_matrix(spec, part) and ".lora_b." not in part.name)
-        if rule == "adam" and reads_the_width:
-            return 1 / ratio, 1 / ratio
-        if rule == "sgd" and not reads_the_width:
-            return ratio, 1.0
-        return 1.0, 1.0
+        if treatment.rule == "adam" and reads_the_width:
+            return treatment._replace(lr_scale=treatment.lr_scale / ratio, eps_scale=1 / ratio)
+        if treatment.rule == "sgd" and not reads_the_width:
+            # The decay is multiplied by the rate, and must not grow with it.
+            return treatment._replace(lr_scale=treatment.lr_scale * ratio, decay_scale=1 / ratio)
+        return treatment
 
     def _suits_a_matrix_rule(self, spec: ParamSpec, part: Part) -> bool:
         if self._config.moe_router_skip_muon and ".router." in part.name:

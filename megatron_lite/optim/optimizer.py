@@ -161,7 +161,7 @@ class Optimizer:
             if treatment.rule is not None:
                 lr = (vocabulary_rate if treatment.vocabulary else rate) * treatment.lr_scale
                 decay = self._config.weight_decay if treatment.weight_decay is None else treatment.weight_decay
-                key = (treatment.rule, lr, decay, treatment.eps_scale, treatment.first_step)
+                key = (treatment.rule, lr, decay * treatment.decay_scale, treatment.eps_scale, treatment.first_step)
                 found.setdefault(key, []).append(segment)
         return found
 

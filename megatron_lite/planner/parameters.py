@@ -6,19 +6,24 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import torch
 
 from megatron_lite.architecture.model import model_spec
 from megatron_lite.comm import ParallelContext
-from megatron_lite.config import JobConfig, PipelinePlan, TransformerConfig
+from megatron_lite.config import JobConfig, OptimizerConfig, PipelinePlan, TransformerConfig
+from megatron_lite.config.param_groups import parse_param_groups
 from megatron_lite.layout import Layout, ParamSpec, local_shape
 from megatron_lite.models.build import build_chunk
 from megatron_lite.models.distribution import parameters_by_unit
+from megatron_lite.models.freezing import freeze, is_frozen
+from megatron_lite.models.inventory import parameter_sizes
 from megatron_lite.optim.buckets import Kind, bucket_length, default_bucket_size, fill_buckets
 from megatron_lite.optim.layer_bucket import follows_its_layer
 from megatron_lite.planner.hardware import Hardware
+from megatron_lite.planner.update_rules import MatrixCosts, Training, elementwise_states, matrix_costs
 from megatron_lite.tensor_parallel import sharded_tensors
 
 # Passes over a master weight's bytes: the gradient for the norm and the update, the weight both ways, and the copy.
@@ -33,19 +38,40 @@ class Held(NamedTuple):
     numel: int
     trains: bool
     unit: int | None
+    training: Training
 
 
-_Tensors = list[tuple[ParamSpec, torch.Tensor, int | None]]
+_Tensors = list[tuple[ParamSpec, torch.Tensor, int | None, Training]]
 
 
 class Inventory:
-    """The tensors of the parts that stages are made of: each distinct layer, then the embedding, and last the head."""
+    """The tensors of the parts that stages are made of: each distinct layer, then the embedding, and last the head.
 
-    def __init__(self, model: TransformerConfig) -> None:
+    Attributes:
+        layer_parts: Each layer's part. Layers that are built alike are distinct here if they are trained differently.
+    """
+
+    def __init__(self, model: TransformerConfig, settings: OptimizerConfig | None = None) -> None:
         self._model = model
+        self._settings = settings or OptimizerConfig()
+        self._layer_types = model_spec(model).layer_types
+        marks, self._trained = _training_by_layer(model, self._settings)
+        sorts = list(zip(self._layer_types, marks, strict=True))
+        distinct = list(dict.fromkeys(sorts))
+        self.layer_parts = [distinct.index(sort) for sort in sorts]
         self._is_built_in = all(kind.built_in for kind in model.kinds())
         self._specs: dict[tuple[int, ...], list[_Tensors]] = {}
         self._held: dict[tuple[int, ...], list[list[Held]]] = {}
+
+    def counts(self, by_type: Sequence[int]) -> list[int]:
+        """Of each part, from a stage's `counts`. Those do not say which layers it has, so the most trained stand in."""
+        *left, embedding, head = by_type
+        counts = [0] * len(set(self.layer_parts))
+        for layer in sorted(range(len(self.layer_parts)), key=self._trained.__getitem__, reverse=True):
+            if left[self._layer_types[layer]]:
+                left[self._layer_types[layer]] -= 1
+                counts[self.layer_parts[layer]] += 1
+        return [*counts, embedding, head]
 
     def under(self, layout: Layout, sequence_parallel: bool, *, ends_meet: bool = False) -> list[list[Held]]:
         """`ends_meet` says that a pipeline has the embedding and the head on one rank."""
@@ -70,12 +96,15 @@ class Inventory:
 
         def chunk(layers: range, *, embedding: bool = False, head: bool = False) -> _Tensors:
             built = build_chunk(model, context, layers, embedding=embedding, head=head)
+            freeze(built, self._settings.freeze)
             units = enumerate(parameters_by_unit({0: built})[0])
             unit_of = {id(param): number for number, (_, _, params) in units for param in params}
-            return [(spec, tensor, unit_of.get(id(tensor))) for spec, tensor in sharded_tensors(built)]
+            return [
+                (spec, tensor, unit_of.get(id(tensor)), Training.of(spec, self._settings))
+                for spec, tensor in sharded_tensors(built)
+            ]
 
-        spec = model_spec(model)
-        firsts = map(spec.layer_types.index, range(len(spec.distinct_layers)))
+        firsts = map(self.layer_parts.index, range(len(set(self.layer_parts))))
         layers = [chunk(range(first, first + 1)) for first in firsts]
         embedding = chunk(range(0), embedding=True)
         if ends_apart:
@@ -84,8 +113,26 @@ class Inventory:
         return [*layers, both[: len(embedding)], both[len(embedding) :]]
 
 
-def _held(spec: ParamSpec, tensor: torch.Tensor, unit: int | None, layout: Layout) -> Held:
-    return Held(Kind.of(spec, tensor, layout), math.prod(local_shape(spec, layout)), tensor.requires_grad, unit)
+def _training_by_layer(model: TransformerConfig, settings: OptimizerConfig) -> tuple[list[tuple[bool, ...]], list[int]]:
+    """For each layer: which globs match which of its parameters, and how many elements are not frozen."""
+    groups = parse_param_groups(settings.param_group)
+    for_adam = [group.glob for group in groups if "optimizer" in group.settings]
+    marks: list[list[bool]] = [[] for _ in range(model.num_layers)]
+    trained = [0] * model.num_layers
+    for name, size in parameter_sizes(model).items() if settings.freeze or for_adam else ():
+        if name.startswith("decoder.layers."):
+            layer = int(name.split(".")[2])
+            frozen = is_frozen(name, settings.freeze)
+            marks[layer] += [frozen, any(fnmatchcase(name, glob) for glob in for_adam)]
+            trained[layer] += 0 if frozen else size
+    return list(map(tuple, marks)), trained
+
+
+def _held(spec: ParamSpec, tensor: torch.Tensor, unit: int | None, training: Training, layout: Layout) -> Held:
+    if spec.experts and layout.ep > 1:  # The frozen experts may all be another rank's.
+        training = training._replace(frozen=0.0)
+    numel = math.prod(local_shape(spec, layout))
+    return Held(Kind.of(spec, tensor, layout), numel, tensor.requires_grad, unit, training)
 
 
 class State(NamedTuple):
@@ -96,6 +143,7 @@ class State(NamedTuple):
         whole_gradients, sent_gradients: Under ZeRO-2 and -3, the bytes of one unit's, and those of a layer beside it.
         pass_gather_seconds: Under ZeRO-3, for each forward and each backward pass of a micro-batch.
         pass_reduce_seconds, pass_copy_seconds: Under ZeRO-2 and -3, each backward pass's traffic and its kernels.
+        update_scratch: The bytes that a rule on whole matrices takes while it runs, when no activation is held.
     """
 
     weights: int
@@ -110,6 +158,7 @@ class State(NamedTuple):
     pass_gather_seconds: float
     pass_reduce_seconds: float
     pass_copy_seconds: float
+    update_scratch: int = 0
 
     def whole_bytes(self, model: TransformerConfig, pipeline: PipelinePlan) -> int:
         """What ZeRO-2 and -3 hold for a while, beside the shares."""
@@ -172,33 +221,70 @@ def rough_state(parts: Sequence[tuple[list[Held], int]], job: JobConfig, layout:
     elements = Counter[Kind]()
     fixed = 0
     for tensors, (_, count) in zip(left, parts, strict=True):
-        for kind, numel, trains, _ in tensors if count else ():
+        for kind, numel, trains, *_ in tensors if count else ():
             if trains:
                 elements[kind] += count * numel
             else:
                 fixed += count * numel * kind.dtype.itemsize
     buffers += [_Buffer(kind, length) for kind, length in elements.items()]
-    return _state(buffers, fixed, len(parts), job, layout, hardware)
+    return _with_rules(_state(buffers, fixed, len(parts), job, layout, hardware), parts, job, layout, hardware)
 
 
 def exact_state(
     parts: Sequence[list[Held]], order: Sequence[int], job: JobConfig, layout: Layout, hardware: Hardware
 ) -> State:
     """Of a rank that holds the `parts` whose indices are in `order`, which is that of forward."""
-    buffers, left = _layer_buffers([(part, order.count(place)) for place, part in enumerate(parts)], job, layout)
+    counted = [(part, order.count(place)) for place, part in enumerate(parts)]
+    buffers, left = _layer_buffers(counted, job, layout)
     tensors = [held for place in order for held in left[place]]
     trained = [(held.kind, held.numel) for held in tensors if held.trains]
     size = job.optimizer.ddp_bucket_size or default_bucket_size(hardware.device, layout)
     for kind, run in fill_buckets(trained, size):
         buffers.append(_Buffer(kind, _length(kind, [trained[index][1] for index in run], job, layout)))
     fixed = sum(held.numel * held.kind.dtype.itemsize for held in tensors if not held.trains)
-    return _state(buffers, fixed, len(parts), job, layout, hardware)
+    return _with_rules(_state(buffers, fixed, len(parts), job, layout, hardware), counted, job, layout, hardware)
+
+
+def _with_rules(
+    state: State, parts: Sequence[tuple[list[Held], int]], job: JobConfig, layout: Layout, hardware: Hardware
+) -> State:
+    """Frozen parts of a tensor and whole matrices have none of the state that `_state` counts. Matrices have theirs."""
+    settings = job.optimizer
+    if not settings.freeze and not settings.has_matrix_rule:
+        return state
+    spared = 0.0
+    seconds = 0.0
+    matrices: dict[tuple[bool, int], list[tuple[tuple[int, ...], int]]] = {}
+    for tensors, count in parts:
+        for kind, numel, trains, _, training in tensors if count else ():
+            if not trains:
+                continue
+            precise = max(kind.dtype.itemsize, 4)
+            ranks, stride = _ranks(kind.reduce_axes, layout)
+            ranks //= layout.instances(kind.reduce_axes, settings.num_distributed_optimizer_instances)
+            owned = count * numel * precise / (ranks if settings.zero_level else 1)
+            spared += owned * (training.frozen + training.whole) * elementwise_states(settings)
+            if training.whole and not settings.zero_level:  # Every replica needs the whole direction.
+                seconds += hardware.transfer_seconds("all_gather", owned, ranks, stride)
+            is_experts = "edp" in kind.reduce_axes
+            for shape, number in training.matrices:
+                local = -(-number // layout.ep) if is_experts else number
+                matrices.setdefault((is_experts, precise), []).append((shape, count * local))
+    costs = [MatrixCosts()]
+    for (is_experts, precise), shapes in matrices.items():
+        holders = layout.etp * layout.edp if is_experts else layout.stage_size
+        costs.append(matrix_costs(shapes, holders, precise, settings, hardware, stride=layout.ep if is_experts else 1))
+    return state._replace(
+        optimizer=max(state.optimizer - round(spared) + sum(cost.state for cost in costs), 0),
+        update_seconds=state.update_seconds + seconds + sum(cost.seconds for cost in costs),
+        update_scratch=max(cost.scratch for cost in costs),
+    )
 
 
 def _state(buffers: list[_Buffer], fixed: int, parts: int, job: JobConfig, layout: Layout, hardware: Hardware) -> State:
     settings = job.optimizer
     level = settings.zero_level
-    moments = len(settings.state_names)
+    moments = elementwise_states(settings)
     weights = fixed
     gradients = optimizer = update_bytes = 0
     reduce = gather = pass_gather = pass_reduce = pass_copies = 0.0

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from megatron_lite.architecture.model import model_spec
 from megatron_lite.config import (
     BatchSchedule,
     JobConfig,
@@ -133,11 +132,12 @@ def predict(job: JobConfig, gpus: int, hardware: Hardware | str, inventory: Inve
     stages = Stage.all_of(model, pipeline.stages)
     message = hardware.transfer_seconds("send", parts.shapes.message_bytes, layout.pp, layout.stage_size)
     works = {stage: parts.work(stage) for stage in set(stages)}
-    held = (inventory or Inventory(job.model)).under(layout, model.sequence_parallel, ends_meet=pipeline.ends_meet)
+    inventory = inventory or Inventory(job.model, job.optimizer)
+    held = inventory.under(layout, model.sequence_parallel, ends_meet=pipeline.ends_meet)
     for stage, work in works.items():
         work.add("PP", *[hardware.exposed_seconds(message, work.forward)] * 2)
         if job.optimizer.zero_level >= 2:
-            state = rough_state(list(zip(held, stage.counts, strict=True)), job, layout, hardware)
+            state = rough_state(list(zip(held, inventory.counts(stage.counts), strict=True)), job, layout, hardware)
             work.add("DP", *exposed_in_passes(state, job, hardware, work.forward, work.backward + work.weight))
 
     microbatches = BatchSchedule(training, layout.dp).full_size // (training.micro_batch_size * layout.dp)
@@ -152,17 +152,17 @@ def predict(job: JobConfig, gpus: int, hardware: Hardware | str, inventory: Inve
     )
     peaks = tuple(peak * whole_step / simulated_part for peak in peaks)
 
-    types = model_spec(model).layer_types
-    states: dict[tuple[Stage, ...], State] = {}
+    states: dict[tuple[int, ...], State] = {}
     memory, loads, tails = [], [], []
     for rank in range(layout.pp):
         own = tuple(stages[stage] for stage in pipeline.stages_of(rank))
         load = Work()
-        if own not in states:
-            states[own] = exact_state(held, _parts_of(rank, types, pipeline, len(held)), job, layout, hardware)
+        order = tuple(_parts_of(rank, inventory.layer_parts, pipeline, len(held)))
+        if order not in states:
+            states[order] = exact_state(held, order, job, layout, hardware)
         for stage in own:
             load.include(works[stage])
-        state, spans = states[own], timeline.spans[rank]
+        state, spans = states[order], timeline.spans[rank]
         # A later stage has the pipeline's fill and drain to hide its traffic in, too.
         idle = spans[0].start + timeline.makespan - spans[-1].end
         traffic = exposed_data_parallel(state, job, hardware, load.forward, load.backward + load.weight)
@@ -173,6 +173,7 @@ def predict(job: JobConfig, gpus: int, hardware: Hardware | str, inventory: Inve
         if job.optimizer.grad_reduce_in_bf16 and layout.dp * layout.cp > 1 and job.optimizer.zero_level < 2:
             # The copies on the wire pile up as the last backward pass frees its activations.
             scratch = max(scratch, state.gradients // 2 - round(peaks[rank]))
+        scratch = max(scratch, state.update_scratch - round(peaks[rank]))
         memory.append(Memory(*state[:3], round(peaks[rank]), scratch))
 
     busiest = max(loads, key=lambda load: load.total)

@@ -97,7 +97,7 @@ class _Search:
         if not self._grids:
             raise self._no_layout()
         self._choices.first_error = None  # The grids that it refused are not why the rest may fail.
-        self._inventory = Inventory(job.model)
+        self._inventory = Inventory(job.model, job.optimizer)
         self._costs = CostModel(job.model, rough=True)
         self._whole = Stage.all_of(job.model, [range(job.model.num_layers)])[0]
         self._pipelines: dict[tuple[object, ...], tuple[PipelinePlan, list[_Rank]] | None] = {}
@@ -290,7 +290,7 @@ class _Search:
         if key not in self._states:
             ends_meet = bool(total.embedding and total.head)
             held = self._inventory.under(layout, sequence_parallel, ends_meet=ends_meet)
-            parts = list(zip(held, total.counts, strict=True))
+            parts = list(zip(held, self._inventory.counts(total.counts), strict=True))
             job = replace(self._job, optimizer=changed(self._job.optimizer, optimizer))
             self._states[key] = rough_state(parts, job, layout, self._hardware)
         return self._states[key]

@@ -65,6 +65,12 @@ def test_each_axis_and_schedule_follows_one_process_under_torchrun(tmp_path):
         assert curve(tmp_path / str(n)) == pytest.approx(expected, rel=1e-4), flags
 
 
+def test_muon_with_frozen_weights_follows_one_process_under_torchrun(tmp_path):
+    flags = f"{MOE} {RUN} --train-iters 3 --optimizer muon --muon-fp32-matmul-prec highest --freeze *.key.*"
+    launch(2, "pretrain.py", flags, layout(ep=2), ZERO_3, f"--metrics-file {tmp_path}/metrics")
+    assert curve(tmp_path / "metrics") == pytest.approx(one_process(tmp_path, flags), rel=1e-4)
+
+
 def test_under_torchrun_an_error_is_printed_once():
     done = launch(3, "pretrain.py", GPT, RUN, layout(tp=3), check=False)
     assert done.returncode != 0

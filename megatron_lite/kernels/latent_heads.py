@@ -30,7 +30,8 @@ class _SplitKeysAndValues(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_k: Tensor, grad_v: Tensor) -> tuple[Tensor, Tensor, None]:
-        return *ctx.backend.join_keys_and_values(grad_k, grad_v, ctx.content), None
+        grad_by_head, grad_shared_key = ctx.backend.join_keys_and_values(grad_k, grad_v, ctx.content)
+        return grad_by_head, grad_shared_key, None
 
 
 def rotate_tails(x: Tensor, rotary: Rotary) -> Tensor:

@@ -16,6 +16,7 @@ from megatron_lite.models.distribution import distribute
 from megatron_lite.optim.layer_bucket import GatheredBucket, LayerBucket
 from megatron_lite.testing import assert_matches_single_process, run_ranks
 from megatron_lite.training import Engine
+from megatron_lite.transformer import compiling
 from tests import jobs
 from tests.jobs import GPT, LLAMA, MOE, ZERO, ZERO_2, ZERO_3, layout, on_engines
 
@@ -29,13 +30,23 @@ PLUGGED = f"{jobs.PLUGINS} --mixer convolution value_norm attention --feed-forwa
     [
         (f"{LLAMA} {ZERO_3} {RUNS_OF_TWO} --mtp-num-layers 2", 2),
         (f"{GPT} {ZERO_3} {layout(pp=2)} --pipeline-schedule zero-bubble", 4),
+        (f"{LLAMA} {ZERO_3} {layout(pp=2)} --pipeline-schedule zero-bubble-v --optimizer muon", 4),
         (f"{LLAMA} {ZERO_2} {HYBRID} --global-batch-size 8", 4),
         (f"{MOE} {ZERO_3} {layout(ep=2)}", 2),
         (f"{MOE} {ZERO_3} --num-experts 48 --moe-router-topk 1 --moe-router-pre-softmax --num-layers 1", 2),
         (f"{LLAMA} {ZERO_3} {PLUGGED} --lora-rank 3", 2),
         (f"{LLAMA} {ZERO_3} {PLUGGED} {layout(tp=2)} --no-overlap-param-gather --no-overlap-grad-reduce", 4),
     ],
-    ids=["recompute and MTP", "tied, deferred", "hybrid", "experts alone", "idle experts", "LoRA", "plug-ins"],
+    ids=[
+        "recompute and MTP",
+        "tied, deferred",
+        "V with Muon",
+        "hybrid",
+        "experts alone",
+        "idle experts",
+        "LoRA",
+        "plug-ins",
+    ],
 )
 def test_sharded_gradients_match_one_process(flags, world_size):
     assert_matches_single_process(flags, world_size, steps=2)
@@ -200,6 +211,17 @@ def test_reshard_writes_the_files_that_the_sharded_run_would(tmp_path):
 
     assert len(contents(saved)) > 1
     torch.testing.assert_close(contents(rewritten), contents(saved), rtol=0, atol=0)
+
+
+def test_a_compiled_graph_finds_the_gradients_of_weights_that_move(monkeypatch):
+    compile_ = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function: compile_(function, backend="aot_eager"))
+    compiling._compiled.cache_clear()
+    try:
+        assert_matches_single_process(f"{LLAMA} {jobs.NO_DROPOUT} {ZERO_3} --compile", 2, steps=2)
+    finally:
+        compiling._compiled.cache_clear()
+        torch._dynamo.reset()
 
 
 def test_a_dropped_engine_frees_its_buckets():

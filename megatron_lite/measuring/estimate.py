@@ -19,7 +19,9 @@ def estimate_from_weights(
     size = getattr(torch, config.dtype_name).itemsize
     hidden = config.hidden_size
     tokens = seq_length * batch // config.context_parallel_size
-    matrices = [] if module is None else [weight for weight in module.parameters() if weight.dim() > 1]
+    matrices: list[torch.Tensor] = []
+    if module is not None:
+        matrices += [weight for weight in module.parameters() if weight.dim() > 1]
     stream_bytes = tokens * hidden * size
 
     steps: list[Step] = []

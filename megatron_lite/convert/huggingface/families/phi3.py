@@ -47,7 +47,7 @@ class LongRope:
 
     def write(self, config: TransformerConfig) -> Values:
         longest = config.max_position_embeddings or 4096
-        theirs = _PLAIN.write(config) | {_LENGTH: longest}
+        theirs: Values = _PLAIN.write(config) | {_LENGTH: longest}
         if config.rope_scaling_type != "longrope":
             return theirs
         length = config.rope_original_max_position_embeddings

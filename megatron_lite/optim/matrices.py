@@ -23,7 +23,7 @@ from megatron_lite.optim.rules.rule import Step, UpdateRule, guarded_direction
 from megatron_lite.optim.segments import member_regions
 
 # Elements. A stack is at least one matrix.
-STACK_SIZE = 32_000_000
+STACK_SIZE = 1 << 26
 
 # The ranks that hold the same logical matrices, by whether those are experts'.
 HOLDER_AXES = {False: ("tp", "cp", "dp"), True: ("etp", "edp")}

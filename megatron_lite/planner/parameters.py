@@ -18,7 +18,7 @@ from megatron_lite.config.param_groups import parse_param_groups
 from megatron_lite.layout import Layout, ParamSpec, local_shape
 from megatron_lite.models.build import build_chunk
 from megatron_lite.models.distribution import parameters_by_unit
-from megatron_lite.models.freezing import freeze, is_frozen
+from megatron_lite.models.freezing import freeze, is_frozen, trained_sizes
 from megatron_lite.models.inventory import parameter_sizes
 from megatron_lite.optim.buckets import Kind, bucket_length, default_bucket_size, fill_buckets
 from megatron_lite.optim.layer_bucket import follows_its_layer
@@ -49,6 +49,7 @@ class Inventory:
 
     Attributes:
         layer_parts: Each layer's part. Layers that are built alike are distinct here if they are trained differently.
+        idle_layers: How many layers come before the first weight that trains. Backward never reaches them.
     """
 
     def __init__(self, model: TransformerConfig, settings: OptimizerConfig | None = None) -> None:
@@ -56,6 +57,7 @@ class Inventory:
         self._settings = settings or OptimizerConfig()
         self._layer_types = model_spec(model).layer_types
         marks, self._trained = _training_by_layer(model, self._settings)
+        self.idle_layers = _count_idle_layers(model, self._settings.freeze)
         sorts = list(zip(self._layer_types, marks, strict=True))
         distinct = list(dict.fromkeys(sorts))
         self.layer_parts = [distinct.index(sort) for sort in sorts]
@@ -126,6 +128,15 @@ def _training_by_layer(model: TransformerConfig, settings: OptimizerConfig) -> t
             marks[layer] += [frozen, any(fnmatchcase(name, glob) for glob in for_adam)]
             trained[layer] += 0 if frozen else size
     return list(map(tuple, marks)), trained
+
+
+def _count_idle_layers(model: TransformerConfig, globs: Sequence[str]) -> int:
+    if not globs:
+        return 0
+    first = next(iter(trained_sizes(model, globs)), "")  # They are in forward order.
+    if first.startswith("embedding."):
+        return 0
+    return int(first.split(".")[2]) if first.startswith("decoder.layers.") else model.num_layers
 
 
 def _held(spec: ParamSpec, tensor: torch.Tensor, unit: int | None, training: Training, layout: Layout) -> Held:

@@ -144,9 +144,10 @@ def predict(job: JobConfig, gpus: int, hardware: Hardware | str, inventory: Inve
     simulated = min(microbatches, _SIMULATED_ROUNDS * layout.pp + microbatches % layout.pp)
     costs = [Costs(works[stage].forward, works[stage].backward, works[stage].weight) for stage in stages]
     timeline = simulate(generate(pipeline.schedule, layout.pp, simulated, pipeline.chunks), costs, message)
-    saved = [parts.activations(stage).saved for stage in stages]
-    deferred = [parts.activations(stage).deferred for stage in stages]
-    peaks = timeline.peak_memory([parts.most_saved_bytes(stage) for stage in stages], deferred=deferred)
+    saving = _saving_stages(model, pipeline, inventory.idle_layers)
+    saved = [parts.activations(stage).saved for stage in saving]
+    deferred = [parts.activations(stage).deferred for stage in saving]
+    peaks = timeline.peak_memory([parts.most_saved_bytes(stage) for stage in saving], deferred=deferred)
     whole_step, simulated_part = (
         pipeline.kind.live(0, layout.pp, n, pipeline.chunks) for n in (microbatches, simulated)
     )
@@ -184,6 +185,13 @@ def predict(job: JobConfig, gpus: int, hardware: Hardware | str, inventory: Inve
     extras = {"bubble": timeline.makespan - simulated * busiest.total, "DP": data_parallel, "optimizer": update}
     seconds = {cause: value for cause, value in {**causes, **extras}.items() if value > 1e-12}
     return Plan(job, layout, pipeline, hardware, sum(seconds.values()), seconds, tuple(memory), tuple(saved), timeline)
+
+
+def _saving_stages(model: TransformerConfig, pipeline: PipelinePlan, idle_layers: int) -> list[Stage]:
+    """The first stage's idle layers save nothing. A later stage always finds its input's gradient."""
+    first, *later = pipeline.stages
+    # Which layers `block` recomputes depends on their places in the stage.
+    return Stage.all_of(model, [first if model.recompute_method == "block" else first[idle_layers:], *later])
 
 
 def _parts_of(rank: int, layer_types: Sequence[int], pipeline: PipelinePlan, parts: int) -> list[int]:

@@ -40,7 +40,7 @@ recompute-uniform: {launches: 900, nccl_calls: 0}
 recompute-block: {launches: 788, nccl_calls: 0}
 recompute-distributed: {launches: 1025, nccl_calls: 161}
 recompute-ep: {launches: 579, nccl_calls: 135}
-muon: {launches: 1637, nccl_calls: 0}
+muon: {launches: 1356, nccl_calls: 0}
 muon-experts: {launches: 650, nccl_calls: 278}
 groups: {launches: 414, nccl_calls: 30}
 lora: {launches: 904, nccl_calls: 0}

@@ -118,7 +118,8 @@ def test_each_matrix_has_one_owner_and_the_ranks_share_the_work():
     assert max(map(len, by_rank)) - min(map(len, by_rank)) <= 1
 
 
-def test_equal_shapes_are_stacked_up_to_a_size():
+def test_equal_shapes_are_stacked_up_to_a_size(monkeypatch):
+    monkeypatch.setattr(matrices, "STACK_SIZE", 32_000_000)
     parts = [Part(f"w{n}", (4000, 2000)) for n in range(10)] + [Part("large", (8000, 8000))]
     assert [[len(stack) for stack in own] for own in matrices.deal(parts, 2)] == [[1, 4, 1], [4, 1]]
 

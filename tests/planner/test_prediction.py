@@ -18,6 +18,7 @@ BY_LAYER = "--window-attn-skip-freq 2 --no-rope-freq 3 --window-rotary-base 50"
 MULTIPLIERS = "--residual-multiplier 0.5 --embedding-multiplier 3 --logit-multiplier 0.5"
 MIXED = f"{PLUGINS} --mixer convolution gated_attention value_norm attention --feed-forward bilinear mlp mlp bilinear"
 LAYOUTS = [
+    (MOE, f"{FLASH} --optimizer muon --freeze embedding.* decoder.layers.0.* *.experts.1.*", 1),
     (LLAMA, f"{layout(pp=2)} {FLASH} --optimizer muon --freeze decoder.layers.[01].*.linear_proj.* *.key.*", 2),
     (GPT, "", 1),
     (GPT, f"{FLASH} --bf16 --fp32-residual-connection {ZERO}", 2),

@@ -30,6 +30,11 @@ tp: {launches: 844, nccl_calls: 81}
 sp: {launches: 840, nccl_calls: 186}
 tp-comm-overlap: {launches: 1170, nccl_calls: 474}
 cp: {launches: 932, nccl_calls: 65}
+cp-a2a: {launches: 899, nccl_calls: 529}
+cp-ring: {launches: 1920, nccl_calls: 305}
+cp-ring-dropout: {launches: 1313, nccl_calls: 149}
+sinks-packed-a2a: {launches: 1097, nccl_calls: 435}
+sinks-packed-ring: {launches: 1587, nccl_calls: 323}
 moe: {launches: 920, nccl_calls: 0}
 ep: {launches: 472, nccl_calls: 87}
 etp: {launches: 545, nccl_calls: 203}

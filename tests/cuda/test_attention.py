@@ -258,6 +258,39 @@ def test_blocks_that_end_inside_a_tile_of_keys_stay_off_cudnn():
     assert_hidden_behind("flash", events)
 
 
+@pytest.mark.parametrize(("documents", "kernel"), [(None, "cudnn"), (((0, 100, LENGTH),), "flash")])
+def test_each_hop_of_a_ring_runs_behind_a_fused_kernel(documents, kernel):
+    flags = "--context-parallel-size 4 --cp-comm-type p2p"
+    events = run_as(Role(rank=1, world_size=4), trace_layer, flags, documents)
+    behind = [kernels for op, kernels in kernels_behind_collectives(events) if op == "send"]
+    assert behind == [{kernel}] * 9
+    assert not ev.of_type(events, ev.Sync)
+
+
+def peak_of_a_long_sequence(comm_type):
+    """The bytes that a layer's attention allocates and reserves, forward and backward, beyond its input's."""
+    length = 2**18
+    engine = build_engine(f"{LAYER} --seq-length {length} --context-parallel-size 32 --cp-comm-type {comm_type}")
+    layer = next(module for module in engine.model.modules() if isinstance(module, SelfAttention))
+    x = torch.empty(length // 32, 1, 4096, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    out, _ = layer(x, layer.inputs(layer.frame_for(x)))
+    out.backward(x.detach())
+    return torch.cuda.max_memory_allocated() - allocated, torch.cuda.max_memory_reserved() - reserved
+
+
+def test_no_rank_holds_a_long_sequence_s_keys_under_a2a_or_the_ring():
+    role = Role(rank=5, world_size=32)
+    peaks = {name: run_as(role, peak_of_a_long_sequence, name) for name in ("all_gather", "a2a", "p2p")}
+    whole_keys_and_values = 2**18 * 8 * 2 * 128 * 2
+    for name in ("a2a", "p2p"):
+        for peak, of_gather in zip(peaks[name], peaks["all_gather"], strict=True):
+            assert peak < of_gather - whole_keys_and_values
+    assert peaks["p2p"][0] < whole_keys_and_values
+
+
 # A whole model
 
 

@@ -19,8 +19,10 @@ LAYOUTS = [
     (f"{LLAMA} {NO_DROPOUT} {layout(pp=2)} --pipeline-schedule interleaved", 2),
     (f"{LLAMA} {NO_DROPOUT} {layout(pp=2)} --pipeline-schedule gpipe --lora-rank 8", 4),
     (f"{MOE} {layout(pp=2, ep=2, etp=2)} --pipeline-schedule zero-bubble --moe-router-topk 4", 8),
+    (f"{LLAMA} {NO_DROPOUT} {layout(cp=4)} --cp-comm-type p2p a2a p2p", 4),
+    (f"{LLAMA} {NO_DROPOUT} {layout(cp=4)} --cp-comm-type p2p a2a p2p {PACKED} --window-size 20,0", 4),
 ]
-NAMES = ["tp pp dp", "tp above kv", "cp packed", "interleaved", "gpipe lora", "moe zero-bubble"]
+NAMES = ["tp pp dp", "tp above kv", "cp packed", "interleaved", "gpipe lora", "moe zero-bubble", "ring", "ring packed"]
 
 
 @pytest.mark.parametrize(("flags", "world_size"), LAYOUTS, ids=NAMES)

@@ -77,6 +77,32 @@ def test_sharding_goes_deeper_only_where_that_makes_a_layout_fit():
     assert [choice(gib) for gib in (100, 65, 50)] == [1, 2, 3]
 
 
+def test_cp_leaves_the_gather_only_where_that_loses_or_does_not_fit():
+    def best(flags, gpus):
+        return plan_job(f"{flags} --bf16 --tensor-model-parallel-size 1 --pipeline-model-parallel-size 1", gpus)[0]
+
+    assert "--cp-comm-type" not in best(f"{LLAMA_8B} --context-parallel-size 2", 8).flags
+    # As many KV heads as query heads make the gather large.
+    long = "--preset llama2-7b --global-batch-size 1 --seq-length"
+    assert best(f"{long} 32768", 8).job.model.cp_comm_type == ("a2a",)
+    assert not best(f"{long} 4194304 --cp-comm-type all_gather", 256).fits
+    ring = best(f"{long} 4194304", 256)
+    assert ring.fits and "--cp-comm-type p2p" in " ".join(ring.flags)
+
+
+def test_layers_of_several_comm_types_cost_what_each_does():
+    def plan(comm_types):
+        flags = f"{LLAMA_8B} --num-layers 4 --context-parallel-size 8 --cp-comm-type {comm_types}"
+        return predict(parse_job(flags.split()).job, 8, "h100-sxm")
+
+    a2a, ring, mixed = map(plan, ("a2a", "p2p", "p2p a2a p2p p2p"))
+    assert ring.activation_bytes[0] < a2a.activation_bytes[0]
+    assert 4 * mixed.activation_bytes[0] == pytest.approx(a2a.activation_bytes[0] + 3 * ring.activation_bytes[0])
+    assert 4 * mixed.seconds_by_cause["CP"] == pytest.approx(
+        a2a.seconds_by_cause["CP"] + 3 * ring.seconds_by_cause["CP"]
+    )
+
+
 def test_a_loss_that_is_defined_on_a_micro_batch_keeps_its_size():
     flags = "--preset mixtral-8x7b --num-layers 2 --seq-length 512 --bf16 --global-batch-size 256"
     assert max(plan.job.training.micro_batch_size for plan in plan_job(flags, 8)) > 1

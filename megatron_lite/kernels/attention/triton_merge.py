@@ -10,8 +10,11 @@ from megatron_lite.kernels.triton_backend.tiles import count_tiles, load
 _TILE_ELEMENTS = 4096
 
 
-# The lengths change with the documents, and so do the logsumexps' strides.
-@triton.jit(do_not_specialize=["length", "lse_head", "lse_token", "part_lse_head", "part_lse_token"])
+# The lengths change with the documents, and so do the logsumexps' strides and the first row.
+@triton.jit(
+    do_not_specialize=["length", "lse_head", "lse_token", "part_lse_head", "part_lse_token"],
+    do_not_specialize_on_alignment=["lse"],
+)
 def _merge_kernel(
     out: tl.tensor,
     out_strides: tl.tuple,

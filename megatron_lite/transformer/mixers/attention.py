@@ -27,7 +27,7 @@ from megatron_lite.tensor_parallel import ColumnParallelLinear, Scope
 from megatron_lite.tensor_parallel.matmul import Recompute
 from megatron_lite.tensor_parallel.module import init_rule
 from megatron_lite.transformer.compiling import compiles, maybe_compile, with_tensor_key
-from megatron_lite.transformer.context_parallel import attend_across_ranks
+from megatron_lite.transformer.context_parallel import KeyValueGather, attend_across_ranks
 from megatron_lite.transformer.frame import Frame
 from megatron_lite.transformer.norm import Norm, SplitNorm
 from megatron_lite.transformer.recompute import maybe_recompute
@@ -99,6 +99,8 @@ class SelfAttention(Sublayer):
         self.rotary = None if spec.rotary is None else RotaryTable.of_spec(spec.rotary)
         # Layers share the table's angles. A string keeps its hash, while the table would hash every frequency.
         self._rotary_key = repr(self.rotary)
+        # A subclass with a `core_attention` of its own passes this to the kernel.
+        self.expand = KeyValueGather(context.group("cp")) if layout.cp > 1 else None
         self.cp_comm_type = config.cp_comm_type_of(layer_number - 1)
         self.recompute_core = config.recomputes("core_attn")
         self.compiles = compiles(config, context)
@@ -261,7 +263,7 @@ class SelfAttention(Sublayer):
 
     def _is_plain(self, frame: Frame) -> bool:
         """Whether this rank's queries see whole sequences, with nothing hidden but by `causal`."""
-        if frame.cache is not None or frame.mask is not None or frame.context.layout.cp > 1:
+        if frame.cache is not None or frame.mask is not None or self.expand is not None:
             return False
         return (self.window is None and frame.documents is None) or self._pattern(frame).is_plain
 

@@ -298,6 +298,12 @@ class TransformerConfig:
         choices=("headwise", "chunkwise"),
         added=True,
     )
+    cpu_offloading_num_layers: int = _layout(
+        0,
+        "Keep the activations of each stage's first N layers in the host's memory, but never those of its last.",
+        minimum=0,
+        added=True,
+    )
 
     # What gpt-oss adds
     softmax_type: str = _added(

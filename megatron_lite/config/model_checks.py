@@ -10,7 +10,8 @@ from megatron_lite.architecture.option import check_range, check_ranges, flag_of
 from megatron_lite.architecture.registry import all_kinds
 from megatron_lite.architecture.requirements import TP_FLAG, require, require_divides
 from megatron_lite.architecture.sublayer import AXES
-from megatron_lite.config.pipeline import plan_pipeline
+from megatron_lite.config.layer_runs import layer_runs
+from megatron_lite.config.pipeline import PipelinePlan, plan_pipeline
 from megatron_lite.config.python_values import settle_values
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
@@ -62,7 +63,17 @@ def validate_model(model: TransformerConfig, layout: Layout) -> None:
     _check_recompute(model)
     _check_lora(model)
     _check_back_ends(model, spec, layout)
-    plan_pipeline(model, layout.pp)
+    _check_offloaded_layers(model, plan_pipeline(model, layout.pp))
+
+
+def _check_offloaded_layers(model: TransformerConfig, plan: PipelinePlan) -> None:
+    if wanted := model.cpu_offloading_num_layers:
+        longest = max(map(len, plan.stages))
+        require(
+            any(run.offloaded for run in layer_runs(model, longest)),
+            f"--cpu-offloading-num-layers {wanted} would offload nothing. A stage has at most {longest} layer(s), and "
+            "keeps its last, with any that are recomputed together with it. Drop the flag, or use fewer stages.",
+        )
 
 
 def _is_known_activation(function: object) -> bool:

@@ -80,6 +80,12 @@ class OptimizerConfig:
         kind="layout",
         minimum=1,
     )
+    optimizer_cpu_offload: bool = option(
+        False, "Keep master weights and optimizer state in the host's memory, between updates.", kind="layout"
+    )
+    optimizer_offload_fraction: float = option(
+        1.0, "The share of them to keep there, rounded up to whole buckets.", kind="layout", minimum=0
+    )
 
     freeze: tuple[str, ...] = option(
         (), "Globs of tensors not to train, such as 'embedding.*'. They get no optimizer state.", repeatable=True
@@ -122,6 +128,10 @@ class OptimizerConfig:
         """Whether the rule takes whole matrices, as Muon does, and leaves the other weights to AdamW."""
         plugin = PLUGIN_RULES.get(self.optimizer)
         return self.optimizer == "muon" or bool(plugin and plugin.whole_matrices)
+
+    @property
+    def offloaded_fraction(self) -> float:
+        return self.optimizer_offload_fraction if self.optimizer_cpu_offload else 0.0
 
     @property
     def state_names(self) -> tuple[str, ...]:

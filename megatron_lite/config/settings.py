@@ -64,12 +64,14 @@ WITHOUT_EFFECT = {
             "moe-grouped-gemm",
             "moe-permute-fusion",
             "moe-shared-expert-overlap",
+            "overlap-cpu-optimizer-d2h-h2d",
             "override-opt-param-scheduler",
             "persist-layer-norm",
             "rope-fusion",
             "save-rng",
             "use-flash-attn",
             "use-mcore-models",
+            "use-precision-aware-optimizer",
         ],
         False,
     ),
@@ -111,6 +113,14 @@ UNSUPPORTED = {
         ("qk-clip", "qk-clip-alpha", "qk-clip-threshold"),
         "it needs each head's largest attention logit, which the fused attention kernels do not return. Bound the "
         "logits with --qk-layernorm instead",
+    ),
+    **dict.fromkeys(
+        ("fine-grained-activation-offloading", "offload-modules", "min-offloaded-tensor-size"),
+        "activations are offloaded by whole layers here. Use --cpu-offloading-num-layers",
+    ),
+    **dict.fromkeys(
+        ("use-torch-optimizer-for-cpu-offload", "no-pin-cpu-grads", "no-pin-cpu-params"),
+        "--optimizer-cpu-offload updates on the device here, from pinned memory. Remove it",
     ),
     "use-checkpoint-opt-param-scheduler": "on resume, the command line's schedule applies. Repeat its flags",
 }

@@ -67,6 +67,15 @@ def validate_sharding(optimizer: OptimizerConfig, layout: Layout) -> None:
     )
 
 
+def _check_offload(optimizer: OptimizerConfig) -> None:
+    fraction = optimizer.optimizer_offload_fraction
+    require(fraction <= 1, f"--optimizer-offload-fraction is {fraction}. Give a share from 0 to 1.")
+    require(
+        optimizer.optimizer_cpu_offload or fraction == 1,
+        "--optimizer-offload-fraction needs --optimizer-cpu-offload. Add that, or drop it.",
+    )
+
+
 def validate_job(job: JobConfig, world_size: int | None) -> Layout:
     """Whether the engine can run `job` on `world_size` ranks. Returns the layout."""
     for section in (job.optimizer, job.training, job.checkpoint, job.logging):
@@ -83,6 +92,7 @@ def validate_job(job: JobConfig, world_size: int | None) -> Layout:
     )
     validate_sharding(job.optimizer, layout)
     _check_update_rule(job)
+    _check_offload(job.optimizer)
     _check_batches(job, layout)
     _check_learning_rate(job)
     return layout

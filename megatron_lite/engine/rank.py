@@ -314,6 +314,7 @@ class RankEngine:
 
     def weight_norm(self) -> float:
         self.synchronize()
+        self.optimizer.offload.settle()
         total = self.optimizer.local_sum_of_squares(self.optimizer.masters)
         self.context.world.all_reduce(total)
         return readback.read(total.sqrt(), "weight norm")

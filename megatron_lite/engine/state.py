@@ -57,6 +57,7 @@ class TrainingState:
 
     def weights(self, unique: bool = False) -> Iterator[Shard]:
         """Trainable weights come from the master copy, which has every bit."""
+        self.optimizer.offload.settle()
         yield from _shards_of(self.optimizer.buckets, self.optimizer.masters, unique=unique)
         yield from _shards_of(self.frozen, [bucket.owned_weights for bucket in self.frozen], unique=unique)
         for spec, tensor in self.fixed:
@@ -74,14 +75,15 @@ class TrainingState:
             yield Shard(state_prefix(name) + part.name, part.shape, box, view)
 
     def bytes_held(self) -> tuple[int, int, int]:
-        """By this rank's weights, its gradients, and its optimizer with the master weights, between steps."""
+        """On the device between steps: by this rank's weights, its gradients, and its optimizer with the masters."""
         pairs = zip(self.optimizer.masters, self.optimizer.buckets, strict=True)
         copies = [master for master, bucket in pairs if master is not bucket.owned_weights]
+        tensors = [tensor for tensors in (copies, *self.optimizer.state.values()) for tensor in tensors]
         held = [bucket.bytes_held() for bucket in self.buckets]
         return (
             sum(weights for weights, _ in held) + sum(tensor.nbytes for _, tensor in self.fixed),
             sum(gradients for _, gradients in held),
-            sum(tensor.nbytes for tensors in (copies, *self.optimizer.state.values()) for tensor in tensors),
+            sum(tensor.nbytes for tensor in tensors if not self.optimizer.offload.holds(tensor)),
         )
 
     def edit_weights(self, edit: Callable[[Shard], object]) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from torch import Tensor, nn
 
@@ -60,7 +61,9 @@ def _distribute_layers(
 ) -> Distribution:
     specs = {id(tensor): spec for spec, tensor in tensors}
     instances = settings.num_distributed_optimizer_instances
-    make_bucket = GatheredBucket if settings.zero_level == 3 else LayerBucket
+    make_bucket: Callable[..., LayerBucket] = LayerBucket
+    if settings.zero_level == 3:
+        make_bucket = partial(GatheredBucket, holds_masters=not settings.offloaded_fraction)
     found = Distribution()
     for stage, units in parameters_by_unit(chunks).items():
         found.units[stage] = []

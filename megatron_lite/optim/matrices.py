@@ -19,6 +19,7 @@ from megatron_lite.comm import Group
 from megatron_lite.layout import Box, Part, place
 from megatron_lite.optim.buckets import Bucket, Member
 from megatron_lite.optim.groups import ParamGroups
+from megatron_lite.optim.offload import Offload
 from megatron_lite.optim.rules.rule import Step, UpdateRule, guarded_direction
 from megatron_lite.optim.segments import member_regions
 
@@ -74,8 +75,11 @@ class MatrixExchange:
     peers will send, and building this needs no collective.
     """
 
-    def __init__(self, rule: UpdateRule, name: str, buckets: Sequence[Bucket], groups: ParamGroups) -> None:
+    def __init__(
+        self, rule: UpdateRule, name: str, buckets: Sequence[Bucket], groups: ParamGroups, offload: Offload
+    ) -> None:
         self._rule = rule
+        self._offload = offload
         self._context = context = buckets[0].context
         self._dtype = buckets[0].gradient_dtype
         axes = HOLDER_AXES["edp" in buckets[0].kind.reduce_axes]
@@ -92,10 +96,12 @@ class MatrixExchange:
 
         stacks = deal([part for _, _, parts in members for part in parts], self.group.size())
         self.rounds = [_Round() for _ in range(max(map(len, stacks)))]
-        for entry, stack in zip(self.rounds, stacks[self.group.rank()], strict=False):
+        own_stacks = stacks[self.group.rank()]
+        on_host = offload.choose([len(stack) * math.prod(stack[0].shape) for stack in own_stacks])
+        for entry, stack, host in zip(self.rounds, own_stacks, on_host, strict=False):
             entry.parts = stack
             for state, shape in rule.state_shapes(stack[0].shape).items():
-                entry.state[state] = torch.zeros(len(stack), *shape, dtype=self._dtype, device=context.device)
+                entry.state[state] = offload.zeros((len(stack), *shape), self._dtype, on_host=host)
         places = {
             part.name: _Place(owner, number, position)
             for owner, own in enumerate(stacks)
@@ -148,18 +154,19 @@ class MatrixExchange:
 
     def replace_gradients(self, step: Step) -> None:
         """Afterwards the matrices' owned gradients are their directions. All ranks of the group call this together."""
-        for entry in self.rounds:
-            self._run_round(entry, step)
+        states = self._offload.stream([entry.state for entry in self.rounds])
+        for entry, state in zip(self.rounds, states, strict=True):
+            self._run_round(entry, state, step)
         for bucket in self._buckets:
             self._fill_copies(bucket)
 
-    def _run_round(self, entry: _Round, step: Step) -> None:
+    def _run_round(self, entry: _Round, state: dict[str, Tensor], step: Step) -> None:
         shape = entry.parts[0].shape if entry.parts else ()
         stack = torch.empty(len(entry.parts), *shape, dtype=self._dtype, device=self._context.device)
         regions = {holder: [stack[n][box.slices] for n, box in boxes] for holder, boxes in entry.needed.items()}
         self._move(entry.held, regions)
         if entry.parts:
-            stack.copy_(guarded_direction(self._rule, stack, entry.state, step))
+            stack.copy_(guarded_direction(self._rule, stack, state, step))
         self._move(regions, entry.held)
 
     def _move(self, sources: dict[int, list[Tensor]], targets: dict[int, list[Tensor]]) -> None:
@@ -204,11 +211,11 @@ def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 
 def matrix_exchanges(
-    rule: UpdateRule, name: str, buckets: Sequence[Bucket], groups: ParamGroups
+    rule: UpdateRule, name: str, buckets: Sequence[Bucket], groups: ParamGroups, offload: Offload
 ) -> list[MatrixExchange]:
     """For the tensors that `groups` gives to the rule called `name`, in an order on which all ranks agree."""
     alike: dict[tuple[bool, torch.dtype], list[Bucket]] = {}
     for bucket in buckets:
         alike.setdefault(("edp" in bucket.kind.reduce_axes, bucket.gradient_dtype), []).append(bucket)
-    exchanges = [MatrixExchange(rule, name, some, groups) for some in alike.values()]
+    exchanges = [MatrixExchange(rule, name, some, groups, offload) for some in alike.values()]
     return [exchange for exchange in exchanges if exchange.rounds]

@@ -14,6 +14,7 @@ from megatron_lite.layout import Box, Part
 from megatron_lite.optim.buckets import Bucket
 from megatron_lite.optim.groups import FROZEN, ParamGroups
 from megatron_lite.optim.matrices import matrix_exchanges
+from megatron_lite.optim.offload import Offload
 from megatron_lite.optim.rules.fused import ApexAdamW
 from megatron_lite.optim.rules.registry import find_rule
 from megatron_lite.optim.rules.rule import Step, UpdateRule, descend
@@ -50,6 +51,7 @@ class Optimizer:
         exchanges: They hold the state of a rule that needs whole matrices.
         state: Every tensor of both, by the state's name.
         first_steps: For each weight that was thawed during the run, the updates before that.
+        offload: Knows which masters and state are in the host's memory. Have it `settle` before touching those.
     """
 
     def __init__(
@@ -68,19 +70,25 @@ class Optimizer:
             self._rules["adam"] = ApexAdamW(config, device)
         self._owned_params = [bucket.owned_weights for bucket in buckets]
         self.gradients = [bucket.owned_gradients for bucket in buckets]
+        self.offload = Offload(device, config.offloaded_fraction)
+        on_host = self.offload.choose([len(gradients) for gradients in self.gradients])
         self.masters = [
-            params.to(grads.dtype) for params, grads in zip(self._owned_params, self.gradients, strict=True)
+            self.offload.master_of(bucket.owned_weights, bucket.gradient_dtype, on_host=host)
+            for bucket, host in zip(buckets, on_host, strict=True)
         ]
+        self._has_unpublished_step = False
         groups = ParamGroups(config, width_ratio=width_ratio)
         self.segments = [
             segment
-            for bucket, master in zip(buckets, self.masters, strict=True)
-            for segment in self._cut(bucket, master, groups)
+            for bucket, master, host in zip(buckets, self.masters, on_host, strict=True)
+            for segment in self._cut(bucket, master, groups, on_host=host)
         ]
         self._uncut = self.segments
         self.first_steps: dict[str, int] = {}
         rule = self._rules[config.optimizer]
-        self.exchanges = matrix_exchanges(rule, config.optimizer, buckets, groups) if rule.whole_matrices else []
+        self.exchanges = []
+        if rule.whole_matrices:
+            self.exchanges = matrix_exchanges(rule, config.optimizer, buckets, groups, self.offload)
         states = [segment.state for segment in self.segments]
         states += [entry.state for exchange in self.exchanges for entry in exchange.rounds]
         self.state = {name: [state[name] for state in states if name in state] for name in config.state_names}
@@ -88,13 +96,14 @@ class Optimizer:
         self._bucket_of = {id(member.param): bucket for bucket in buckets for member in bucket.members}
         self._gathering: dict[Bucket, Work] = {}
 
-    def _cut(self, bucket: Bucket, master: Tensor, groups: ParamGroups) -> Iterator[Segment]:
+    def _cut(self, bucket: Bucket, master: Tensor, groups: ParamGroups, *, on_host: bool) -> Iterator[Segment]:
         for span, treatment in owned_runs(bucket, groups):
             local = slice(span.start - bucket.owned.start, span.stop - bucket.owned.start)
             weights = master[local]
             state = {}
             if treatment.rule is not None and not (rule := self._rules[treatment.rule]).whole_matrices:
-                state = {name: torch.zeros_like(weights) for name in rule.state_shapes(tuple(weights.shape))}
+                for name in rule.state_shapes(tuple(weights.shape)):
+                    state[name] = self.offload.zeros(weights.shape, weights.dtype, on_host=on_host)
             yield Segment(bucket, span, treatment, weights, bucket.owned_gradients[local], state)
 
     def set_first_steps(self, first_steps: Mapping[str, int]) -> None:
@@ -104,6 +113,7 @@ class Optimizer:
 
     def state_regions(self, *, unique: bool) -> Iterator[tuple[str, Part, Box, Tensor]]:
         """Each state's name with its logical regions. With `unique`, the ranks between them yield each element once."""
+        self.offload.settle()
         for name in self.state:
             for segment in self.segments:
                 if name in segment.state:
@@ -123,6 +133,7 @@ class Optimizer:
 
     def reset(self) -> None:
         """Forget all past gradients."""
+        self.offload.settle()
         self.steps.zero_()
         self.set_first_steps({})
         for tensors in self.state.values():
@@ -136,7 +147,7 @@ class Optimizer:
             for bucket, tensor in zip(self.buckets, owned, strict=True)
             if bucket.primary
         ]
-        if shares and shares[0].is_cuda:
+        if shares and all(share.is_cuda for share in shares):
             # A GPU sums in a tree, which is accurate as it is, and one call serves all the buckets.
             return torch.stack(torch._foreach_norm(shares)).double().square().sum()
         return sum(map(sum_of_squares, shares), self.steps.new_zeros((), dtype=torch.float64))
@@ -150,8 +161,13 @@ class Optimizer:
         for (name, lr, decay, eps_scale, first_step), segments in self._alike(rate, vocabulary_rate).items():
             taken = self.steps - first_step if first_step else self.steps
             own = replace(step, lr=lr, weight_decay=decay, eps_scale=eps_scale, taken=taken)
-            _update(self._rules[name], segments, own)
+            offloaded = [segment for segment in segments if self.offload.holds_any_of(segment)]
+            if resident := [segment for segment in segments if not self.offload.holds_any_of(segment)]:
+                _update(self._rules[name], resident, own)
+            for piece in self.offload.stream_segments(offloaded):
+                _update(self._rules[name], [piece], own)
         self.steps += ~skip
+        self._has_unpublished_step = True
 
     def _alike(self, rate: float, vocabulary_rate: float) -> dict[tuple[str, float, float, float, int], list[Segment]]:
         """The segments that one kernel can update: by rule, rate, decay, epsilon and first step."""
@@ -169,8 +185,13 @@ class Optimizer:
     def publish(self, first: Iterable[Tensor] = ()) -> None:
         """Copy the masters to the parameters, and begin to gather them: `first`, then in forward order."""
         for params, master in zip(self._owned_params, self.masters, strict=True):
-            if master.dtype != params.dtype:
+            if master.dtype == params.dtype:
+                continue
+            if not self.offload.holds(master):
                 params.copy_(master)
+            elif not self._has_unpublished_step:  # A step has copied each piece while it was on the device.
+                self.offload.upload(params, master)
+        self._has_unpublished_step = False
         urgent = [self._bucket_of[id(param)] for param in first if id(param) in self._bucket_of]
         for bucket in dict.fromkeys([*urgent, *reversed(self.buckets)]):
             if bucket.sharded:

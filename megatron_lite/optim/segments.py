@@ -23,6 +23,18 @@ class Segment:
     gradient: Tensor
     state: dict[str, Tensor]
 
+    @property
+    def weights(self) -> Tensor:
+        """The same elements of the parameters, in their own dtype."""
+        first = self.bucket.owned.start
+        return self.bucket.owned_weights[self.span.start - first : self.span.stop - first]
+
+    def part(self, piece: slice) -> Segment:
+        """Some of its elements, counted from its start."""
+        span = slice(self.span.start + piece.start, self.span.start + piece.stop)
+        state = {name: tensor[piece] for name, tensor in self.state.items()}
+        return Segment(self.bucket, span, self.treatment, self.master[piece], self.gradient[piece], state)
+
     def regions(self, flat: Tensor, *, unique: bool) -> Iterator[tuple[Part, Box, Tensor]]:
         """The logical regions of one of its tensors. With `unique`, only those that no other rank yields."""
         bucket = self.bucket
@@ -48,12 +60,9 @@ class Segment:
                     steps.append(first_steps.get(part.name, 0))
         for start, stop, step in zip(offsets, [*offsets[1:], self.span.stop], steps, strict=True):
             if start < stop:
-                local = slice(start - self.span.start, stop - self.span.start)
-                treatment = self.treatment._replace(first_step=step)
-                state = {name: tensor[local] for name, tensor in self.state.items()}
-                yield Segment(
-                    self.bucket, slice(start, stop), treatment, self.master[local], self.gradient[local], state
-                )
+                piece = self.part(slice(start - self.span.start, stop - self.span.start))
+                piece.treatment = self.treatment._replace(first_step=step)
+                yield piece
 
 
 def overlap(one: slice, other: slice) -> slice:

@@ -17,6 +17,7 @@ class Activations(NamedTuple):
         deferred: What is kept for a deferred weight pass, on such a rank and whatever is recomputed.
         scratch: The most that is needed for a moment.
         tables: What is made once for all the layers of a stage that need it, such as RoPE's angles: (name, bytes).
+        offloaded: Of a stage, what waits in the host's memory, and is therefore not in `saved`.
     """
 
     saved: int = 0
@@ -24,6 +25,7 @@ class Activations(NamedTuple):
     deferred: int = 0
     scratch: int = 0
     tables: tuple[tuple[object, int], ...] = ()
+    offloaded: int = 0
 
     def then(self, other: Activations) -> Activations:
         """Of this part followed by the other."""
@@ -33,4 +35,5 @@ class Activations(NamedTuple):
             deferred=self.deferred + other.deferred,
             scratch=max(self.scratch, other.scratch),
             tables=self.tables + other.tables,
+            offloaded=self.offloaded + other.offloaded,
         )

@@ -37,6 +37,7 @@ class Hardware:
         host_dense_layer_us, host_moe_layer_us: What the host takes to launch a layer's kernels for one micro-batch,
             forward and backward. A GPU can be no faster than that. On a CPU, `kernel_latency_us` covers it.
         host_collective_us: What the host takes more for each collective of the layer.
+        offload_gb_per_s: Between the device and its host's pinned memory, in each direction at once.
     """
 
     name: str
@@ -60,6 +61,7 @@ class Hardware:
     host_dense_layer_us: float = 1100.0
     host_moe_layer_us: float = 3300.0
     host_collective_us: float = 80.0
+    offload_gb_per_s: float = 45.0
 
     @property
     def memory_bytes(self) -> int:
@@ -98,6 +100,9 @@ class Hardware:
         rounds, cost = (2, self.all_reduce_cost) if op == "all_reduce" else (1, 1.0)
         steps = rounds * (size - 1)
         return cost * (latency * (1 + _LATENCY_PER_STEP * steps) + steps * nbytes / size / speed)
+
+    def offload_seconds(self, nbytes: float) -> float:
+        return nbytes / (self.offload_gb_per_s * 1e9)
 
     def exposed_seconds(self, transfer: float, compute: float) -> float:
         """What a transfer adds to the compute that runs beside it."""

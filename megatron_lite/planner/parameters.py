@@ -22,6 +22,7 @@ from megatron_lite.models.freezing import freeze, is_frozen, trained_sizes
 from megatron_lite.models.inventory import parameter_sizes
 from megatron_lite.optim.buckets import Kind, bucket_length, default_bucket_size, fill_buckets
 from megatron_lite.optim.layer_bucket import follows_its_layer
+from megatron_lite.optim.offload import PIECE_SIZE, PIECES_AT_ONCE
 from megatron_lite.planner.hardware import Hardware
 from megatron_lite.planner.update_rules import MatrixCosts, Training, elementwise_states, matrix_costs
 from megatron_lite.tensor_parallel import sharded_tensors
@@ -154,7 +155,8 @@ class State(NamedTuple):
         whole_gradients, sent_gradients: Under ZeRO-2 and -3, the bytes of one unit's, and those of a layer beside it.
         pass_gather_seconds: Under ZeRO-3, for each forward and each backward pass of a micro-batch.
         pass_reduce_seconds, pass_copy_seconds: Under ZeRO-2 and -3, each backward pass's traffic and its kernels.
-        update_scratch: The bytes that a rule on whole matrices takes while it runs, when no activation is held.
+        update_scratch: What whole matrices and offloaded pieces take during the update, when no activation is held.
+        offloaded: The optimizer's bytes in the host's memory, which `optimizer` leaves out.
     """
 
     weights: int
@@ -170,6 +172,7 @@ class State(NamedTuple):
     pass_reduce_seconds: float
     pass_copy_seconds: float
     update_scratch: int = 0
+    offloaded: int = 0
 
     def whole_bytes(self, model: TransformerConfig, pipeline: PipelinePlan) -> int:
         """What ZeRO-2 and -3 hold for a while, beside the shares."""
@@ -238,7 +241,8 @@ def rough_state(parts: Sequence[tuple[list[Held], int]], job: JobConfig, layout:
             else:
                 fixed += count * numel * kind.dtype.itemsize
     buffers += [_Buffer(kind, length) for kind, length in elements.items()]
-    return _with_rules(_state(buffers, fixed, len(parts), job, layout, hardware), parts, job, layout, hardware)
+    state = _with_rules(_state(buffers, fixed, len(parts), job, layout, hardware), parts, job, layout, hardware)
+    return _with_offload(state, job, hardware)
 
 
 def exact_state(
@@ -253,7 +257,22 @@ def exact_state(
     for kind, run in fill_buckets(trained, size):
         buffers.append(_Buffer(kind, _length(kind, [trained[index][1] for index in run], job, layout)))
     fixed = sum(held.numel * held.kind.dtype.itemsize for held in tensors if not held.trains)
-    return _with_rules(_state(buffers, fixed, len(parts), job, layout, hardware), counted, job, layout, hardware)
+    state = _with_rules(_state(buffers, fixed, len(parts), job, layout, hardware), counted, job, layout, hardware)
+    return _with_offload(state, job, hardware)
+
+
+def _with_offload(state: State, job: JobConfig, hardware: Hardware) -> State:
+    """The engine rounds a fraction up to whole buckets, and so may keep somewhat less on the device."""
+    offloaded = round(state.optimizer * job.optimizer.offloaded_fraction)
+    if not offloaded:
+        return state
+    piece = PIECE_SIZE * 4 * (1 + elementwise_states(job.optimizer))
+    return state._replace(
+        optimizer=state.optimizer - offloaded,
+        offloaded=offloaded,
+        update_seconds=max(state.update_seconds, hardware.offload_seconds(offloaded)),
+        update_scratch=state.update_scratch + min(PIECES_AT_ONCE * piece, offloaded),
+    )
 
 
 def _with_rules(
@@ -314,8 +333,9 @@ def _state(buffers: list[_Buffer], fixed: int, parts: int, job: JobConfig, layou
 
         has_master_copy = size < precise
         if unit is not None and level == 3:
-            weights += copies * owned * (precise if trains else size)
-            has_master_copy = False
+            share_is_master = trains and not settings.offloaded_fraction
+            weights += copies * owned * (precise if share_is_master else size)
+            has_master_copy &= not share_is_master
             pass_gather += copies * one_gather
         else:
             weights += copies * length * size

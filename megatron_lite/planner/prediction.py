@@ -48,6 +48,7 @@ class Plan:
         seconds_by_cause: On the rank with the most work. They add up to `iteration_time`.
         memory: By pipeline rank, with room for uneven expert loads.
         activation_bytes: Of one micro-batch, by virtual stage, when expert loads are even.
+        offloaded_bytes: The most that a rank keeps in its host's memory.
         timeline: The simulated passes; of a long step, only the first micro-batches'.
     """
 
@@ -61,6 +62,7 @@ class Plan:
     activation_bytes: tuple[int, ...] = field(repr=False)
     timeline: Timeline = field(repr=False)
     flags: tuple[str, ...] = ()
+    offloaded_bytes: int = field(default=0, kw_only=True, repr=False)
 
     @property
     def peak_memory_bytes(self) -> int:
@@ -155,6 +157,7 @@ def predict(job: JobConfig, gpus: int, hardware: Hardware | str, inventory: Inve
 
     states: dict[tuple[int, ...], State] = {}
     memory, loads, tails = [], [], []
+    offloaded = 0
     for rank in range(layout.pp):
         own = tuple(stages[stage] for stage in pipeline.stages_of(rank))
         load = Work()
@@ -169,6 +172,8 @@ def predict(job: JobConfig, gpus: int, hardware: Hardware | str, inventory: Inve
         traffic = exposed_data_parallel(state, job, hardware, load.forward, load.backward + load.weight)
         tails.append((max(traffic - idle, 0), state.update_seconds))
         loads.append(load)
+        live = pipeline.kind.live(rank, layout.pp, microbatches, pipeline.chunks)
+        offloaded = max(offloaded, state.offloaded + live * max(parts.activations(stage).offloaded for stage in own))
         scratch = max(parts.activations(stage).scratch for stage in own)
         scratch += state.whole_bytes(model, pipeline)
         if job.optimizer.grad_reduce_in_bf16 and layout.dp * layout.cp > 1 and job.optimizer.zero_level < 2:
@@ -184,7 +189,18 @@ def predict(job: JobConfig, gpus: int, hardware: Hardware | str, inventory: Inve
     data_parallel += causes["DP"]
     extras = {"bubble": timeline.makespan - simulated * busiest.total, "DP": data_parallel, "optimizer": update}
     seconds = {cause: value for cause, value in {**causes, **extras}.items() if value > 1e-12}
-    return Plan(job, layout, pipeline, hardware, sum(seconds.values()), seconds, tuple(memory), tuple(saved), timeline)
+    return Plan(
+        job,
+        layout,
+        pipeline,
+        hardware,
+        sum(seconds.values()),
+        seconds,
+        tuple(memory),
+        tuple(saved),
+        timeline,
+        offloaded_bytes=offloaded,
+    )
 
 
 def _saving_stages(model: TransformerConfig, pipeline: PipelinePlan, idle_layers: int) -> list[Stage]:

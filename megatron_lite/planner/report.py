@@ -12,7 +12,7 @@ from megatron_lite.planner.prediction import Memory, Plan
 from megatron_lite.schedule import Pass
 
 _COMPUTE = ("GEMMs", "attention", "elementwise")
-_CAUSES = ("host", "recompute", "TP", "CP", "EP", "PP", "bubble", "DP", "optimizer")
+_CAUSES = ("host", "recompute", "offload", "TP", "CP", "EP", "PP", "bubble", "DP", "optimizer")
 _COLOURS = {
     Pass.FORWARD: "tab:blue",
     Pass.BACKWARD: "tab:green",
@@ -36,6 +36,7 @@ def describe_layout(plan: Plan) -> str:
         _describe_sharding(plan.job.optimizer),
         f"micro{plan.job.training.micro_batch_size}",
         model.recompute_granularity or "",
+        "offload" if plan.offloaded_bytes else "",
     ]
     return " ".join(filter(None, words))
 
@@ -50,7 +51,8 @@ def describe_memory(plan: Plan) -> str:
     stage = max(range(len(plan.memory)), key=lambda rank: sum(plan.memory[rank]))
     sizes = ", ".join(f"{name} {format_bytes(size)}" for name, size in plan.memory[stage]._asdict().items())
     total, room = format_bytes(plan.peak_memory_bytes), format_bytes(plan.hardware.memory_bytes)
-    return f"{total} of {room} on stage {stage}: {sizes}"
+    host = f"; and {format_bytes(plan.offloaded_bytes)} of its host's memory" if plan.offloaded_bytes else ""
+    return f"{total} of {room} on stage {stage}: {sizes}{host}"
 
 
 def table(plans: Sequence[Plan]) -> list[str]:

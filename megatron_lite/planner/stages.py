@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from megatron_lite.architecture.model import model_spec
 from megatron_lite.config import TransformerConfig
+from megatron_lite.config.layer_runs import layer_runs
 from megatron_lite.planner.activations import Activations
 from megatron_lite.planner.hardware import Hardware
 from megatron_lite.planner.layers import CostModel
@@ -63,6 +64,7 @@ class Parts:
         costs: CostModel | None = None,
     ) -> None:
         self.model = model
+        self._hardware = hardware
         self.shapes = Shapes.of(model, seq_length, batch, hardware.device)
         parts = (costs or CostModel(model)).parts(Timing(self.shapes, hardware))
         self.works = [part.work for part in parts]
@@ -88,7 +90,7 @@ class Parts:
             total = stage.embedding * self.works[-2].total + stage.head * self.works[-1].total
             for count, work in zip(stage.layers, self.works, strict=False):
                 total += count * (work.total + share * work.forward)
-            self._seconds[stage] = total
+            self._seconds[stage] = total + sum(self._exposed_offload(stage))
         return self._seconds[stage]
 
     def work(self, stage: Stage) -> Work:
@@ -98,7 +100,21 @@ class Parts:
             total.include(work, count, count * share)
         total.include(self.works[-2], stage.embedding)
         total.include(self.works[-1], stage.head)
+        if self.model.cpu_offloading_num_layers:
+            total.add("offload", *self._exposed_offload(stage))
         return total
+
+    def _exposed_offload(self, stage: Stage) -> tuple[float, float]:
+        """In forward and in backward. The copies of each offloaded layer have one layer's pass to hide behind."""
+        layers = sum(stage.layers)
+        if not (self.model.cpu_offloading_num_layers and layers):
+            return 0.0, 0.0
+        share = sum(len(run.layers) for run in layer_runs(self.model, layers) if run.offloaded) / layers
+        copies = self._hardware.offload_seconds(self.activations(stage).offloaded)
+        works = list(zip(stage.layers, self.works, strict=False))
+        forward = share * sum(count * work.forward for count, work in works)
+        backward = share * sum(count * (work.backward + work.weight) for count, work in works)
+        return max(copies - forward, 0), max(copies - backward, 0)
 
     def activations(self, stage: Stage) -> Activations:
         """Its `saved` bytes include the tables."""
@@ -115,7 +131,8 @@ class Parts:
         share, runs, longest = self._recomputed(stage)
         model = self.model
         split = self.shapes.tp if model.distribute_saved_activations and not model.sequence_parallel else 1
-        saved: float = runs * (self.shapes.message_bytes // split)
+        input_bytes = self.shapes.message_bytes // split
+        saved: float = runs * input_bytes
         surplus = 0.0
         deferred = 0
         largest = 0
@@ -131,8 +148,29 @@ class Parts:
                 tables.update(layer.tables)
         saved += sum(tables.values())
         total = Activations(round(saved), round(surplus), deferred, longest * largest + scratch)
+        if model.cpu_offloading_num_layers:
+            total = self._offload(stage, total, input_bytes, largest)
         if stage.embedding:
             total = total.then(self._bytes[-2])
         if stage.head:
             total = total.then(self._bytes[-1])
         return total
+
+    def _offload(self, stage: Stage, layers: Activations, input_bytes: int, largest: int) -> Activations:
+        """What is left on the device of the `layers`' activations. Offloaded layers count as the stage's mean."""
+        runs = layer_runs(self.model, sum(stage.layers))
+        away = [run for run in runs if run.offloaded]
+        if not away:
+            return layers
+        recomputed = sum(run.recomputed for run in away)
+        share = (len(away) - recomputed) / sum(stage.layers)
+        counted = list(zip(stage.layers, self._bytes, strict=False))
+        offloaded = round(recomputed * input_bytes + share * sum(count * layer.saved for count, layer in counted))
+        saved = layers.saved - offloaded
+        if not stage.embedding and (input_bytes == self.shapes.message_bytes or not away[0].recomputed):
+            saved += self.shapes.message_bytes  # The pipeline keeps a stage's input, for its gradient.
+        surplus = layers.surplus - round(share * sum(count * layer.surplus for count, layer in counted))
+        scratch = layers.scratch
+        if len(runs) - len(away) == 1:  # While a run computes, its neighbour's tensors are on their way.
+            scratch += input_bytes if away[-1].recomputed else largest
+        return layers._replace(saved=saved, surplus=surplus, scratch=scratch, offloaded=offloaded)

@@ -115,11 +115,19 @@ def describe_job(parsed: ParsedJob, world_size: int | None) -> tuple[str, list[s
         "",
         "Memory of one GPU rank in each stage, without temporaries and the runtime's own:",
         *format_table(rows),
+        *_describe_offload(job, layout),
         "",
         f"Schedule: {plan.schedule}, with pass times in proportion to FLOPs and free messages.",
         render(timeline),
     ]
     return "\n".join(lines), list(resolved.notices)
+
+
+def _describe_offload(job: JobConfig, layout: Layout) -> list[str]:
+    if not (job.optimizer.offloaded_fraction or job.model.cpu_offloading_num_layers):
+        return []
+    most = predict(job, layout.world_size, "h100-sxm").offloaded_bytes
+    return [f"A rank offloads up to {format_bytes(most)} more, to its host's pinned memory."]
 
 
 def _try_to_open_data(job: JobConfig, tokenizer: Tokenizer | None, notices: list[str]) -> Splits | None:

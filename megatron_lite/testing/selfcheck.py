@@ -173,7 +173,9 @@ def _shrink(job: JobConfig, layout: Layout) -> None:
     model = job.model
     plan = plan_pipeline(model, layout.pp)
     job.training.seq_length = math.lcm(32, 2 * layout.tp * layout.cp)
-    keep_each_sort_of_layer(model, least=max(len(plan.stages), 2))
+    # A stage never offloads its last run of layers, so it needs one more.
+    per_stage = 1 + (model.recompute_num_layers or 1) if model.cpu_offloading_num_layers else 1
+    keep_each_sort_of_layer(model, least=max(per_stage * len(plan.stages), 2))
     narrow(model, layout, job.training.seq_length)
     model.pipeline_split = ()
     model.num_layers_per_virtual_pipeline_stage = None
@@ -198,6 +200,8 @@ _AXES = {
     ),
     "expert parallelism": ("expert_model_parallel_size",),
     "expert tensor parallelism": ("expert_tensor_parallel_size",),
+    "optimizer offload": ("optimizer_cpu_offload", "optimizer_offload_fraction"),
+    "activation offload": ("cpu_offloading_num_layers",),
     "recompute": ("recompute_granularity", "recompute_method", "recompute_num_layers", "recompute_modules"),
 }
 

@@ -13,11 +13,13 @@ from megatron_lite import rng
 from megatron_lite.architecture.model import HeadSpec
 from megatron_lite.comm import autograd
 from megatron_lite.config import TransformerConfig, plan_pipeline, validate_model
+from megatron_lite.config.layer_runs import LayerRun, layer_runs
 from megatron_lite.tensor_parallel import Scope
 from megatron_lite.transformer.frame import Frame, FramedModule
 from megatron_lite.transformer.layer import ParallelTransformerLayer
 from megatron_lite.transformer.mixers.attention import AttnMaskType
 from megatron_lite.transformer.norm import Norm
+from megatron_lite.transformer.offload import OffloadedRun
 from megatron_lite.transformer.recompute import maybe_recompute
 
 
@@ -65,7 +67,7 @@ class ParallelTransformerBlock(FramedModule):
                 scope=scope.child("final_layernorm"),
                 spec=HeadSpec.of(config).norm,
             )
-        self._runs = _recompute_runs(config, len(layers))
+        self._runs = layer_runs(config, len(layers))
         self._distribute_inputs = bool(config.distribute_saved_activations) and not self.sequence_parallel
 
     def _get_layer(self, index: int) -> ParallelTransformerLayer:
@@ -83,12 +85,26 @@ class ParallelTransformerBlock(FramedModule):
         if hidden_states is None:
             raise ValueError("This block has no input. Pass hidden_states, or call set_input_tensor first.")
         frame = frame or self.frame_for(hidden_states, attention_mask)
-        for run, recomputed in self._runs:
-            split = recomputed and self._distribute_inputs
-            if split:
-                hidden_states = autograd.scatter_to(hidden_states, self.scope.context.group("tp"))
-            hidden_states = maybe_recompute(recomputed, partial(self._run_layers, run, frame, split), hidden_states)
+        leaving = None
+        for run in self._runs:
+            before = leaving
+            leaving = None
+            if run.offloaded and torch.is_grad_enabled():
+                leaving = OffloadedRun(hidden_states.device)
+                with leaving.collecting():
+                    hidden_states = self._run(run, frame, hidden_states)
+                leaving.start_leaving([self.layers[index] for index in run.layers])
+            else:
+                hidden_states = self._run(run, frame, hidden_states)
+            if before is not None:
+                before.finish_leaving(hidden_states)
         return hidden_states if self.final_layernorm is None else self.final_layernorm(hidden_states)
+
+    def _run(self, run: LayerRun, frame: Frame, hidden_states: Tensor) -> Tensor:
+        split = run.recomputed and self._distribute_inputs
+        if split:
+            hidden_states = autograd.scatter_to(hidden_states, self.scope.context.group("tp"))
+        return maybe_recompute(run.recomputed, partial(self._run_layers, run.layers, frame, split), hidden_states)
 
     def _run_layers(self, run: range, frame: Frame, split: bool, hidden_states: Tensor) -> Tensor:
         if split:
@@ -96,13 +112,3 @@ class ParallelTransformerBlock(FramedModule):
         for layer in islice(self.layers, run.start, run.stop):
             hidden_states = layer(hidden_states, frame=frame)
         return hidden_states
-
-
-def _recompute_runs(config: TransformerConfig, count: int) -> list[tuple[range, bool]]:
-    """Consecutive local layers, and whether each run is recomputed from its input."""
-    layers, n = range(count), config.recompute_num_layers or 1
-    if config.recompute_granularity != "full":
-        return [(layers, False)]
-    if config.recompute_method == "block":
-        return [(layers[index : index + 1], index < n) for index in layers]
-    return [(layers[index : index + n], True) for index in layers[::n]]

@@ -22,6 +22,7 @@ from megatron_lite.transformer.compiling import compiles, maybe_compile, with_te
 from megatron_lite.transformer.frame import Frame, FramedModule
 from megatron_lite.transformer.mixers.attention import AttnMaskType, is_causal
 from megatron_lite.transformer.norm import Norm
+from megatron_lite.transformer.offload import call_again
 from megatron_lite.transformer.recompute import maybe_recompute
 from megatron_lite.transformer.sublayer import Slot, Sublayer
 
@@ -137,7 +138,7 @@ class ParallelTransformerLayer(FramedModule):
         return maybe_compile(self.compiles, _norm_and_multiply, norm, multiplier, output, bias), None
 
     def _norm_again(self, norm: Norm | None, stream: Tensor) -> Recompute | None:
-        return partial(norm, stream.detach()) if self.recompute_norms and norm is not None else None
+        return call_again(norm, stream) if self.recompute_norms and norm is not None else None
 
     def _feed_forward(self, x: Tensor, frame: Frame | None, again: Recompute | None) -> tuple[Tensor, Tensor | None]:
         mlp = self.mlp

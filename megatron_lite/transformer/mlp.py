@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any, Self
 
 from torch import Tensor
@@ -14,6 +13,7 @@ from megatron_lite.config import TransformerConfig
 from megatron_lite.tensor_parallel import ColumnParallelLinear, Scope
 from megatron_lite.tensor_parallel.matmul import Recompute
 from megatron_lite.transformer.compiling import compiles, maybe_compile
+from megatron_lite.transformer.offload import call_again
 from megatron_lite.transformer.sublayer import Slot, Sublayer, output_projection, register_feed_forward
 from megatron_lite.transformer.sublayer import output_init as output_init
 
@@ -68,5 +68,5 @@ class MLP(Sublayer):
 
     def forward(self, x: Tensor, recompute: Recompute | None = None) -> tuple[Tensor, Tensor | None]:
         wide, _ = self.linear_fc1(x, recompute=recompute)
-        again = partial(self.activation, wide.detach()) if self.recompute_activation else None
+        again = call_again(self.activation, wide) if self.recompute_activation else None
         return self.linear_fc2(self.activation(wide), recompute=again)

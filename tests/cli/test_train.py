@@ -45,6 +45,7 @@ def test_each_axis_and_schedule_follows_one_process_under_torchrun(tmp_path):
         ZERO_2,
         f"{ZERO_3} --num-distributed-optimizer-instances 2",
         layout(pp=2) + f" {ZERO_3} --pipeline-schedule zero-bubble",
+        layout(pp=2) + f" {ZERO} --optimizer-cpu-offload --cpu-offloading-num-layers 1",
         layout(tp=4),
         layout(tp=2, cp=2, sp=True) + " --recompute-granularity full",
         layout(tp=4, sp=True) + " --tp-comm-overlap",

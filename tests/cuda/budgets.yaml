@@ -48,6 +48,10 @@ recompute-ep: {launches: 579, nccl_calls: 135}
 muon: {launches: 1356, nccl_calls: 0}
 muon-experts: {launches: 650, nccl_calls: 278}
 groups: {launches: 414, nccl_calls: 30}
+optimizer-offload: {launches: 2099, nccl_calls: 0}
+optimizer-offload-zero-3: {launches: 1086, nccl_calls: 33}
+activation-offload: {launches: 1122, nccl_calls: 0}
+activation-offload-pp: {launches: 981, nccl_calls: 9}
 lora: {launches: 904, nccl_calls: 0}
 lora-sp: {launches: 525, nccl_calls: 108}
 packed: {launches: 818, nccl_calls: 0}

@@ -52,6 +52,10 @@ LAYOUTS = [
     (LLAMA, f"{layout(tp=2, pp=2, sp=True)} {FLASH} {MIXED} {SELECTIVE} layernorm core_attn", 4),
     (LLAMA, f"{layout(cp=2)} {FLASH} {MIXED} --lora-rank 2", 2),
     (GPT, f"{layout(pp=2)} {FLASH} {ZERO} --pipeline-schedule zero-bubble-v --mtp-num-layers 1", 4),
+    (LLAMA, f"{layout(pp=2)} {FLASH} --bf16 --optimizer-cpu-offload --cpu-offloading-num-layers 1", 2),
+    (LLAMA, f"{FLASH} {SELECTIVE} layernorm mlp_act core_attn --cpu-offloading-num-layers 9", 1),
+    (LLAMA, f"{FLASH} --recompute-granularity full --cpu-offloading-num-layers 2", 1),
+    (MOE, f"{layout(ep=2)} {FLASH} --bf16 --optimizer-cpu-offload --cpu-offloading-num-layers 2", 2),
     (LLAMA, f"{FLASH} {jobs.ZERO_3} --bf16 --mtp-num-layers 1", 2),
     (GPT, f"{layout(tp=2, pp=2, sp=True)} {FLASH} {jobs.ZERO_2} --bf16", 8),
     (

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, note, seed, settings
 from hypothesis import strategies as st
 
+from megatron_lite.config import plan_pipeline
 from megatron_lite.schedule import SCHEDULES
 from megatron_lite.testing import assert_matches_single_process
 from tests import jobs
@@ -148,6 +149,12 @@ def draw_job(random, moe):
         comm_types = ["all_gather", "p2p", "p2p"] if tp * cp > 4 else ["all_gather", "p2p", "a2a", "a2a"]
         flags += ["--cp-comm-type", *random.choices(comm_types, k=random.choice([1, layers]))]
     flags += draw_optimizer(random, mixers, moe)
+    if random.random() < 0.4:
+        flags.append(f"--optimizer-cpu-offload --optimizer-offload-fraction {random.choice([1, 1, 0.5])}")
+    model = jobs.job(*flags).model
+    longest_stage = max(map(len, plan_pipeline(model, pp).stages))
+    if longest_stage > (model.recompute_num_layers or 1) and random.random() < 0.6:
+        flags.append(f"--cpu-offloading-num-layers {random.choice([1, 2, 4])}")
     return " ".join(" ".join(flags).split()), tp * cp * dp * pp
 
 

@@ -14,3 +14,4 @@ intra_node_gb_per_s: 230
 intra_node_latency_us: 10
 inter_node_gb_per_s: 23
 inter_node_latency_us: 20
+offload_gb_per_s: 22  # PCIe 4, at half the default's rate.

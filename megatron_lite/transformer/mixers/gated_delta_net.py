@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Self
 
 import torch
@@ -19,6 +18,7 @@ from megatron_lite.tensor_parallel import ColumnParallelLinear
 from megatron_lite.tensor_parallel.matmul import Recompute
 from megatron_lite.transformer.frame import Frame
 from megatron_lite.transformer.mixers.delta_recurrence import Past, Recurrence
+from megatron_lite.transformer.offload import call_again
 from megatron_lite.transformer.recompute import maybe_recompute
 from megatron_lite.transformer.sublayer import Slot, Sublayer, output_projection, register_mixer
 
@@ -97,7 +97,7 @@ class GatedDeltaNet(Sublayer):
         projected, _ = self.linear_in(x, recompute=recompute)
         qkv, gate, rates = projected.split(self._projected_widths, dim=-1)
         heads = maybe_recompute(self.recompute_core, self._mix_tokens, qkv, rates, frame)
-        again = partial(self._norm, heads.detach(), gate.detach()) if self.recompute_norm else None
+        again = call_again(self._norm, heads, gate) if self.recompute_norm else None
         return self.linear_out(self._norm(heads, gate), recompute=again)
 
     def _mix_tokens(self, qkv: Tensor, rates: Tensor, frame: Frame) -> Tensor:

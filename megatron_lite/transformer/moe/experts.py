@@ -19,6 +19,7 @@ from megatron_lite.tensor_parallel import Scope, ShardedModule
 from megatron_lite.tensor_parallel.matmul import Recompute
 from megatron_lite.tensor_parallel.module import init_rule
 from megatron_lite.transformer.mlp import activate
+from megatron_lite.transformer.offload import call_again
 from megatron_lite.transformer.sublayer import output_init
 
 
@@ -117,5 +118,5 @@ class Experts(ShardedModule):
 
     def forward(self, rows: Tensor, groups: RowGroups) -> Tensor:
         wide = self.linear_fc1(rows, groups)
-        again = partial(self.activation, wide.detach()) if self.recompute_activation else None
+        again = call_again(self.activation, wide) if self.recompute_activation else None
         return self.linear_fc2(self.activation(wide), groups, again)

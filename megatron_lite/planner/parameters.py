@@ -362,9 +362,10 @@ def _state(buffers: list[_Buffer], fixed: int, parts: int, job: JobConfig, layou
 
 
 def _whole_units(buffers: list[_Buffer], parts: int, job: JobConfig) -> tuple[int, int, int]:
-    """The last bytes of a `State`. Two units are whole at once, and at most one of them is an end of the model."""
+    """The last bytes of a `State`. Two units are whole at once, but not the embedding and the head."""
     weights = Counter[tuple[int, int]]()
     gradients = Counter[tuple[int, int]]()
+    repeated = {buffer.unit for buffer in buffers if buffer.copies > 1}
     for kind, length, _, unit, trains in buffers:
         if unit is not None and job.optimizer.zero_level == 3:
             weights[unit] += length * kind.dtype.itemsize
@@ -372,7 +373,15 @@ def _whole_units(buffers: list[_Buffer], parts: int, job: JobConfig) -> tuple[in
             gradients[unit] += length * max(kind.dtype.itemsize, 4)
 
     def largest_and_neighbour(sizes: Counter[tuple[int, int]]) -> tuple[int, int]:
-        layers = [size for (place, _), size in sizes.items() if place < parts - 2]
-        return max(sizes.values(), default=0), max(layers, default=0)
+        if not sizes:
+            return 0, 0
+        largest = max(sizes, key=sizes.__getitem__)
+        ends = {parts - 2, parts - 1}
+        neighbours = [
+            size
+            for unit, size in sizes.items()
+            if (unit != largest or unit in repeated) and {unit[0], largest[0]} != ends
+        ]
+        return sizes[largest], max(neighbours, default=0)
 
     return sum(largest_and_neighbour(weights)), *largest_and_neighbour(gradients)

@@ -26,6 +26,7 @@ zero-2: {launches: 410, nccl_calls: 22}
 zero-3-hybrid: {launches: 416, nccl_calls: 40}
 zero-3-every-axis: {launches: 366, nccl_calls: 126}
 zero-3-lora: {launches: 498, nccl_calls: 40}
+zero-3-compile: {launches: 479, nccl_calls: 33}
 tp: {launches: 844, nccl_calls: 81}
 sp: {launches: 840, nccl_calls: 186}
 tp-comm-overlap: {launches: 1170, nccl_calls: 474}

@@ -48,8 +48,14 @@ def saved_in_3d(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("flags", "world_size"),
-    [(ZERO, 3), (layout(pp=4), 4), (layout(ep=4, tp=2, etp=1, sp=True), 4), ("", 1)],
-    ids=["DP3", "PP4", "EP4", "one process"],
+    [
+        (ZERO, 3),
+        (layout(pp=4), 4),
+        (layout(ep=4, tp=2, etp=1, sp=True), 4),
+        ("", 1),
+        (f"{layout(pp=2)} --pipeline-schedule zero-bubble-v", 2),
+    ],
+    ids=["DP3", "PP4", "EP4", "one process", "V"],
 )
 def test_training_resumes_from_a_resharded_checkpoint_bit_for_bit(saved_in_3d, tmp_path, flags, world_size):
     flags = f"{BALANCED} {flags}"

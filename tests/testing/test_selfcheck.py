@@ -14,7 +14,7 @@ def check(*flags, world_size):
 @pytest.mark.parametrize(
     "flags",
     [
-        f"{jobs.GPT} --fp16 {jobs.PACKED} {jobs.layout(tp=2, cp=2)}",
+        f"{jobs.GPT} --fp16 {jobs.PACKED} {jobs.layout(tp=2, cp=2)} --optimizer-cpu-offload",
         f"--preset llama3-8b --window-size 4096,0 {jobs.layout(pp=4)} --num-layers-per-virtual-pipeline-stage 4",
     ],
     ids=["as it is", "shrunk"],

@@ -14,6 +14,7 @@ from tests.jobs import DELTA_NET, GPT, LLAMA, MOE, ZERO, ZERO_2, ZERO_3, layout
 
 OPTIMIZER = "--optimizer-cpu-offload"
 LAYERS = "--cpu-offloading-num-layers 2"
+V = "--pipeline-schedule zero-bubble-v"
 SELECTIVE = "--recompute-granularity selective --recompute-modules"
 
 
@@ -87,7 +88,7 @@ def test_a_background_save_resumes_with_or_without_it(tmp_path, before, after):
 @pytest.mark.parametrize(
     ("flags", "ranks"),
     [
-        pytest.param(f"{GPT} {layout(pp=2)} --num-layers 8 --pipeline-schedule zero-bubble-v", 2, id="V"),
+        pytest.param(f"{GPT} {layout(pp=2)} --pipeline-split 2 0 2 1 --num-layers 5 {V}", 2, id="V"),
         pytest.param(f"{LLAMA} {ZERO_3} --recompute-granularity full --recompute-method block", 2, id="ZeRO-3"),
         pytest.param(f"{MOE} {layout(ep=2)} {SELECTIVE} layernorm moe_act core_attn", 2, id="experts"),
         pytest.param(f"{LLAMA} {DELTA_NET} --mixer gated_delta_net {SELECTIVE} gdn_norm_out mlp", 1, id="delta net"),

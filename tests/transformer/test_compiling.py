@@ -33,7 +33,7 @@ def largest_difference_from_eager(flags):
 @pytest.mark.parametrize(
     ("flags", "graphs"),
     [
-        (f"{LLAMA} {NO_DROPOUT} --qk-layernorm --recompute-activations", 1),
+        (f"{LLAMA} {NO_DROPOUT} --qk-layernorm --recompute-activations --cpu-offloading-num-layers 1", 1),
         (f"{GPT} {layout(pp=2)} --pipeline-schedule zero-bubble --recompute-granularity full {ZERO}", 2),  # One a rank.
         # The first norm, the heads' split, the sum with the second norm, the activation, and the last sum.
         (f"{LLAMA} {layout(tp=2, sp=True)}", 5),

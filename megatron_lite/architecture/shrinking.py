@@ -18,12 +18,17 @@ def keep_each_sort_of_layer(model: TransformerConfig, least: int) -> None:
 
     sorts = [sort_of(layer) for layer in range(model.num_layers)]
     kept = {sorts.index(sort) for sort in sorts}
+    if model.mtp_num_layers:  # Its layers are like the last, which therefore stands for its sort.
+        kept.remove(sorts.index(sorts[-1]))
+        kept.add(model.num_layers - 1)
     for layer in range(model.num_layers):
         if len(kept) < least:
             kept.add(layer)
     mixers, feed_forwards, windows, ropes, comm_types = zip(*(sorts[layer] for layer in sorted(kept)), strict=True)
     model.num_layers = len(kept)
     model.mixer = mixers
+    model.experimental_attention_variant = None
+    model.linear_attention_freq = None
     if model.cp_comm_type:
         model.cp_comm_type = comm_types
     if model.feed_forward:

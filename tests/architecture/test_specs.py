@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from megatron_lite.architecture.differences import differing_settings
 from megatron_lite.architecture.model import model_spec
-from megatron_lite.architecture.shrinking import keep_each_sort_of_layer
+from megatron_lite.architecture.shrinking import keep_each_sort_of_layer, narrow
 from megatron_lite.config import validate_job, validate_model
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
@@ -117,3 +117,23 @@ def test_a_shrunk_model_keeps_every_sort_of_layer(layers, least):
     validate_model(config, Layout())
     assert set(model_spec(config).layers) == before
     assert config.num_layers == max(len(before), min(least, len(layers)))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--preset deepseek-v3",
+        "--preset glm-4.5",
+        "--preset gpt-oss-20b",
+        "--preset qwen3-next-80b",
+        "--preset llama3-8b --num-layers 5 --window-size 3,0 --window-attn-skip-freq 2 --mtp-num-layers 1",
+    ],
+)
+def test_a_shrunk_preset_is_valid_and_keeps_its_multi_token_prediction(flags):
+    config = jobs.job(flags).model
+    before = model_spec(config)
+    keep_each_sort_of_layer(config, 2)
+    assert set(model_spec(config).layers) == set(before.layers) and model_spec(config).mtp == before.mtp
+    layout = Layout.fit(2, tp=2)
+    narrow(config, layout, 32)
+    validate_model(config, layout)

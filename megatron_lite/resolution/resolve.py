@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from megatron_lite.architecture.config import TransformerConfig
+from megatron_lite.architecture.option import flag_of
+from megatron_lite.architecture.unread import unread_settings
 from megatron_lite.checkpoint import find_checkpoint
 from megatron_lite.config import BatchSchedule, CheckpointConfig, JobConfig, ParsedJob, validate_job
 from megatron_lite.config.communicators import communicator_settings
@@ -67,6 +70,7 @@ def resolve_job(
         notices.append(notice)
     _settle_layout(job, world_size)
     notices += check_globs(job)
+    notices += _describe_unread_settings(job.model, given)
 
     if source:
         changes = check_architecture(job.model, source, start.resume, add_weights=job.checkpoint.add_weights)
@@ -151,6 +155,18 @@ def _settle_layout(job: JobConfig, world_size: int | None) -> None:
     # Recorded as they came out, for a resume on other ranks.
     job.training.global_batch_size = BatchSchedule(job.training, layout.dp).full_size
     job.training.world_size = layout.world_size
+
+
+def _describe_unread_settings(model: TransformerConfig, given: frozenset[str]) -> list[str]:
+    names = unread_settings(model)
+    attends = any(kind.spec.follows_cp_comm_type for kind in model.kinds())
+    if "attention_dropout" in given and model.attention_dropout and not attends:
+        names.append("attention_dropout")
+    if not names:
+        return []
+    flags = ", ".join(flag_of(name, model.details(name)) for name in names)
+    kinds = ", ".join(kind.name for kind in model.kinds())
+    return [f"No effect on this model's kinds of layer ({kinds}), whose specs do not read them: {flags}."]
 
 
 def _likely_slips(

@@ -64,3 +64,15 @@ class OneReplicaSpec(SublayerSpec):
 class OneReplica(FeedForward):
     def forward(self, x):
         return x.tanh()
+
+
+@register_feed_forward("fp32_buffer")
+class Fp32Buffer(FeedForward):
+    def setup(self):
+        hidden = self.spec.hidden_size
+        self.register_buffer("gain", torch.ones(1))
+        self.up = self.add_column("up", hidden, hidden)
+        self.down = self.add_row("down", hidden, hidden)
+
+    def forward(self, x):
+        return self.down(self.up(x * self.gain) * self.gain)

@@ -5,8 +5,10 @@ import torch
 
 from megatron_lite import GPTModel, parallel_state
 from megatron_lite.testing import assert_matches_single_process, run_ranks
+from megatron_lite.training import Engine
 from tests import jobs
 from tests.jobs import GPT, LLAMA, NO_DROPOUT, PACKED, PLUGINS, ZERO, layout
+from tests.processes import ROOT
 
 MIXED = f"{PLUGINS} --mixer convolution gated_attention value_norm --feed-forward bilinear mlp bilinear"
 LAYOUTS = {
@@ -59,3 +61,9 @@ def test_outside_the_engine_a_replicated_weight_gets_its_whole_gradient(sp):
     (alone,) = run_ranks(gradients, 1)
     assert len(alone) == 9
     torch.testing.assert_close(run_ranks(gradients, 2), [alone] * 2, rtol=1e-9, atol=1e-11)
+
+
+def test_an_fp32_buffer_may_come_before_a_linear_layer_in_bf16():
+    flags = f"{LLAMA} {NO_DROPOUT} --plugin {ROOT}/tests/plugins/awkward.py --feed-forward fp32_buffer"
+    losses = [Engine(f"{flags} {precision}").train_step(jobs.batch()).loss for precision in ("--bf16", "")]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-2)

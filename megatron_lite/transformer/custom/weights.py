@@ -39,14 +39,15 @@ class Column(ColumnParallelLinear):
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         assert self.weight is not None
         low_rank = None if self.adapter is None else self.adapter()
-        return parallel_matmul(x.contiguous(), self.weight, self.bias, library=self.library, low_rank=low_rank)
+        x = x.to(self.weight.dtype).contiguous()  # An fp32 buffer or constant widens what it touches.
+        return parallel_matmul(x, self.weight, self.bias, library=self.library, low_rank=low_rank)
 
 
 class Row(RowParallelLinear):
     """`[..., inputs/tp] -> all-reduce -> [..., outputs]`. Backward all-reduces the result's gradient."""
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        total, _ = super().forward(x.contiguous())
+        total, _ = super().forward(x.to(self.weight.dtype).contiguous())
         result = autograd.copy_to(total, self.tp_group)
         if result is not total:
             result.summed_already = total, result._version  # type: ignore[attr-defined]

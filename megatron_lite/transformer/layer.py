@@ -114,7 +114,7 @@ class ParallelTransformerLayer(FramedModule):
         fuse = partial(maybe_compile, self.compiles)
         norm = self.input_layernorm
         normed, stream = (x.to(self._dtype), x) if norm is None else fuse(_start, norm, x)
-        output, bias = self.self_attention.run(normed, mixer_inputs, self._norm_again(norm, stream))
+        output, bias = self._mix(normed, mixer_inputs, self._norm_again(norm, stream))
         output, bias = self._finish_branch(self.post_attention_layernorm, self._multipliers[0], output, bias)
         residual = normed.to(x.dtype) if self.residual_after_norm else stream
 
@@ -139,6 +139,11 @@ class ParallelTransformerLayer(FramedModule):
 
     def _norm_again(self, norm: Norm | None, stream: Tensor) -> Recompute | None:
         return call_again(norm, stream) if self.recompute_norms and norm is not None else None
+
+    def _mix(self, x: Tensor, inputs: Any, again: Recompute | None) -> tuple[Tensor, Tensor | None]:
+        mixer = self.self_attention
+        # A script may have wrapped attention in an ordinary module, whose own forward must run.
+        return mixer.run(x, inputs, again) if isinstance(mixer, Sublayer) else mixer(x, inputs, again)
 
     def _feed_forward(self, x: Tensor, frame: Frame | None, again: Recompute | None) -> tuple[Tensor, Tensor | None]:
         mlp = self.mlp

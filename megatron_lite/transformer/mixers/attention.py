@@ -28,7 +28,7 @@ from megatron_lite.tensor_parallel.matmul import Recompute
 from megatron_lite.tensor_parallel.module import init_rule
 from megatron_lite.transformer.compiling import compiles, maybe_compile, with_tensor_key
 from megatron_lite.transformer.context_parallel import KeyValueGather, attend_across_ranks
-from megatron_lite.transformer.frame import Frame
+from megatron_lite.transformer.frame import Frame, GenerationCache
 from megatron_lite.transformer.norm import Norm, SplitNorm
 from megatron_lite.transformer.recompute import maybe_recompute
 from megatron_lite.transformer.rotary import RotaryTable
@@ -113,7 +113,6 @@ class SelfAttention(Sublayer):
         self._may_take_shortcut = (
             self.fused
             and self.causal
-            and type(self).core_attention is SelfAttention.core_attention
             and self._has_plain_softmax
             and not self._kernel_choice
             and not (self.recompute_core or self.compiles or self._norms_each_head)
@@ -241,7 +240,9 @@ class SelfAttention(Sublayer):
             return traceable.attention(q, k, v, self.causal, self._scale, dropout)
         changes = self._softmax_changes(q)
         if frame.cache is not None:
-            return frame.cache.attend(self.scope.name, q, k, v, self._scale, window=self.window, **changes)
+            if self._must_tell_window(frame.cache):
+                changes["window"] = self.window
+            return frame.cache.attend(self.scope.name, q, k, v, self._scale, **changes)
         # Another library's kernels make no promise to repeat, and change no scores.
         own_kernels = "deterministic" in self._kernel_choice or changes
         attend = attention if own_kernels else self.library.attention
@@ -249,6 +250,12 @@ class SelfAttention(Sublayer):
         return attend_across_ranks(
             self.cp_comm_type, attend, q, k, v, self._pattern(frame), frame, **options, **changes
         )
+
+    def _must_tell_window(self, cache: GenerationCache) -> bool:
+        """A cache written for the first release takes no `window`: it has no `state`, or was made with the model's."""
+        if self.window is None or getattr(cache, "window", None) == self.window:
+            return False
+        return hasattr(cache, "state") or self.config.window_attn_skip_freq is not None
 
     def _softmax_changes(self, q: Tensor) -> dict[str, Any]:
         """The cap and the sinks, if there are any, as arguments of `attention`."""
@@ -268,6 +275,9 @@ class SelfAttention(Sublayer):
         return (self.window is None and frame.documents is None) or self._pattern(frame).is_plain
 
     def _is_usual(self, frame: Frame | None) -> bool:
+        # A subclass or a script may have replaced `core_attention`, on the class or on this module.
+        if getattr(self.core_attention, "__func__", None) is not _CORE_ATTENTION:
+            return False
         return frame is not None and self.library.attention is attention and self._is_plain(frame)
 
     def _pattern(self, frame: Frame) -> Pattern:
@@ -275,6 +285,9 @@ class SelfAttention(Sublayer):
 
     def _dropout(self, frame: Frame) -> rng.Dropout:
         return attention_dropout(frame, self.dropout, self.scope.name, self.all_heads, fused=self.fused)
+
+
+_CORE_ATTENTION = SelfAttention.core_attention
 
 
 def attention_pattern(frame: Frame, window: int | None, *, causal: bool) -> Pattern:

@@ -60,11 +60,14 @@ class Limits:
         for kind in self.config.kinds():
             if kind.name not in _STANDARD_KINDS:
                 raise ConfigError(
-                    f"{self.engine} cannot express the {kind.role} {kind.name}. Try --format hf, if a family has it."
+                    f"The export for {self.engine} does not write the {kind.role} {kind.name}. Try --format hf, if a "
+                    "family has it."
                 )
         for name in differing_settings(self.config, known):
-            way_out = f"Try --format hf, or a model with {json.dumps(known.setting(name))}."
-            self.refuse(name, "it does not know this setting", way_out)
+            raise ConfigError(
+                f"The export for {self.engine} does not write {name} = {json.dumps(self._value(name))}. Try --format "
+                f"hf, or a model with {json.dumps(known.setting(name))}."
+            )
 
     def require_plain_attention(self) -> None:
         self.require(apply_residual_connection_post_layernorm=(False,))

@@ -97,14 +97,12 @@ def _account_for_tensors(source: WeightSource, expected: set[str], leave_out: Se
         )
 
     unexpected = unexpected_tensors(source.shapes, expected)
-    if not unexpected and source.iteration == 0:
-        return []  # The reader of a Hugging Face model has applied the globs already.
     omissions = Omissions(leave_out)
     try:
         omissions.allow(unexpected, refusal)
     except CheckpointError as error:
         raise error.on_all_ranks() from None
-    return list(omissions.notices())
+    return list(omissions.notices(used_elsewhere=source.used_globs))
 
 
 def _unused_optimizer_state(config: OptimizerConfig, source: WeightSource, *, loaded: bool) -> list[str]:

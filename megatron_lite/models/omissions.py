@@ -44,14 +44,19 @@ class Omissions:
             )
         self._left_out += names
 
-    def report(self) -> None:
-        for notice in self.notices():
+    def used_globs(self) -> tuple[str, ...]:
+        return tuple(glob for glob in self._globs if any(fnmatchcase(name, glob) for name in self._left_out))
+
+    def report(self, *, used_elsewhere: Sequence[str] = ()) -> None:
+        for notice in self.notices(used_elsewhere=used_elsewhere):
             warnings.warn(notice, stacklevel=3)
 
-    def notices(self) -> Iterator[str]:
+    def notices(self, *, used_elsewhere: Sequence[str] = ()) -> Iterator[str]:
+        """The globs in `used_elsewhere` are not called idle, since another step has a use for them, or may have."""
         if self._left_out:
             yield f"Left out, as --leave-out asks: {describe_names(self._left_out)}."
-        if idle := [glob for glob in self._globs if not any(fnmatchcase(name, glob) for name in self._left_out)]:
+        used = {*self.used_globs(), *used_elsewhere}
+        if idle := [glob for glob in self._globs if glob not in used]:
             yield (
                 f"--leave-out {describe_names(idle)} changes nothing: it applies only to what the model has no "
                 "place for, and matches none of that."

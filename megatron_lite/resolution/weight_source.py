@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -26,7 +26,10 @@ def _passing_over(path: Path, error: Exception) -> str:
 
 @dataclass(frozen=True)
 class WeightSource:
-    """`read(name, box, out=None)` gives a region of a logical tensor. `older` are the run's earlier saves."""
+    """`read(name, box, out=None)` gives a region of a logical tensor. `older` are the run's earlier saves.
+
+    `used_globs` are those of --leave-out that its reader had a use for.
+    """
 
     path: Path
     iteration: int
@@ -35,6 +38,7 @@ class WeightSource:
     read: Callable[..., Tensor]
     tokenizer: Callable[[], Tokenizer | None]
     older: tuple[Path, ...] = ()
+    used_globs: tuple[str, ...] = field(default=(), kw_only=True)
 
     @classmethod
     def of_run(cls, path: str | os.PathLike[str], warn: Callable[[str], None]) -> WeightSource:
@@ -84,11 +88,13 @@ class WeightSource:
             )
         if find_checkpoint(path) or (os.path.isdir(path) and not os.path.exists(Path(path, "config.json"))):
             return cls.of_checkpoint(path)
-        from megatron_lite.convert.huggingface import open_source
+        from megatron_lite.convert.huggingface.importer import HuggingFaceSource
 
-        model = open_source(path, leave_out=leave_out)
+        # The other globs may be meant for the tensors of a kind of layer that the run swaps out. Loading judges them.
+        model = HuggingFaceSource(path, leave_out=leave_out, warn_of_idle_globs=False)
         metadata = Metadata(model.config.architecture(), params_dtype=model.dtype, origin=model.origin)
-        return cls(Path(model.name), 0, metadata, model.shapes, model.read, lambda: model.tokenizer)
+        source = cls(Path(model.name), 0, metadata, model.shapes, model.read, lambda: model.tokenizer)
+        return replace(source, used_globs=model.used_globs)
 
     def fill(self, shard: Shard) -> None:
         """Rows that the source lacks, those of new tokens, get the mean of its own.

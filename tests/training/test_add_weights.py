@@ -8,7 +8,7 @@ import torch
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.testing import run_ranks
 from megatron_lite.training import Engine, train
-from tests.jobs import LLAMA, NO_DROPOUT, ZERO, batch, layout
+from tests.jobs import LLAMA, NO_DROPOUT, PLUGINS, ZERO, batch, layout
 from tests.processes import ROOT, read_metrics
 
 MODEL = f"{LLAMA} {NO_DROPOUT} --num-layers 2"
@@ -80,13 +80,18 @@ def test_a_swapped_kinds_old_tensors_must_be_left_out(base):
     assert_equal([weights[name] for name in kept], [stored[name] for name in kept])
 
 
-def test_a_hugging_face_model_takes_new_weights_too(tmp_path):
+def test_a_hugging_face_model_takes_new_weights_too(tmp_path, capsys, recwarn):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
     transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=101, **sizes)).save_pretrained(tmp_path)
     start = f"--pretrained-checkpoint {tmp_path}"
     wide_open = Engine(f"{start} {GATED} --gate-bias 40 --add-weights '*.gate.*'")
     assert wide_open.eval_step(batch()).loss == pytest.approx(Engine(start).eval_step(batch()).loss, rel=1e-6)
+
+    Engine(f"{start} {PLUGINS} --feed-forward bilinear --add-weights '*.mlp.*' --leave-out '*.linear_fc*' typo")
+    notices = capsys.readouterr().err + "".join(str(warning.message) for warning in recwarn)
+    assert "Left out, as --leave-out asks: decoder.layers.0.mlp" in notices
+    assert notices.count("changes nothing") == notices.count("--leave-out typo changes nothing") == 1
 
 
 @pytest.mark.parametrize(

@@ -49,9 +49,12 @@ class HuggingFaceSource:
     Attributes:
         shapes: Every logical tensor's shape by name, in forward order.
         dtype: The name of the dtype that most weights have.
+        used_globs: Those of `leave_out` that matched something.
     """
 
-    def __init__(self, source: str | os.PathLike[str], *, leave_out: Sequence[str] = ()) -> None:
+    def __init__(
+        self, source: str | os.PathLike[str], *, leave_out: Sequence[str] = (), warn_of_idle_globs: bool = True
+    ) -> None:
         self._omissions = Omissions(leave_out)
         folder = ModelFolder(source)
         self.name, self.path = folder.name, folder.path
@@ -82,7 +85,8 @@ class HuggingFaceSource:
         self.shapes = {part.name: tuple(part.shape) for part in logical_tensors(self.config)}
         absent = set(map(bias_group, self.shapes)) - self._family.bias_groups(file) - {None}
         self._places = self._match(found, [n for n in self.shapes if bias_group(n) not in absent])
-        self._omissions.report()
+        self._omissions.report(used_elsewhere=() if warn_of_idle_globs else leave_out)
+        self.used_globs = self._omissions.used_globs()
         sizes: Counter[torch.dtype] = Counter()
         for name, (tensor, _) in self._places.items():
             sizes[tensor.layout.dtype] += Box.whole(self.shapes[name]).numel

@@ -265,7 +265,7 @@ def _is_object(value: Any) -> bool:
 
 
 def inexpressible(config: TransformerConfig) -> str | None:
-    """The first setting that Megatron-LM's flags cannot spell, if there is one."""
+    """The first setting that the export does not write, if there is one. Megatron-LM itself has some of them."""
     activation, gated = config.activation, config.gated_linear_unit
     if activation not in (("silu",) if gated else ("gelu", "gelu_tanh", "squared_relu")):
         return f"--activation-func {activation} {'with' if gated else 'without'} --gated-linear-unit"

@@ -48,7 +48,8 @@ _BACKENDS = {
 def check(model: StoredModel, options: ExportOptions) -> None:
     if setting := inexpressible(model.config):
         raise CheckpointError(
-            f"The model in {model.checkpoint.path} has {setting}, which Megatron-LM cannot express. Try --format hf."
+            f"The model in {model.checkpoint.path} has {setting}, which --format megatron does not write. "
+            "Try --format hf."
         )
 
 

@@ -83,7 +83,7 @@ def export_checkpoint(
     check_destination(dest, is_file=is_file)
     model = _open(source, format, getattr(module, "TAKES_INT4", False), leave_out)
     if not getattr(module, "TAKES_MTP", False):
-        refuse_mtp(model, f"--format {format}")
+        refuse_mtp(model, f"The export for --format {format}")
     if (settings := getattr(module, "SETTINGS", ())) is not None:
         Limits(f"--format {format}", model.config).require_known(settings)
     module.check(model, options)

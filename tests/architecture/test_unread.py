@@ -3,9 +3,6 @@
 import pytest
 
 from megatron_lite.architecture.unread import unread_settings
-from megatron_lite.config import validate_model
-from megatron_lite.errors import ConfigError
-from megatron_lite.layout import Layout
 from megatron_lite.training import Engine
 from tests import jobs
 from tests.jobs import PLUGINS
@@ -24,6 +21,7 @@ OF_SOFTMAX = ["qk_layernorm", "softmax_scale", "attn_logit_softcapping", "window
         (f"--multi-latent-attention {SOFTMAX} --position-embedding-type rope --rotary-base 500", []),
         ("--multi-latent-attention --rope-scaling-factor 40", ["rope_scaling_factor"]),
         ("--mixer latent_attention gated_delta_net --attention-output-gate", ["attention_output_gate"]),
+        ("--mixer latent_attention latent_attention --rotary-percent 0.5", ["rotary_percent"]),
         ("--mixer convolution attention --window-size 3,0 --window-attn-skip-freq [1,0]", ["window_size"]),
         ("--mixer convolution --position-embedding-type rope", ["position_embedding_type"]),
         ("--feed-forward bilinear --squared-relu", ["activation_func"]),
@@ -41,9 +39,3 @@ def test_a_preset_has_none(preset):
 def test_a_run_lists_them(capsys):
     Engine(f"{SMALL} --mixer convolution --window-size 3,0 --attention-dropout 0.2")
     assert "do not read them: --window-size, --attention-dropout." in capsys.readouterr().err
-
-
-def test_naming_latent_attention_for_each_layer_gets_past_no_check():
-    model = jobs.job(SMALL, "--mixer latent_attention latent_attention --rotary-percent 0.5").model
-    with pytest.raises(ConfigError, match="does not apply to latent attention"):
-        validate_model(model, Layout())

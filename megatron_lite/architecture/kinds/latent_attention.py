@@ -178,7 +178,7 @@ def _check_settings(model: TransformerConfig) -> None:
         model.rope_type != "rope" or model.setting("rotary_scaling_factor") == 1 or model.setting("mscale_all_dim"),
         "--rotary-scaling-factor has no effect with --rope-type rope. Use --rope-type yarn, or drop it.",
     )
-    if len(set(model.mixer)) > 1:  # Other kinds of layer may read the rest.
+    if len(model.mixer) > 1:  # Other kinds of layer may read the rest.
         return
     require(
         model.num_query_groups == model.num_attention_heads,

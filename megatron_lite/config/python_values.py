@@ -34,6 +34,9 @@ def settle_values(config: object, section: str) -> None:
                 f"kind_settings has {unknown[0]!r}, which no kind of layer declares. They have {', '.join(declared)}."
             )
         _settle(config.kind_settings, [declared[name] for name in config.kind_settings])
+        for name, value in config.kind_settings.items():
+            if isinstance(value, list):  # A spec is hashed, and compared with a checkpoint's.
+                config.kind_settings[name] = tuple(value)
 
 
 def _settle(values: dict[str, Any], settings: Iterable[Setting]) -> None:

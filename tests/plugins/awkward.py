@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from megatron_lite.plugin import FeedForward, Mixer, SublayerSpec, register_feed_forward, register_mixer
+from megatron_lite.plugin import FeedForward, Mixer, SublayerSpec, option, register_feed_forward, register_mixer
 
 
 @register_feed_forward("reads_a_value")
@@ -76,3 +76,14 @@ class Fp32Buffer(FeedForward):
 
     def forward(self, x):
         return self.down(self.up(x * self.gain) * self.gain)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PowersSpec(SublayerSpec):
+    powers: tuple[int, ...] = option((1,), "The powers of x to add up.")
+
+
+@register_feed_forward("powers", PowersSpec)
+class Powers(FeedForward):
+    def forward(self, x):
+        return sum(x**power for power in self.spec.powers)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from megatron_lite import GPTModel, parallel_state
+from megatron_lite.architecture.model import model_spec
 from megatron_lite.testing import assert_matches_single_process, run_ranks
 from megatron_lite.training import Engine
 from tests import jobs
@@ -67,3 +68,11 @@ def test_an_fp32_buffer_may_come_before_a_linear_layer_in_bf16():
     flags = f"{LLAMA} {NO_DROPOUT} --plugin {ROOT}/tests/plugins/awkward.py --feed-forward fp32_buffer"
     losses = [Engine(f"{flags} {precision}").train_step(jobs.batch()).loss for precision in ("--bf16", "")]
     assert losses[0] == pytest.approx(losses[1], rel=1e-2)
+
+
+def test_a_list_from_python_is_the_tuple_of_the_flag():
+    flags = f"{LLAMA} --plugin {ROOT}/tests/plugins/awkward.py --feed-forward powers"
+    config = jobs.job(flags).model
+    config.kind_settings = {"powers": [1, 3]}
+    GPTModel(config)
+    assert model_spec(config) == model_spec(jobs.job(flags, "--powers 1 3").model)

@@ -39,6 +39,9 @@ def unread_settings(model: TransformerConfig) -> list[str]:
     names = []
     if not any(isinstance(mixer, AttentionSpec) for mixer in mixers):
         names += _OF_MIXERS
+        if any(isinstance(mixer, LatentAttentionSpec) for mixer in mixers):
+            # It reads these, though two values may round to one ramp.
+            names = [name for name in names if not name.startswith("yarn_")]
     elif not all(isinstance(mixer, AttentionSpec) for mixer in mixers):
         names += ["window_size"]  # Its pattern may name only the other layers.
     if not any(isinstance(feed_forward, MLPSpec | MoESpec) for feed_forward in feed_forwards):

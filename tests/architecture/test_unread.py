@@ -19,6 +19,7 @@ OF_SOFTMAX = ["qk_layernorm", "softmax_scale", "attn_logit_softcapping", "window
         (f"--mixer convolution {SOFTMAX}", OF_SOFTMAX),
         (f"--mixer convolution gated_attention {SOFTMAX}", []),
         (f"--multi-latent-attention {SOFTMAX} --position-embedding-type rope --rotary-base 500", []),
+        ("--multi-latent-attention --rotary-scaling-factor 4 --yarn-beta-fast 32.1", []),
         ("--multi-latent-attention --rope-scaling-factor 40", ["rope_scaling_factor"]),
         ("--mixer latent_attention gated_delta_net --attention-output-gate", ["attention_output_gate"]),
         ("--mixer latent_attention latent_attention --rotary-percent 0.5", ["rotary_percent"]),

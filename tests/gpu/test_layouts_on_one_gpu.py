@@ -21,8 +21,11 @@ LAYOUTS = [
     (f"{MOE} {layout(pp=2, ep=2, etp=2)} --pipeline-schedule zero-bubble --moe-router-topk 4", 8),
     (f"{LLAMA} {NO_DROPOUT} {layout(cp=4)} --cp-comm-type p2p a2a p2p", 4),
     (f"{LLAMA} {NO_DROPOUT} {layout(cp=4)} --cp-comm-type p2p a2a p2p {PACKED} --window-size 20,0", 4),
+    (f"{GPT} {layout(pp=2)} --pipeline-schedule zero-bubble-v", 2),
+    (f"{LLAMA} {ZERO} --optimizer-cpu-offload --cpu-offloading-num-layers 2", 2),
 ]
 NAMES = ["tp pp dp", "tp above kv", "cp packed", "interleaved", "gpipe lora", "moe zero-bubble", "ring", "ring packed"]
+NAMES += ["V", "offload"]
 
 
 @pytest.mark.parametrize(("flags", "world_size"), LAYOUTS, ids=NAMES)

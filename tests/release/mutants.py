@@ -139,9 +139,9 @@ MUTANTS = {
         "kernels/test_attention_parallel.py",
     ),
     "a wrong attention scale": (
-        "architecture/kinds/attention.py",
-        "model.kv_channels**-0.5",
-        "model.kv_channels**-1",
+        "architecture/mup.py",
+        "head_size**-0.5",
+        "head_size**-1",
         "models/test_against_transformers.py",
     ),
     "resume is a sample off": (

@@ -1,13 +1,16 @@
-"""The tokens that Muon and AdamW need to reach one validation loss on the demo's text. About two minutes on one core.
+"""The tokens that Muon and AdamW need to reach one validation loss on the demo's text. Under three minutes on a core.
 
-Each optimizer trains the same weights on the same batches, once at each rate of one sweep. The rate is constant after a
-warm-up, so every prefix of a run is a run. The target is the lowest loss that AdamW ends at.
+Each optimizer trains the same weights on the same batches. Its rate is tuned by one sweep: from the middle of a list,
+go on while the final loss falls. The rate is constant after a warm-up, so every prefix of a run is a run. The target is
+the lowest loss that AdamW ends at.
 
     python -m benchmarks.optimizers
 """
 
 import argparse
 import tempfile
+from collections.abc import Callable
+from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -20,7 +23,7 @@ from megatron_lite.training import Engine
 
 SEQ_LENGTH = 64
 BATCH = 32
-RATES = (2e-3, 5e-3, 1.25e-2, 3e-2)
+RATES = (1.3e-4, 3.2e-4, 8e-4, 2e-3, 5e-3, 1.25e-2, 3e-2)
 EVAL_INTERVAL = 10
 EVAL_SAMPLES = 128
 MODEL = f"""--preset llama-tiny --num-layers 2 --hidden-size 64 --ffn-hidden-size 192 --vocab-size 257
@@ -69,6 +72,18 @@ def tokens_to_reach(curve: list[tuple[int, float]], target: float) -> int | None
     return None
 
 
+def best_rate(final_loss: Callable[[float], float]) -> float:
+    """One that is better than both its neighbours in `RATES`, or else an end of that list."""
+    start = len(RATES) // 2
+    for direction in (1, -1):
+        place = start
+        while 0 <= place + direction < len(RATES) and final_loss(RATES[place + direction]) < final_loss(RATES[place]):
+            place += direction
+        if place != start:
+            break
+    return RATES[place]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=200, help="Of each run. Default: 200.")
@@ -79,20 +94,23 @@ def main() -> None:
     batches = draw_batches(training, arguments.steps, BATCH, arguments.seed)
     (validation,) = draw_batches(held_out, 1, EVAL_SAMPLES, seed=0)
 
-    curves = {}
-    for name, flags in OPTIMIZERS.items():
-        for rate in RATES:
-            curves[name, rate] = loss_curve(f"{flags} --lr {rate} --seed {arguments.seed}", batches, validation)
-            print(f"{name} at {rate:g} ends at {curves[name, rate][-1][1]:.3f}.", flush=True)
+    @cache
+    def curve(name: str, rate: float) -> list[tuple[int, float]]:
+        found = loss_curve(f"{OPTIMIZERS[name]} --lr {rate} --seed {arguments.seed}", batches, validation)
+        print(f"{name} at {rate:g} ends at {found[-1][1]:.3f}.", flush=True)
+        return found
 
-    best = {name: min(RATES, key=lambda rate: curves[name, rate][-1][1]) for name in OPTIMIZERS}
-    target = curves["AdamW", best["AdamW"]][-1][1]
+    def final_loss(name: str, rate: float) -> float:
+        return curve(name, rate)[-1][1]
+
+    best = {name: best_rate(partial(final_loss, name)) for name in OPTIMIZERS}
+    target = final_loss("AdamW", best["AdamW"])
     rows = [["optimizer", "best rate", "final loss", f"tokens to {target:.3f}"]]
     for name, rate in best.items():
-        tokens = tokens_to_reach(curves[name, rate], target)
+        tokens = tokens_to_reach(curve(name, rate), target)
         edge = " (the sweep's edge)" if rate in (RATES[0], RATES[-1]) else ""
         reached = "not reached" if tokens is None else f"{tokens:,}"
-        rows.append([name, f"{rate:g}{edge}", f"{curves[name, rate][-1][1]:.3f}", reached])
+        rows.append([name, f"{rate:g}{edge}", f"{final_loss(name, rate):.3f}", reached])
     print("", *format_table(rows), sep="\n")
 
 

@@ -25,6 +25,7 @@ MOVED: dict[str, tuple[str, ...]] = {
     "models.vocabulary": ("models.embedding", "models.output_layer"),
     "transformer.attention": ("transformer.mixers.attention",),
     # Training
+    "schedule.generators": ("schedule.kinds", "schedule.orders"),
     "training.auto_parallel": ("sizing.auto_parallel",),
     "training.batch": ("engine.batch",),
     "training.calibration": ("sizing.calibration",),

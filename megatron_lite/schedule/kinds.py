@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from megatron_lite.errors import ConfigError
-from megatron_lite.schedule import generators
+from megatron_lite.schedule import orders
 from megatron_lite.schedule.actions import Compute
 from megatron_lite.schedule.placement import Placement, Ring, V
 
@@ -53,29 +53,29 @@ def _interleaved_live(rank: int, pp: int, microbatches: int, chunks: int) -> int
 
 SCHEDULES: Mapping[str, ScheduleKind] = {
     "1f1b": ScheduleKind(
-        generator=generators.one_f_one_b,
+        generator=orders.one_f_one_b,
         most_live=lambda rank, pp, microbatches, chunks: pp - rank,
         bubble=1,
     ),
     "interleaved": ScheduleKind(
-        generator=generators.interleaved,
+        generator=orders.interleaved,
         most_live=_interleaved_live,
         chunks=2,
         any_chunks=True,
         bubble=1,
     ),
     "zero-bubble": ScheduleKind(
-        generator=generators.zero_bubble,
+        generator=orders.zero_bubble,
         most_live=lambda rank, pp, microbatches, chunks: pp,
         most_deferred=lambda rank: rank + 1,
         bubble=1 / 3,
     ),
     "gpipe": ScheduleKind(
-        generator=generators.gpipe,
+        generator=orders.gpipe,
         most_live=lambda rank, pp, microbatches, chunks: microbatches,
     ),
     "zero-bubble-v": ScheduleKind(
-        generator=generators.zero_bubble_v,
+        generator=orders.zero_bubble_v,
         most_live=lambda rank, pp, microbatches, chunks: 2 * pp,
         placement=V(),
         chunks=2,

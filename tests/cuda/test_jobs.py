@@ -56,6 +56,8 @@ def test_a_job_runs_within_its_budgets(name, subtests):
         reserved = run.peak_reserved_bytes / GIB
         # Half a GiB is for cuBLAS's workspaces and the allocator's rounding, which do not grow with the model.
         agrees = 0.85 * predicted <= reserved <= 1.05 * predicted + 0.5
+        if name.partition("/")[0] in ("deepseek_v3", "gpt_oss_120b", "qwen3_next_80b"):
+            agrees = abs(reserved - predicted) <= 0.05 * predicted
         assert agrees, f"{reserved:.2f} GiB were reserved, and {predicted:.2f} predicted."
 
 

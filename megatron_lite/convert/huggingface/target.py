@@ -189,9 +189,10 @@ class HuggingFaceTarget:
         has_experts = model_spec(config).has_experts
         alike = [fit for fit in fits if model_spec(fit.config).has_experts == has_experts] or fits
         closest = min(alike, key=lambda fit: (fit.distance, self._rank(fit)))
+        other_format = "Try --format megatron, add" if all(kind.built_in for kind in config.kinds()) else "Add"
         raise ConfigError(
             f"No Hugging Face family can express this model. The closest, {closest.family.model_type}, has no "
-            f"place for {'; '.join(closest.homeless)}. Try --format megatron, add a family with --plugin, or train "
+            f"place for {'; '.join(closest.homeless)}. {other_format} a family with --plugin, or train "
             f"with settings that one of {', '.join(all_families())} has."
         )
 

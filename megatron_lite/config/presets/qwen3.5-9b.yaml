@@ -1,0 +1,26 @@
+# Qwen3.5's dense text model of 9B parameters. Three layers in four are gated delta nets.
+num-layers: 32
+hidden-size: 4096
+ffn-hidden-size: 12288
+num-attention-heads: 16
+group-query-attention: true
+num-query-groups: 4
+kv-channels: 256
+qk-layernorm: true
+attention-output-gate: true
+experimental-attention-variant: gdn
+linear-attention-freq: 4
+seq-length: 4096
+max-position-embeddings: 262144
+position-embedding-type: rope
+rotary-base: 10000000
+rotary-percent: 0.25
+normalization: RMSNorm
+norm-epsilon: 1.0e-6
+apply-layernorm-1p: true
+swiglu: true
+disable-bias-linear: true
+untie-embeddings-and-output-weights: true
+hidden-dropout: 0
+attention-dropout: 0
+vocab-size: 248320

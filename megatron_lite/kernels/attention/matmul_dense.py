@@ -32,7 +32,8 @@ class MatmulDense:
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, *, lse: Tensor, state: State, causal: bool
     ) -> Gradients:
         blocks = self._blocks(q, k, causal=causal)
-        grad_q, grad_k, grad_v = _swap(*blocks.backward(*_swap(grad, q, k, v), saved=(out.transpose(0, 1), lse)))
+        grad, q, k, v = _swap(grad, q, k, v)
+        grad_q, grad_k, grad_v = _swap(*blocks.backward(grad, q, k, v, (out.transpose(0, 1), lse)))
         return grad_q, grad_k, grad_v
 
     def _blocks(self, q: Tensor, k: Tensor, *, causal: bool) -> MatmulBlocks:

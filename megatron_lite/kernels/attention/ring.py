@@ -80,9 +80,9 @@ class Ring:
 
         def own_run(index: int) -> tuple[Tensor, Tensor]:
             rows = self._plan.runs[index].rows
-            inputs = (x[rows].contiguous() for x in (grad, q, k, v))
+            run_grad, run_q, run_k, run_v = (x[rows].contiguous() for x in (grad, q, k, v))
             kept = out[rows], saved[1 + index], *self._own_states[index]
-            share_q, share_k, share_v = self._own_kernels[index].backward(*inputs, saved=kept)
+            share_q, share_k, share_v = self._own_kernels[index].backward(run_grad, run_q, run_k, run_v, kept)
             grad_q[rows].add_(share_q)
             return share_k, share_v
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cached_property, partial
@@ -24,6 +26,8 @@ _REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.R
 
 _Messages = list[tuple[Tensor, int]]
 _Finish = Callable[[], object]
+
+_GLOO_GROUPS: weakref.WeakSet[TorchGroup] = weakref.WeakSet()
 
 
 class _DirectCalls:
@@ -109,6 +113,8 @@ class TorchGroup(Group):
         self._rank, self._size = int(process_group.rank()), int(process_group.size())
         self._has_nccl = "nccl" in dist.get_backend(process_group)
         self.device = torch.device("cuda", torch.cuda.current_device()) if self._has_nccl else torch.device("cpu")
+        if not self._has_nccl:
+            _GLOO_GROUPS.add(self)
 
     @cached_property
     def _direct(self) -> _DirectCalls:
@@ -259,6 +265,17 @@ def job_store(world: Group) -> Any:
 def shutdown_world() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+        atexit.register(_end_gloo_threads)
+
+
+def _end_gloo_threads() -> None:
+    """A gloo group's threads end only when the last reference to it goes, and an engine may outlive its script.
+
+    A thread that frees its last call's tensors while the interpreter shuts down aborts the process.
+    """
+    for group in list(_GLOO_GROUPS):
+        group.process_group = None
+        vars(group).pop("_direct", None)
 
 
 def _select_gpu() -> torch.device:

@@ -156,3 +156,9 @@ def test_the_demo_trains_on_real_text_and_says_what_to_do_next(tmp_path):
     assert "A sample:" in printed
     assert "transformers loads it as a LlamaForCausalLM" in printed
     assert (tmp_path / "checkpoints/iter_0000030/manifest.json").exists()
+
+
+def test_no_gloo_thread_outlives_the_command():
+    """One that does may abort the process as the interpreter shuts down, after a run that went well."""
+    printed = launch(2, "tests/cli/threads_at_exit.py", f"{GPT} {RUN}", layout(cp=2)).stdout
+    assert printed.count("threads:") == 2 and "gloo" not in printed

@@ -99,7 +99,7 @@ def test_a_run_in_bf16_names_its_base_from_any_directory_and_keeps_its_factors_w
     ("flags", "message"),
     [
         (jobs.LLAMA, "has no adapters.*--format hf"),
-        (f"{jobs.MOE} --moe-shared-expert-intermediate-size 8 --lora-rank 2", "--moe-shared-expert-intermediate-size"),
+        (f"{jobs.MOE} --moe-shared-expert-intermediate-size 8 --lora-rank 2", "the lack of --moe-shared-expert-gate"),
     ],
     ids=["no adapters", "shared expert"],
 )

@@ -11,7 +11,6 @@ from unittest import mock
 import pytest
 
 from megatron_lite.checkpoint import Checkpoint
-from megatron_lite.config.reference import flag_reference
 from megatron_lite.training import Engine
 from tests.processes import ROOT, launch
 
@@ -51,7 +50,9 @@ def test_the_custom_run_stops_early_and_saves(tmp_path):
 
 
 def test_the_flag_reference_is_current():
-    assert (ROOT / "docs/flags.md").read_text() == flag_reference() + "\n", "regenerate it: its first lines say how"
+    # In a process of its own, since other tests load plug-ins, which add flags.
+    reference = launch(None, "-m megatron_lite.config.reference").stdout
+    assert (ROOT / "docs/flags.md").read_text() == reference, "regenerate it: its first lines say how"
 
 
 def test_links_in_the_docs_lead_somewhere():

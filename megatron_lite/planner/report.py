@@ -62,7 +62,7 @@ def table(plans: Sequence[Plan]) -> list[str]:
     for place, plan in enumerate(plans, 1):
         fullest, seconds = max(plan.memory, key=sum), plan.seconds_by_cause
         sizes = [f"{size / 2**30:.2f}" for size in (sum(fullest), sum(fullest[:3]), sum(fullest[3:]))]
-        spent = [sum(seconds[cause] for cause in _COMPUTE), *(seconds.get(cause, 0) for cause in causes)]
+        spent = [sum(seconds.get(cause, 0) for cause in _COMPUTE), *(seconds.get(cause, 0) for cause in causes)]
         rank = str(place) if plan.fits else "over"
         shares = [f"{value / plan.iteration_time:.0%}" for value in spent]
         rows.append([rank, describe_layout(plan), f"{plan.iteration_time:.4g}", f"{plan.mfu:.1%}", *sizes, *shares])

@@ -12,8 +12,7 @@ from megatron_lite.cli.main import COMMANDS
 from megatron_lite.testing import run_ranks
 from megatron_lite.training import train
 from tests.jobs import ZERO, layout
-from tests.processes import read_metrics
-from tests.release.surface import surface
+from tests.processes import launch, read_metrics
 
 HERE = Path(__file__).parent
 # The run that wrote version_1/, on TP 2 x DP 2 with ZeRO-1, and the losses that it went on to without a break.
@@ -25,7 +24,9 @@ LOSSES = [2.5104675, 2.3486268, 2.4314671]
 
 
 def test_no_public_name_parameter_or_flag_has_gone_or_changed():
-    recorded, now = set((HERE / "surface.txt").read_text().splitlines()), set(surface())
+    recorded = set((HERE / "surface.txt").read_text().splitlines())
+    # In a process of its own, since other tests load plug-ins, which add flags.
+    now = set(launch(None, "-m tests.release.surface").stdout.splitlines())
     assert not sorted(recorded - now), "programs rely on these"
     assert not sorted(now - recorded), "record these: python -m tests.release.surface > tests/release/surface.txt"
 

@@ -121,7 +121,7 @@ def test_mixed_dtypes_come_back_bit_for_bit(folder, tmp_path):
         ({"use_qk_norm": True}, "use_qk_norm"),
         ({"rope_is_neox_style": False}, "rope_is_neox_style"),
         ({"layer_types": ["linear_attention"] * 3}, "layer_types"),
-        ({"hidden_act": "quick_gelu"}, "hidden_act"),
+        ({"hidden_act": "mish"}, "hidden_act"),
         ({"hidden_size": "16"}, "hidden_size.*whole number"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"num_key_value_heads": 3}, "cannot be built"),

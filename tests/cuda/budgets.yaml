@@ -13,6 +13,8 @@ llama3_8b/first: {launches: 29456, nccl_calls: 10568}
 llama3_8b/last: {launches: 29421, nccl_calls: 10568}
 mixtral_8x7b/first: {launches: 7509, nccl_calls: 10325}
 mixtral_8x7b/last: {launches: 7567, nccl_calls: 10326}
+qwen3_5_9b/first: {launches: 11284, nccl_calls: 790}
+qwen3_5_9b/last: {launches: 11280, nccl_calls: 790}
 qwen3_next_80b/first: {launches: 49272, nccl_calls: 16749}
 qwen3_next_80b/last: {launches: 31797, nccl_calls: 11608}
 one-gpu: {launches: 751, nccl_calls: 0}

@@ -99,7 +99,7 @@ def test_the_model_flags_of_a_megatron_script_for_deepseek_v3_make_the_preset():
         --moe-aux-loss-coeff 1e-4 --moe-router-group-topk 4 --moe-router-num-groups 8 --moe-router-dtype fp32
         --moe-router-topk-scaling-factor 2.5 --moe-router-score-function sigmoid --moe-router-enable-expert-bias
         --moe-router-bias-update-rate 1e-3 --moe-permute-fusion --moe-token-dispatcher-type alltoall
-        --recompute-granularity selective --recompute-modules mlp moe mla_up_proj layernorm"""
+        --mtp-num-layers 1 --recompute-granularity selective --recompute-modules mlp moe mla_up_proj layernorm"""
     parsed = parse_job(flags.split())
     validate_model(parsed.job.model, Layout())
     assert model_spec(parsed.job.model) == model_spec(parse_job(["--preset", "deepseek-v3"]).job.model)

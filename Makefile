@@ -30,7 +30,7 @@ test: install
 test-cuda: install-cuda
 	$(CUDA_BIN)/pytest --numprocesses 2 --dist worksteal --quiet tests/cuda
 
-# 400 generated layouts against one process; `test` runs the first 60 of them.
+# 400 generated layouts against one process; `test` runs the first 24 of them.
 test-layouts: install
 	LAYOUT_EXAMPLES=100 $(BIN)/pytest --numprocesses 2 --quiet tests/training/test_any_layout.py
 

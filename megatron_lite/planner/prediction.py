@@ -27,6 +27,9 @@ from megatron_lite.schedule import Costs, Timeline, generate, simulate
 
 # Further micro-batches only repeat the schedule's steady state.
 _SIMULATED_ROUNDS = 3
+# A V schedule frees an MoE's activations out of order, and the allocator keeps the gaps. For Mixtral on the null GPU
+# they were 7% of the activations. This much of them is beyond the room that every plan leaves the allocator.
+_GAPS_UNDER_V = 0.03
 
 
 class Memory(NamedTuple):
@@ -176,6 +179,8 @@ def predict(job: JobConfig, gpus: int, hardware: Hardware | str, inventory: Inve
         offloaded = max(offloaded, state.offloaded + live * max(parts.activations(stage).offloaded for stage in own))
         scratch = max(parts.activations(stage).scratch for stage in own)
         scratch += state.whole_bytes(model, pipeline)
+        if model.num_moe_experts and pipeline.chunks > 1 and pipeline.kind.defers_weights:
+            scratch += round(_GAPS_UNDER_V * peaks[rank])
         if job.optimizer.grad_reduce_in_bf16 and layout.dp * layout.cp > 1 and job.optimizer.zero_level < 2:
             # The copies on the wire pile up as the last backward pass frees its activations.
             scratch = max(scratch, state.gradients // 2 - round(peaks[rank]))

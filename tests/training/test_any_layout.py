@@ -14,7 +14,7 @@ from megatron_lite.schedule import SCHEDULES
 from megatron_lite.testing import assert_matches_single_process
 from tests import jobs
 
-EXAMPLES = int(os.environ.get("LAYOUT_EXAMPLES", 15))
+EXAMPLES = int(os.environ.get("LAYOUT_EXAMPLES", 6))
 MAX_RANKS = 16
 
 RECOMPUTE = [

@@ -12,6 +12,8 @@ from tests.training.test_any_layout import EXAMPLES, draw_job
 
 # Rounding would flip a close choice of experts, and change a gradient by far more than itself. So all are chosen.
 ALL_EXPERTS = "--moe-router-topk 4"
+# It would also move a value across a clamp, where the gradient jumps to zero. So none reaches it.
+WIDE_CLAMP = "--activation-func-clamp-value 1000"
 
 
 def first_gradients(job, world_size):
@@ -28,6 +30,8 @@ def test_a_generated_layout_is_as_close_to_float64_as_one_process_is(dtype, exam
     moe = example % 2 == 1
     flags, world_size = draw_job(random.Random(f"{dtype} {example}"), moe)
     flags += f" --loss-scale 64 {ALL_EXPERTS if moe else ''}"
+    if "--activation-func-clamp-value" in flags:
+        flags += f" {WIDE_CLAMP}"
     job = jobs.job(flags, dtype=dtype)
     exact = first_gradients(single_process_job(jobs.job(flags)), 1)
     alone, parallel = first_gradients(single_process_job(job), 1), first_gradients(job, world_size)

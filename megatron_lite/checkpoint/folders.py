@@ -172,9 +172,15 @@ def clear_all_leftovers(root: Path) -> None:
         raise write_error(root, error) from error
 
 
-def prune_checkpoints(root: Path, keep: int) -> None:
-    """Delete the committed checkpoints before the newest `keep`."""
-    for folder in list(list_checkpoints(root).values())[:-keep]:
+def surplus_checkpoints(root: Path, keep: int, *, retain_interval: int | None = None) -> list[Path]:
+    """The committed checkpoints before the newest `keep`, but for those at a multiple of `retain_interval`."""
+    older = list(list_checkpoints(root).items())[:-keep]
+    return [folder for iteration, folder in older if not retain_interval or iteration % retain_interval]
+
+
+def prune_checkpoints(root: Path, keep: int, *, retain_interval: int | None = None) -> None:
+    """Delete the `surplus_checkpoints`."""
+    for folder in surplus_checkpoints(root, keep, retain_interval=retain_interval):
         # Renamed first, since a half-deleted folder must not have a checkpoint's name.
         os.rename(folder, temporary_folder(folder.with_suffix("")))
         clear_leftovers(folder.with_suffix(""))

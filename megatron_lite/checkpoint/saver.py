@@ -74,12 +74,15 @@ class Saver:
             self._pruning.join()
         return path
 
-    def prune(self, root: StrPath, keep: int) -> None:
-        """Finish the save in flight, then delete all but the newest `keep` checkpoints, in the background."""
+    def prune(self, root: StrPath, keep: int, *, retain_interval: int | None = None) -> None:
+        """Finish the save in flight, then delete all but the newest `keep` checkpoints, in the background.
+
+        Those at a multiple of `retain_interval` stay too.
+        """
 
         def run() -> None:
             try:
-                prune_checkpoints(Path(root), keep)
+                prune_checkpoints(Path(root), keep, retain_interval=retain_interval)
             except (OSError, CheckpointError) as error:
                 warnings.warn(f"Could not delete an old checkpoint in {root}: {error}", stacklevel=1)
 

@@ -90,6 +90,9 @@ class CheckpointConfig:
     )
     use_checkpoint_args: bool = option(False, "Take the architecture from --load.")
     _: KW_ONLY
+    save_retain_interval: int | None = option(
+        None, "Keep the checkpoints at multiples of this step for good. Of the others, --keep-last or 1.", minimum=1
+    )
     leave_out: tuple[str, ...] = option(
         (), "Globs of stored tensors that the model has no place for, such as 'head.*', to go on without."
     )
@@ -100,6 +103,11 @@ class CheckpointConfig:
         False, "Make the experts from the MLPs of the dense model that the run starts from. A rerun resumes --save."
     )
     moe_upcycling_granularity: int = option(1, "The number of experts that upcycling cuts each MLP into.", minimum=1)
+
+    @property
+    def newest_kept(self) -> int | None:
+        """How many of the newest checkpoints pruning leaves. None if nothing is pruned."""
+        return self.keep_last or (1 if self.save_retain_interval else None)
 
 
 @dataclass

@@ -109,6 +109,13 @@ def validate_run(job: JobConfig) -> None:
     require(job.optimizer.lr is not None, "Give the learning rate, such as --lr 3e-4.")
     require(saving.save or not saving.save_interval, "--save-interval needs --save FOLDER.")
     require(saving.save or not saving.keep_last, "--keep-last needs --save FOLDER.")
+    if retained := saving.save_retain_interval:
+        require(saving.save_interval, "--save-retain-interval needs --save-interval: it keeps some of those saves.")
+        require(
+            retained % (saving.save_interval or 1) == 0,
+            f"--save-retain-interval {retained} is not a multiple of --save-interval {saving.save_interval}, so some "
+            "of the checkpoints to keep would never be saved. Change one of the two.",
+        )
 
 
 def validate_paths(job: JobConfig) -> None:

@@ -40,6 +40,12 @@ class RunCheckpoints:
         """Whether there is anything to save."""
         return bool(self._config.save) and self.latest != self._engine.iteration
 
+    @property
+    def at_milestone(self) -> bool:
+        """Whether --save-retain-interval keeps this iteration's checkpoint."""
+        interval = self._config.save_retain_interval
+        return interval is not None and self._engine.iteration % interval == 0
+
     def save(self, background: bool) -> None:
         self.finish()
         path = self._engine.save(self._config.save or "", optimizer=self._config.save_optim, background=background)
@@ -68,8 +74,9 @@ class RunCheckpoints:
     def prune(self, least: int = 1) -> None:
         """Call this only after a finite step: weights that are finite may still be ruined."""
         config = self._config
-        if config.save and config.keep_last and self._unpruned and not self._in_flight:
-            self._engine.saver.prune(config.save, max(config.keep_last, least))
+        if config.save and config.newest_kept and self._unpruned and not self._in_flight:
+            keep = max(config.newest_kept, least)
+            self._engine.saver.prune(config.save, keep, retain_interval=config.save_retain_interval)
             self._unpruned = False
 
 

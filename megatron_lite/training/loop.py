@@ -95,7 +95,8 @@ class Loop:
                     engine.check_replicas()
             if self._stop_reason:
                 break
-            if save_due and not self._skipped_in_a_row:  # Otherwise it waits for a finite step.
+            # A save waits for a finite step, unless a later one would not be kept in its place.
+            if save_due and (not self._skipped_in_a_row or self._checkpoints.at_milestone):
                 save_due = False
                 self._save(background=self._job.checkpoint.async_save)
             if validated := due(training.eval_interval):

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from megatron_lite.checkpoint import check_writable, list_checkpoints, list_incomplete
-from megatron_lite.checkpoint.folders import iteration_folder, temporary_folder, write_error
+from megatron_lite.checkpoint.folders import iteration_folder, surplus_checkpoints, temporary_folder, write_error
 from megatron_lite.comm import Group, together
 from megatron_lite.config import JobConfig
 from megatron_lite.display import format_bytes
@@ -79,8 +79,9 @@ def check_space(folder: Path, job: JobConfig) -> None:
         copies += len(job.optimizer.state_names) - (2 if job.optimizer.has_matrix_rule else 0)
     needed = trained * copies * max(itemsize, 4) + (count_parameters(job.model) - trained) * itemsize
     usage = shutil.disk_usage(folder)
-    keep = job.checkpoint.keep_last
-    surplus = list(list_checkpoints(folder).values())[:-keep] if keep else []  # They go before the first save.
+    surplus = []
+    if keep := job.checkpoint.newest_kept:  # They go before the first save.
+        surplus = surplus_checkpoints(folder, keep, retain_interval=job.checkpoint.save_retain_interval)
     freed = sum(file.stat().st_size for old in surplus for file in old.glob("*.safetensors"))
     if usage.total and usage.free + freed < needed:  # Some network file systems report no size.
         raise CheckpointError(

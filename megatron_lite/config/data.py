@@ -63,6 +63,15 @@ class DataConfig:
     # Not a setting: what the training files held when they were opened, for a resumed run to compare.
     fingerprint: str | None = field(default=None, compare=False, repr=False)
     _: KW_ONLY
+    data_args_path: str | None = option(None, "A text file that holds the value of --data-path.")
+    per_split_data_args_path: str | None = option(
+        None, 'A JSON file with the blends "train", "valid" and "test", in place of --train-data-path and the like.'
+    )
+    whole_windows: tuple[str, ...] = option(
+        (),
+        "Globs of datasets that begin a new epoch when --seq-length changes, so that each sample is one stretch of "
+        "text. The others join up what their epoch has left.",
+    )
     sft_reasoning_per_reply: bool = option(
         False,
         "Train each reply with its own reasoning. Where the chat template leaves that out, the conversation up to "
@@ -86,7 +95,9 @@ class DataConfig:
     def _validate_sources(self) -> None:
         per_split_names = ("train_data_path", "valid_data_path", "test_data_path")
         per_split = self._given(*per_split_names)
-        sources = self._given("mock_data", "data_path", "sft_data_path") + per_split[:1]
+        sources = self._given("mock_data", "data_path", "data_args_path", "sft_data_path") + per_split[:1]
+        per_split += self._given("per_split_data_args_path")
+        sources += self._given("per_split_data_args_path")
         if len(sources) > 1:
             raise ConfigError(
                 f"{' and '.join(sources)} cannot be used together. Keep one source: --mock-data, or "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+import re
 import shlex
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +14,9 @@ from typing import Any, NoReturn
 
 from megatron_lite.architecture.config import TransformerConfig
 from megatron_lite.architecture.plugins import take_plugins
-from megatron_lite.config.job import JobConfig
+from megatron_lite.config.counts import parse_count
+from megatron_lite.config.job import JobConfig, Phase
+from megatron_lite.config.phases import check_phases
 from megatron_lite.config.python_values import describe_stray_attributes, settle_values
 from megatron_lite.config.settings import (
     KINDS_SECTION,
@@ -45,17 +48,23 @@ _RIVALS = (
     ("lr_warmup_iters", "lr_warmup_samples", "lr_warmup_fraction"),
     ("lr_decay_iters", "lr_decay_samples"),
     ("fp16", "bf16"),
+    ("global_batch_size", "step_batch_size_schedule"),
+    ("data_path", "data_args_path"),
 )
 
 
 @dataclass
 class ParsedJob:
-    """`given` names the fields that the user set, as opposed to those left at their defaults."""
+    """`given` names the fields that the user set, as opposed to those left at their defaults.
+
+    `from_preset` are those of them that only a preset sets.
+    """
 
     job: JobConfig
     given: frozenset[str] = frozenset()
     notices: list[str] = field(default_factory=list)
     extras: dict[str, Any] = field(default_factory=dict)
+    from_preset: frozenset[str] = field(default=frozenset(), kw_only=True)
 
     @classmethod
     def of(cls, job: JobConfig) -> ParsedJob:
@@ -169,16 +178,50 @@ def _merge_sources(flags: Sequence[Entry]) -> ParsedJob:
     ignored: list[str] = []
     values = _read(flags, ignored)
     if values.get("config"):
-        in_file = _read(read_entries(Path(values["config"]).expanduser()), ignored)
+        in_file = _read_file(Path(values["config"]).expanduser(), ignored)
         if in_file.get("config"):
             raise ConfigError(f"{values['config']} names another settings file. Merge the two into one.")
         values = _overlay(in_file, values)
+    own = frozenset(values)
     if values.get("preset"):
         if values["preset"] not in preset_names():
             raise ConfigError(f"There is no --preset {values['preset']}. Choose from {', '.join(preset_names())}.")
         values = _overlay(_read(read_entries(_PRESETS / f"{values['preset']}.yaml"), ignored), values)
     notices = [f"These flags are accepted but have no effect here: {' '.join(dict.fromkeys(ignored))}."] * bool(ignored)
-    return _build(values, notices)
+    parsed = _build(values, notices)
+    parsed.from_preset = parsed.given - own
+    parsed.job.training.phases = values.get("phases", ())
+    check_phases(parsed.job)
+    return parsed
+
+
+def _read_file(path: Path, ignored: list[str]) -> dict[str, Any]:
+    entries = []
+    phases: dict[str, list[Entry]] = {}
+    for entry in read_entries(path):
+        if found := re.fullmatch(r"phases\.(\d+)\.(.*)", entry.name):
+            phases.setdefault(found[1], []).append(entry._replace(name=found[2]))
+        else:
+            entries.append(entry)
+    return _read(entries, ignored) | {"phases": tuple(_read_phase(phase, ignored) for phase in phases.values())}
+
+
+def _read_phase(entries: Sequence[Entry], ignored: list[str]) -> Phase:
+    starts = {}
+    settings = []
+    for entry in entries:
+        if entry.name not in ("after-iteration", "after-tokens"):
+            settings.append(entry)
+            continue
+        try:
+            starts[entry.name.replace("-", "_")] = parse_count(" ".join(entry.words or []))
+        except ValueError as error:
+            raise ConfigError(f"{entry.where}: {entry.name}: {error}.") from None
+    if len(starts) != 1:
+        raise ConfigError(f"{entries[0].where}: a phase needs one start: 'after-iteration: N' or 'after-tokens: N'.")
+    values = _read(settings, ignored)
+    values.pop("use_rope_scaling", None)  # It has set what it stands for.
+    return Phase(settings=values, **starts)
 
 
 def _read(entries: Sequence[Entry], ignored: list[str]) -> dict[str, Any]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
+from typing import Any
 
 from megatron_lite.architecture.config import TransformerConfig
 from megatron_lite.architecture.option import option
+from megatron_lite.config.counts import checked_batch_steps
 from megatron_lite.config.data import DataConfig
 from megatron_lite.config.optimizer import OptimizerConfig
 from megatron_lite.layout.communicators import GROUP_NAMES, PIPELINE_MAX_CTAS
@@ -14,6 +17,23 @@ from megatron_lite.layout.communicators import GROUP_NAMES, PIPELINE_MAX_CTAS
 COMMUNICATOR_NAMES = tuple(sorted({name for names in GROUP_NAMES.values() for name in names}))
 
 _tuning = partial(option, kind="tuning")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Phase:
+    """An entry of a settings file's `phases`: `settings`, by field name, that hold once the run has come so far."""
+
+    settings: Mapping[str, Any]
+    after_iteration: int | None = None
+    after_tokens: int | None = None
+
+    def has_begun(self, iteration: int, consumed_tokens: int) -> bool:
+        return iteration >= (self.after_iteration or 0) and consumed_tokens >= (self.after_tokens or 0)
+
+    def __str__(self) -> str:
+        if self.after_tokens is not None:
+            return f"after {self.after_tokens:,} tokens"
+        return f"after iteration {self.after_iteration or 0:,}"
 
 
 @dataclass
@@ -71,8 +91,22 @@ class TrainingConfig:
     pipeline_late_receives: bool = _tuning(
         False, "Post each pipeline receive between two passes, so that it does not wait on the GPU during one."
     )
+    step_batch_size_schedule: str | None = option(
+        None,
+        '"TOKENS:BATCH ...": the global batch from each count of tokens on, as in "0:768 250B:1536".',
+        parse=checked_batch_steps,
+    )
+    iterations_to_skip: tuple[int, ...] = option(
+        (), "Pass over these steps and their samples, numbered as in the log.", minimum=1
+    )
+    multiple_validation_sets: bool = option(
+        False, "Report each dataset's own validation loss, on samples that stay the same in all phases."
+    )
+    phases: tuple[Phase, ...] = ()
+    """Later changes of settings. A resolved job has only those that are still to come."""
     resumed_samples: int = field(default=0, compare=False, repr=False)
     """Set from the checkpoint that the run resumes."""
+    resumed_tokens: int | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass
@@ -103,6 +137,8 @@ class CheckpointConfig:
         False, "Make the experts from the MLPs of the dense model that the run starts from. A rerun resumes --save."
     )
     moe_upcycling_granularity: int = option(1, "The number of experts that upcycling cuts each MLP into.", minimum=1)
+    asked_reach: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    """Not a setting: those of RoPE and windows that the user gave, and that may so differ from a checkpoint's."""
 
     @property
     def newest_kept(self) -> int | None:

@@ -12,7 +12,9 @@ from megatron_lite.config.job import JobConfig
 from megatron_lite.config.model_checks import validate_model as validate_model
 from megatron_lite.config.optimizer import OptimizerConfig
 from megatron_lite.config.param_groups import parse_param_groups
+from megatron_lite.config.phases import later_phases
 from megatron_lite.config.update_rules import BUILT_IN_RULES
+from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
 from megatron_lite.paths import local_path
 
@@ -77,7 +79,17 @@ def _check_offload(optimizer: OptimizerConfig) -> None:
 
 
 def validate_job(job: JobConfig, world_size: int | None) -> Layout:
-    """Whether the engine can run `job` on `world_size` ranks. Returns the layout."""
+    """Whether the engine can run `job` on `world_size` ranks, in each of its phases. Returns the layout."""
+    layout = _validate_phase(job, world_size)
+    for phase, later in later_phases(job):
+        try:
+            _validate_phase(later, world_size)
+        except ConfigError as error:
+            raise ConfigError(f"In the phase {phase}: {error}") from None
+    return layout
+
+
+def _validate_phase(job: JobConfig, world_size: int | None) -> Layout:
     for section in (job.optimizer, job.training, job.checkpoint, job.logging):
         check_ranges(section)
     job.data.validate()
@@ -148,6 +160,8 @@ def _check_update_rule(job: JobConfig) -> None:
 
 def _check_batches(job: JobConfig, layout: Layout) -> None:
     training = job.training
+    if training.step_batch_size_schedule:
+        _check_batch_steps(job, layout)
     full = BatchSchedule(training, layout.dp).full_size
     validate_batch(full, training.micro_batch_size, layout.dp)
     if training.rampup_batch_size:
@@ -165,6 +179,19 @@ def _check_batches(job: JobConfig, layout: Layout) -> None:
         name = "--rampup-batch-size's START" if now == start else "--rampup-batch-size's present batch of"
         validate_batch(now, training.micro_batch_size, layout.dp, name)
         validate_batch(increment, training.micro_batch_size, layout.dp, "--rampup-batch-size's STEP")
+
+
+def _check_batch_steps(job: JobConfig, layout: Layout) -> None:
+    training = job.training
+    batches = BatchSchedule(training, layout.dp)
+    flag = "--step-batch-size-schedule"
+    require(not training.rampup_batch_size, f"{flag} and --rampup-batch-size both grow the batch. Keep one of them.")
+    require(
+        training.global_batch_size in (None, batches.full_size),
+        f"{flag} gives the batch of every step, so --global-batch-size {training.global_batch_size} cannot. Drop it.",
+    )
+    for size in batches.scheduled_sizes_to_come():
+        validate_batch(size, training.micro_batch_size, layout.dp, f"{flag}'s batch of")
 
 
 def _check_learning_rate(job: JobConfig) -> None:

@@ -32,7 +32,10 @@ _MERGE = "tag:yaml.org,2002:merge"
 
 
 class Entry(NamedTuple):
-    """`words` is None for a key with no value, which restores the default."""
+    """`words` is None for a key with no value, which restores the default.
+
+    A key of the first of the file's phases is named `phases.0.KEY`.
+    """
 
     name: str
     words: list[str] | None
@@ -118,6 +121,9 @@ class _Walker:
         return merged | found
 
     def _read_pair(self, key: yaml.Node, value: yaml.Node, depth: int) -> Iterator[Entry]:
+        if isinstance(key, yaml.ScalarNode) and key.value.lower() == "phases":
+            yield from self._phases(value, depth)
+            return
         if isinstance(value, yaml.MappingNode):
             yield from self.entries(value, depth + 1).values()
             return
@@ -135,6 +141,15 @@ class _Walker:
             # Several values may share a line, as after a flag, unless together they name one file.
             several = setting and setting[0].many and not (" " in text and _is_path(text))
             yield Entry(name, text.split() if several else [text], self._where(key))
+
+    def _phases(self, node: yaml.Node, depth: int) -> Iterator[Entry]:
+        if node.tag == _NULL:
+            return
+        if not isinstance(node, yaml.SequenceNode):
+            raise ConfigError(f"{self._where(node)}: phases is a list. Start each with '- after-iteration: N'.")
+        for number, item in enumerate(node.value):
+            for entry in self.entries(item, depth + 1).values():
+                yield entry._replace(name=f"phases.{number}.{entry.name}")
 
     def _text(self, node: yaml.Node) -> str:
         self._visit(0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch.profiler import record_function
 from megatron_lite import readback, rng
 from megatron_lite.architecture.mup import width_ratio
 from megatron_lite.checkpoint import DamagedCheckpointError, Saver, Shard
-from megatron_lite.comm import ParallelContext, shutdown_world
+from megatron_lite.comm import ParallelContext
 from megatron_lite.config import BatchSchedule, plan_pipeline, validate_batch
 from megatron_lite.engine.batch import GlobalBatch, LocalBatch, load_batch
 from megatron_lite.engine.load_history import EXPERT_LOADS, LoadHistory, load_history
@@ -34,6 +34,7 @@ from megatron_lite.layout import ParamSpec
 from megatron_lite.models.build import build_stages
 from megatron_lite.models.distribution import distribute
 from megatron_lite.models.freezing import freeze
+from megatron_lite.models.lora import adapters_off
 from megatron_lite.models.stored import TOKENIZER_FOLDER, Metadata
 from megatron_lite.notices import notify
 from megatron_lite.optim import GradientReducer, LearningRate, LossScale, Optimizer
@@ -58,6 +59,7 @@ class RankEngine:
             `job.optimizer.clip_grad`, between two steps.
         residency: Under ZeRO-2 and -3, what gathers and frees the layers' buckets.
         source: What the weights were last loaded from.
+        trainable: False if it holds weights only, with no gradients and no optimizer state.
         votes: Asked on each rank in each step. `StepResult.votes` gives all ranks the counts, for no extra collective.
             Every rank must have the same names.
     """
@@ -69,6 +71,7 @@ class RankEngine:
         context: ParallelContext,
         loss: Loss | None = None,
         head: HeadBuilder | None = None,
+        trainable: bool = True,
     ) -> None:
         job = copy.deepcopy(resolved.job)
         if job.model.mtp_num_layers and (loss is not None or head is not None):
@@ -79,12 +82,14 @@ class RankEngine:
         self.job = job
         self.context = context
         self.tokenizer = resolved.tokenizer
+        self.trainable = trainable
         self.iteration = 0
         self.consumed_samples = 0
         self._loss = loss
         self._origin: dict[str, Any] = {}
         self._digests = resolved.digests
         self._has_stepped = False
+        self._adapters_are_off = False
         layout = context.layout
         device = context.device
 
@@ -97,6 +102,8 @@ class RankEngine:
             if head is not None:
                 chunk.replace_head(head)
         self._freeze(has_custom_head=head is not None)
+        if not trainable:
+            self._model.requires_grad_(False)
         tensors = [pair for chunk in self._chunks.values() for pair in sharded_tensors(chunk)]
         check_tensors(list(self._chunks.values()), tensors, context)
         distribution = distribute(self._chunks, context, settings)
@@ -195,11 +202,41 @@ class RankEngine:
         self.optimizer.wait_for()
 
     def close(self) -> None:
-        """End a script: finish what is in flight, and leave torchrun's job."""
+        """Finish what is in flight, on all ranks."""
         self.synchronize()
         self.saver.finish()
         self.context.world.barrier()
-        shutdown_world()
+
+    @contextmanager
+    def adapters_off(self) -> Iterator[None]:
+        """Inside this context the model is LoRA's frozen base, which can serve as a reference at no cost in memory.
+
+        with engine.adapters_off():
+            reference = engine.log_probs(batch)
+        """
+        model = self.job.model
+        if not model.lora_rank:
+            raise ConfigError(
+                "The model has no adapters to turn off. Give --lora-rank, or build an engine with trainable=False."
+            )
+        if model.lora_train_embeddings:
+            raise ConfigError(
+                "--lora-train-embeddings changes the base model, so turning the adapters off does not restore it. "
+                "Build a second engine with trainable=False."
+            )
+        were_off = self._adapters_are_off
+        self._adapters_are_off = True
+        try:
+            with adapters_off(self._model):
+                yield
+        finally:
+            self._adapters_are_off = were_off
+
+    def _check_can_train(self) -> None:
+        if not self.trainable:
+            raise ConfigError("This engine holds weights only. To train it, build it without trainable=False.")
+        if self._adapters_are_off:
+            raise ConfigError("With its adapters off the model has nothing to train. Step outside adapters_off().")
 
     def load_batch(self, batch: GlobalBatch | LocalBatch) -> LocalBatch:
         """The host's part of a step. It needs no other rank, so a thread may do it ahead of time."""
@@ -220,6 +257,7 @@ class RankEngine:
 
     def compute_gradients(self, batch: GlobalBatch | LocalBatch) -> StepResult:
         """The first half of `train_step`. Afterwards `state.gradients()` are complete, times the loss scale."""
+        self._check_can_train()
         local = self.load_batch(batch)
         validate_batch(local.size, self.job.training.micro_batch_size, self.context.layout.dp, "The batch size")
         if not self._has_stepped:
@@ -347,6 +385,7 @@ class RankEngine:
         waits for the rest, and raises its error.
         """
         self.synchronize()
+        optimizer = optimizer and self.trainable
         model = self.job.model
         tokenizer = self.tokenizer
         metadata = Metadata(model.architecture(), self.consumed_samples, model.dtype_name, run_settings(self.job))
@@ -385,6 +424,7 @@ class RankEngine:
             self._announce_changes()
 
     def _load(self, source: WeightSource, *, progress: bool, optimizer: bool) -> None:
+        optimizer = optimizer and self.trainable
         self._follow_the_model()
         self._notify(*load_state(self.state, self._tensors, self.job, source, resume=progress, optimizer=optimizer))
         self._notify(*load_history(self._load_history, source, optimizer=optimizer))

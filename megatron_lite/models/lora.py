@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -103,6 +104,19 @@ def add_adapters(model: nn.Module, config: TransformerConfig) -> None:
             layer.adapter = _ExpertAdapter(layer, partial_a=True)
         else:
             layer.adapter = _WeightAdapter(layer, partial_a=True)
+
+
+@contextmanager
+def adapters_off(model: nn.Module) -> Iterator[None]:
+    """Inside this context `model` computes with its frozen weights alone. It still lists the adapters' parameters."""
+    layers = [layer for layer in model.modules() if isinstance(getattr(layer, "adapter", None), Adapter)]
+    for layer in layers:
+        vars(layer)["adapter"] = None  # A plain attribute hides the submodule of its name.
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["adapter"]
 
 
 def _targets(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:

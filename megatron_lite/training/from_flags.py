@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from megatron_lite.comm import ParallelContext
+from megatron_lite.comm import ParallelContext, shutdown_world
 from megatron_lite.config import JobConfig, JobLike, as_parsed
 from megatron_lite.data import Tokenizer
 from megatron_lite.engine.passes import HeadBuilder, Loss
@@ -17,6 +17,9 @@ from megatron_lite.notices import notify
 from megatron_lite.resolution.job import ResolvedJob
 from megatron_lite.training.placement import find_ranks, is_last_rank, make_groups, resolve_on_ranks
 from megatron_lite.training.setup import Setup
+
+# Counted by `close` and not by the garbage collector, so that all ranks leave the job at the same call.
+_open_engines: set[object] = set()
 
 
 class Engine(RankEngine):
@@ -34,6 +37,8 @@ class Engine(RankEngine):
         loss: Replaces the cross-entropy: `loss(logits, micro_batch)` gives each token's loss, as `[b, s]`.
         head: Replaces the output layer: `head(model_config)` builds a module whose output goes to `loss`.
         tokenizer: Is saved with each checkpoint, in place of the one that the flags name.
+        trainable: With False it holds weights only, as a reference or a teacher does. ZeRO-3 shards them too.
+            Several engines can share a job. Give the later ones `context=first.context` to share its groups as well.
     """
 
     def __init__(
@@ -44,6 +49,7 @@ class Engine(RankEngine):
         loss: Loss | None = None,
         head: HeadBuilder | None = None,
         tokenizer: Tokenizer | None = None,
+        trainable: bool = True,
     ) -> None:
         check_own_parts(loss=loss, head=head, tokenizer=tokenizer)
         if isinstance(config, Setup):
@@ -53,15 +59,29 @@ class Engine(RankEngine):
             world, context = find_ranks(resolved.job, context)
         else:
             parsed = as_parsed(config)
+            if not trainable:
+                parsed.job.checkpoint.load_optim = False
             world, context = find_ranks(parsed.job, context)
             resolved = resolve_on_ranks(parsed, world, context)
             if is_last_rank(world):
                 notify(*resolved.notices)
         if tokenizer is not None:
             resolved = replace(resolved, tokenizer=tokenizer)
-        super().__init__(resolved, context=make_groups(resolved.job, world, context), loss=loss, head=head)
+        context = make_groups(resolved.job, world, context)
+        super().__init__(resolved, context=context, loss=loss, head=head, trainable=trainable)
+        self._ticket = object()
+        _open_engines.add(self._ticket)
         if resolved.resume and not isinstance(config, ResolvedJob):
             self._announce_changes()
+
+    def close(self) -> None:
+        """Finish what is in flight. The last engine of a script to be closed also leaves torchrun's job."""
+        if self._ticket not in _open_engines:
+            return
+        super().close()
+        _open_engines.remove(self._ticket)
+        if not _open_engines:
+            shutdown_world()
 
     @classmethod
     def from_checkpoint(
@@ -73,6 +93,7 @@ class Engine(RankEngine):
         context: ParallelContext | None = None,
         loss: Loss | None = None,
         head: HeadBuilder | None = None,
+        trainable: bool = True,
     ) -> Engine:
         """Architecture, weights and tokenizer come from a checkpoint, or a Hugging Face name or folder.
 
@@ -84,7 +105,7 @@ class Engine(RankEngine):
         start.load = os.fspath(path) if resume else None
         start.pretrained_checkpoint = None if resume else os.fspath(path)
         start.use_checkpoint_args = True
-        return cls(parsed, context=context, loss=loss, head=head)
+        return cls(parsed, context=context, loss=loss, head=head, trainable=trainable)
 
 
 def check_own_parts(*, loss: object, head: object, tokenizer: object) -> None:

@@ -72,6 +72,12 @@ class DataConfig:
         "Globs of datasets that begin a new epoch when --seq-length changes, so that each sample is one stretch of "
         "text. The others join up what their epoch has left.",
     )
+    preference_data_path: tuple[str, ...] = option(
+        (),
+        "Records of prompt, chosen and rejected: files, folders and globs. --split, --chat-template, --sft-overlong "
+        "and --sft-skip-bad-lines apply as to conversations.",
+    )
+    preference_valid_data_path: tuple[str, ...] = option((), "Pairs to validate on, in place of --split.")
     sft_reasoning_per_reply: bool = option(
         False,
         "Train each reply with its own reasoning. Where the chat template leaves that out, the conversation up to "
@@ -89,6 +95,11 @@ class DataConfig:
     def flags_that_need_eod(self) -> list[str]:
         return self._given("reset_position_ids", "reset_attention_mask", "eod_mask_loss")
 
+    @property
+    def has_records(self) -> bool:
+        """Whether the data is conversations or pairs, whose loss mask follows their replies."""
+        return bool(self.sft_data_path or self.preference_data_path)
+
     def _given(self, *names: str) -> list[str]:
         return [_flag(name) for name in names if getattr(self, name)]
 
@@ -97,19 +108,20 @@ class DataConfig:
         per_split = self._given(*per_split_names)
         sources = self._given("mock_data", "data_path", "data_args_path", "sft_data_path") + per_split[:1]
         per_split += self._given("per_split_data_args_path")
-        sources += self._given("per_split_data_args_path")
+        sources += self._given("per_split_data_args_path", "preference_data_path")
         if len(sources) > 1:
             raise ConfigError(
                 f"{' and '.join(sources)} cannot be used together. Keep one source: --mock-data, or "
                 "--data-path with --split, or --train-data-path with --valid-data-path and --test-data-path, "
-                "or --sft-data-path."
+                "or --sft-data-path, or --preference-data-path."
             )
         if self.sft_valid_data_path and not self.sft_data_path:
             raise ConfigError("--sft-valid-data-path needs conversations to train on. Give --sft-data-path.")
         switches = self._given("sft_reasoning_per_reply", "sft_mask_empty_reasoning")
-        if switches and sources and not self.sft_data_path:
+        self._validate_pairs()
+        if switches and sources and not self.has_records:
             raise ConfigError(f"{switches[0]} is for conversations, but {sources[0]} gives tokens. Drop it.")
-        if self.chat_template and sources and not self.sft_data_path:
+        if self.chat_template and sources and not self.has_records:
             raise ConfigError(
                 f"--chat-template renders conversations, but {sources[0]} gives tokens. Drop it, or give the data "
                 "as --sft-data-path."
@@ -125,6 +137,16 @@ class DataConfig:
         for name in ("data_path", *per_split_names):
             if items := getattr(self, name):
                 parse_blend(items, _flag(name))
+
+    def _validate_pairs(self) -> None:
+        if self.preference_valid_data_path and not self.preference_data_path:
+            raise ConfigError("--preference-valid-data-path needs pairs to train on. Give --preference-data-path.")
+        if self.preference_valid_data_path and self.split is not None:
+            raise ConfigError("--preference-valid-data-path and --split both give validation data. Drop one of them.")
+        if self.preference_data_path and self.sft_reasoning_per_reply:
+            raise ConfigError(
+                "--sft-reasoning-per-reply would make several conversations of one reply of a pair. Drop it."
+            )
 
     def _validate_tokenizer(self) -> None:
         if self.tokenizer_type is not None:

@@ -14,6 +14,7 @@ from megatron_lite.data.chat import build_chat_datasets
 from megatron_lite.data.chat.packing import PackedDataset
 from megatron_lite.data.indexed import IndexedDataset
 from megatron_lite.data.mock import MockDataset
+from megatron_lite.data.preference.build import build_preference_datasets
 from megatron_lite.data.sample import Dataset, SampleFormat
 from megatron_lite.data.tokenizer import Tokenizer
 from megatron_lite.data.vocabulary import scan_vocabulary
@@ -57,14 +58,16 @@ def build_datasets(
     seed: int,
     tokenizer: Tokenizer | None = None,
     notify: Callable[[str], None] | None = None,
+    scores_last_token: bool = False,
 ) -> Splits:
     """Open and check the data. Every rank gets the same datasets, or the same error, with no traffic.
 
     Conversations need the `tokenizer`. `notify` is told what was used, dropped or cut.
+    `scores_last_token` marks pairs for a reward model.
     """
     settle_values(config, "data")
     config.validate()
-    if not (config.mock_data or config.data_path or config.train_data_path or config.sft_data_path):
+    if not (config.mock_data or config.data_path or config.train_data_path or config.has_records):
         raise ConfigError(
             "There is no training data. Give --data-path PREFIX or --train-data-path PREFIX, or "
             "--sft-data-path FILE to fine-tune on conversations, or --mock-data to run without files."
@@ -75,6 +78,12 @@ def build_datasets(
         return Splits(*(MockDataset(form, key) for key in keys))
     if config.sft_data_path:
         packed, *held_out = build_chat_datasets(config, tokenizer, form, keys, notify)
+        assert packed is not None
+        return Splits(packed, *held_out)
+    if config.preference_data_path:
+        packed, *held_out = build_preference_datasets(
+            config, tokenizer, form, keys, notify, scores_last_token=scores_last_token
+        )
         assert packed is not None
         return Splits(packed, *held_out)
 

@@ -243,7 +243,7 @@ class RankEngine:
         if isinstance(batch, LocalBatch):
             return batch
         job = self.job
-        masks_eod = job.data.eod_mask_loss and not job.data.sft_data_path
+        masks_eod = job.data.eod_mask_loss and not job.data.has_records
         local = load_batch(batch, job.training.micro_batch_size, job.model, self.context, masks_eod=masks_eod)
         if self._loss is None:
             local.check_all_used()

@@ -42,7 +42,8 @@ def settle_vocabulary(
         notices.append(f"Assuming the usual {usual:,} token ids. To train here, this is still to mend: {error}")
     if source and tokenizer and (own or job.data.tokenizer_model or job.data.vocab_file):
         notices += _compare_tokenizers(tokenizer, source)
-    if tokenizer and job.data.sft_data_path:
+    # Pairs of strings end with the tokenizer's own end of text, which a template that nobody asked for could change.
+    if tokenizer and (job.data.sft_data_path or (job.data.preference_data_path and job.data.chat_template)):
         if source and under_way:
             tokenizer = _as_the_run_left_it(tokenizer, source, job.data.chat_template)
         known_stops = set(tokenizer.stop_tokens)

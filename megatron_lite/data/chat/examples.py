@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
+
+import numpy as np
 
 from megatron_lite.data.chat.conversation import Conversation, parse_conversation
 from megatron_lite.data.chat.dialect import Dialect, think_block
@@ -39,6 +42,16 @@ class Target(NamedTuple):
 class Example(NamedTuple):
     text: str
     targets: list[Target]
+
+    def token_weights(self, offsets: list[tuple[int, int]]) -> np.ndarray:
+        """From the range of characters that each token covers, its weight as a target."""
+        starts, ends = np.fromiter(chain.from_iterable(offsets), np.int64, 2 * len(offsets)).reshape(-1, 2).T
+        weights = np.zeros(len(offsets), np.float32)
+        for start, end, weight in self.targets:
+            # A token counts if it has any character of the reply, such as its first word with the space before.
+            if start < end:
+                weights[(ends > start) & (starts < end)] = weight
+        return weights
 
 
 class _Rendered(NamedTuple):

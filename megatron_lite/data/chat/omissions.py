@@ -104,7 +104,7 @@ class Omissions:
         for kind in kinds:
             self._tallies[kind].add(place)
 
-    def notices(self, records: int) -> Iterator[str]:
+    def notices(self, records: int, noun: str = "conversations") -> Iterator[str]:
         for kind in Kind:
             if tally := self._tallies.get(kind):
                 what, way_out = kind.value
@@ -113,6 +113,6 @@ class Omissions:
                 if len(names) > _LISTED_NAMES:
                     listed += " and others"
                 yield (
-                    f"in {tally.count:,} of {records:,} conversations, {what.format(listed)} (the first: "
+                    f"in {tally.count:,} of {records:,} {noun}, {what.format(listed)} (the first: "
                     f"{tally.first}). {way_out}."
                 )

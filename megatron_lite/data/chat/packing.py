@@ -47,18 +47,24 @@ class PackedDataset:
 
     A conversation of n tokens takes n - 1 positions, since its last token is only a label. The packing
     is the same in every epoch, so all epochs have the same length.
+
+    Args:
+        together: Each of `numbers` stands for this many conversations in a row, which stay side by side in one sample.
     """
 
-    def __init__(self, corpus: Corpus, numbers: np.ndarray, seq_length: int, pad: int, key: int) -> None:
+    def __init__(
+        self, corpus: Corpus, numbers: np.ndarray, seq_length: int, pad: int, key: int, *, together: int = 1
+    ) -> None:
         self._corpus, self._seq_length, self._pad, self._key = corpus, seq_length, pad, key
         # Without this, neighbours in the file that are of one length would share a sample.
         numbers = numbers[shuffled(len(numbers), key)]
-        sizes = corpus.lengths[numbers] - 1
+        numbers = np.add.outer(numbers, np.arange(together))
+        sizes = (corpus.lengths[numbers] - 1).sum(1)
         bins = pack(sizes, seq_length)
         self._members = numbers[np.argsort(bins, kind="stable")]
         self._first_members = np.concatenate([[0], np.cumsum(np.bincount(bins))])
         self.samples_per_epoch = len(self._first_members) - 1
-        self.num_conversations = len(numbers)
+        self.num_conversations = numbers.size
         self.num_tokens = int(sizes.sum())
         self.checksum = corpus.checksum
         self.num_targets = int(corpus.targets[numbers].sum())
@@ -66,7 +72,7 @@ class PackedDataset:
     def _members_of(self, index: int) -> np.ndarray:
         epoch, place = divmod(sample_index(index), self.samples_per_epoch)
         chosen = permute(place, self.samples_per_epoch, derive_key(self._key, epoch))
-        return self._members[self._first_members[chosen] : self._first_members[chosen + 1]]
+        return self._members[self._first_members[chosen] : self._first_members[chosen + 1]].ravel()
 
     def places(self, index: int) -> list[Place]:
         """Where each conversation of a sample comes from, in the order of its documents."""

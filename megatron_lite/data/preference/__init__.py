@@ -1,0 +1,1 @@
+"""Preference data: a prompt with a chosen and a rejected reply, packed into samples of whole pairs."""

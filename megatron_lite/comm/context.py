@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import partial
 
 import torch
 
@@ -11,6 +11,7 @@ from megatron_lite.comm.group import Group
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
 from megatron_lite.layout.communicators import CommunicatorOptions, CommunicatorSettings
+from megatron_lite.layout.partition import Partition, is_all_alone
 
 # NCCL runs a communicator's calls in order. Gradient buckets and pipeline messages therefore get
 # channels of their own: a large transfer in the background never delays a layer's collective.
@@ -23,8 +24,8 @@ _CHANNELS: dict[str, list[tuple[str, ...]]] = {
     "pipeline": [("pp",)],
 }
 
-_Partition = tuple[tuple[int, ...], ...]
-_partition = lru_cache(maxsize=256)(Layout.partition)
+# One channel's groups so far. Each partition here repeats rank 0's group over the grid, so that group names it.
+_Made = dict[tuple[tuple[int, ...], CommunicatorOptions], Group]
 
 
 class ParallelContext:
@@ -55,18 +56,23 @@ class ParallelContext:
 
     def _create_groups(self) -> None:
         for channel, combinations in _CHANNELS.items():
-            made: dict[tuple[_Partition, CommunicatorOptions], Group] = {}
+            made: _Made = {}
             for axes in combinations:
-                partition = tuple(_partition(self.layout, axes))
+                partition = Partition(self.layout.world_size, partial(self.layout.peers, axes))
                 options = self.communicators.options_for(axes, channel)
-                if (partition, options) not in made:
-                    made[partition, options] = self._make_group(partition, f"{'+'.join(axes)} {channel}", options)
-                self._groups[channel, axes] = made[partition, options]
+                self._groups[channel, axes] = self._shared(made, partition, f"{'+'.join(axes)} {channel}", options)
         # NCCL requires that a communicator's first call be one that all its members make.
         if self.device.type != "meta":
             self.group("pp", channel="pipeline").all_reduce(torch.zeros(1, device=self.device))
 
-    def _make_group(self, partition: _Partition, name: str, options: CommunicatorOptions) -> Group:
+    def _shared(self, made: _Made, partition: Partition, name: str, options: CommunicatorOptions) -> Group:
+        """Axes that cut the ranks alike use one communicator."""
+        key = (partition.group_of(0), options)
+        if key not in made:
+            made[key] = self._make_group(partition, name, options)
+        return made[key]
+
+    def _make_group(self, partition: Partition, name: str, options: CommunicatorOptions) -> Group:
         return self.world.split_with(partition, name, options)
 
     def __deepcopy__(self, memo: dict[int, object]) -> ParallelContext:
@@ -79,20 +85,18 @@ class ParallelContext:
 
     def create_instances(self, wanted: int) -> None:
         """Make the groups of hybrid sharding. All ranks call this together."""
-        made: dict[tuple[_Partition, CommunicatorOptions], Group] = {}
+        made: _Made = {}
         for axes in _CHANNELS["gradients"]:
             count = self.layout.instances(axes, wanted)
             if count == 1 or (axes, wanted) in self._instances:
                 continue
-            whole = _partition(self.layout, axes)
-            length = len(whole[0]) // count
-            within = tuple(ranks[start : start + length] for ranks in whole for start in range(0, len(ranks), length))
-            across = tuple(ranks[place::length] for ranks in whole for place in range(length))
             options = self.communicators.options_for(axes, "gradients")
-            for partition, name in ((within, "within an instance"), (across, "across instances")):
-                if (partition, options) not in made:
-                    made[partition, options] = self._make_group(partition, f"{'+'.join(axes)} {name}", options)
-            self._instances[axes, wanted] = made[within, options], made[across, options]
+            within, across = _instance_partitions(self.layout, axes, count)
+            name = "+".join(axes)
+            self._instances[axes, wanted] = (
+                self._shared(made, within, f"{name} within an instance", options),
+                self._shared(made, across, f"{name} across instances", options),
+            )
 
     def instance_groups(self, axes: tuple[str, ...], wanted: int) -> tuple[Group, Group]:
         """Of a gradient's group: the ranks of this one's instance, and those at its place in every instance."""
@@ -111,6 +115,23 @@ class ParallelContext:
         return _TensorGroupContext(Layout(tp=group.size(), etp=group.size()), group)
 
 
+def _instance_partitions(layout: Layout, axes: tuple[str, ...], count: int) -> tuple[Partition, Partition]:
+    """Each group along `axes` cut into `count` runs; and the ranks that have the same place in those runs."""
+
+    def within(rank: int) -> tuple[int, ...]:
+        peers = layout.peers(axes, rank)
+        length = len(peers) // count
+        start = peers.index(rank) // length * length
+        return peers[start : start + length]
+
+    def across(rank: int) -> tuple[int, ...]:
+        peers = layout.peers(axes, rank)
+        length = len(peers) // count
+        return peers[peers.index(rank) % length :: length]
+
+    return Partition(layout.world_size, within), Partition(layout.world_size, across)
+
+
 class _TensorGroupContext(ParallelContext):
-    def _make_group(self, partition: _Partition, name: str, options: CommunicatorOptions) -> Group:
-        return self.world if len(partition) == 1 else FakeProcessGroup()
+    def _make_group(self, partition: Partition, name: str, options: CommunicatorOptions) -> Group:
+        return FakeProcessGroup() if is_all_alone(partition) and self.world.size() > 1 else self.world

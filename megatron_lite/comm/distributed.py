@@ -21,6 +21,7 @@ from megatron_lite.comm.group import Call, Group, Work
 from megatron_lite.comm.session import agree_on_session
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout.communicators import CommunicatorOptions
+from megatron_lite.layout.partition import is_all_alone, own_group
 
 _REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 
@@ -140,16 +141,29 @@ class TorchGroup(Group):
     def _split(self, partition: Sequence[Sequence[int]], name: str, options: CommunicatorOptions | None) -> Group:
         if self.process_group is not dist.group.WORLD:
             raise ValueError("torch.distributed can split only the group of all ranks.")
-        mine = self._alone
-        for ranks in partition:
-            if len(ranks) > 1:
-                # torch writes a group's ranks and name into its options, so each needs its own.
-                for_nccl = options and nccl_options(options, self._timeout)
-                with patient_threads(dist.get_backend()):
-                    # A new group does not inherit the world's timeout.
-                    made = dist.new_group(list(ranks), timeout=self._timeout, pg_options=for_nccl, group_desc=name)
-                mine = TorchGroup(made, self._timeout, name) if self._rank in ranks else mine
-        return mine
+        if is_all_alone(partition):
+            return self._alone
+        own = own_group(partition, self._rank)
+        if os.environ.get("TORCH_DIST_INIT_BARRIER") == "1":  # torch then has all ranks wait for every group.
+            every = [self._new_group(ranks, name, options) for ranks in partition]
+            return TorchGroup(every[partition.index(own)], self._timeout, name)
+        # torch names a group by a count of the groups before it, which is why it asks every rank to make every group.
+        # Moving the count by hand gives each group a name of its own, and leaves all ranks' counts equal. Its other
+        # way, use_local_synchronization, hangs if a script has made a group of only some ranks. The count is not
+        # public: it was checked on torch 2.11, 2.13 and 2.14.
+        registry = dist.distributed_c10d._world
+        count = registry.group_count
+        registry.group_count = count + min(own)
+        made = self._new_group(own, name, options)
+        registry.group_count = count + self._size
+        return TorchGroup(made, self._timeout, name)
+
+    def _new_group(self, ranks: Sequence[int], name: str, options: CommunicatorOptions | None) -> Any:
+        # torch writes a group's ranks and name into its options, so each needs its own.
+        for_nccl = options and nccl_options(options, self._timeout)
+        with patient_threads(dist.get_backend()):
+            # A new group does not inherit the world's timeout.
+            return dist.new_group(list(ranks), timeout=self._timeout, pg_options=for_nccl, group_desc=name)
 
     def launch(self, call: Call) -> Work:
         wait = Wait(call, self._name)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from megatron_lite.comm.group import Call, Group, Work
+from megatron_lite.layout.partition import own_group
 
 
 class FakeProcessGroup(Group):
@@ -36,7 +37,7 @@ class FakeProcessGroup(Group):
         self._size = size
 
     def split(self, partition: Sequence[Sequence[int]], name: str) -> Group:
-        ranks = next(ranks for ranks in partition if self._rank in ranks)
+        ranks = own_group(partition, self._rank)
         return FakeProcessGroup(ranks.index(self._rank), len(ranks))
 
     def launch(self, call: Call) -> Work:

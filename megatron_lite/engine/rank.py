@@ -44,7 +44,7 @@ from megatron_lite.resolution.changes import DATASETS, changed_settings, run_set
 from megatron_lite.resolution.globs import check_globs
 from megatron_lite.resolution.job import ResolvedJob
 from megatron_lite.resolution.weight_source import WeightSource
-from megatron_lite.schedule import build_program
+from megatron_lite.schedule.lowering import rank_program
 from megatron_lite.tensor_parallel import sharded_tensors
 from megatron_lite.transformer import Router
 
@@ -326,11 +326,15 @@ class RankEngine:
         self.optimizer.wait_for(self._outside_layers)
         passes = self.passes(batch)
         plan = self.plan
-        late = self.job.training.pipeline_late_receives
-        programs = build_program(
-            plan.schedule, plan.pp, passes.num_microbatches, plan.chunks, not training, late_receives=late
+        program = rank_program(
+            plan.schedule,
+            plan.pp,
+            passes.num_microbatches,
+            plan.chunks,
+            rank=self.context.coordinates.pp,
+            forward_only=not training,
+            late_receives=self.job.training.pipeline_late_receives,
         )
-        program = programs[self.context.coordinates.pp]
         with ExitStack() as stack:
             if self.job.model.fp8 and self.job.optimizer.zero_level < 3:  # ZeRO-3 has no memory for the copies.
                 stack.enter_context(steady_weights(self._model.parameters()))

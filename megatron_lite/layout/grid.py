@@ -6,9 +6,11 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from megatron_lite.errors import ConfigError
+from megatron_lite.layout.partition import Partition
 
 _DENSE_GRID = ("tp", "cp", "dp", "pp")
 _EXPERT_GRID = ("etp", "ep", "edp", "pp")
@@ -104,13 +106,7 @@ class Layout:
 
     def partition(self, axes: Sequence[str]) -> list[tuple[int, ...]]:
         """Every group of peers along `axes`, ordered by first rank."""
-        groups: list[tuple[int, ...]] = []
-        seen: set[int] = set()
-        for rank in range(self.world_size):
-            if rank not in seen:
-                groups.append(self.peers(axes, rank))
-                seen.update(groups[-1])
-        return groups
+        return list(Partition(self.world_size, partial(self.peers, axes)))
 
     def instances(self, axes: Sequence[str], wanted: int) -> int:
         """Hybrid sharding: into how many runs of ranks, each with all the state, a gradient's group is cut.

@@ -136,7 +136,10 @@ class MatrixExchange:
         layout = self._context.layout
         key = (kind.reduce_axes, kind.duplicate_axes, bucket.group.size())
         if key not in self._holders:
-            shares = {rank: n for ranks in layout.partition(kind.reduce_axes) for n, rank in enumerate(ranks)}
+            shares: dict[int, int] = {}
+            for peer in self._peers:
+                if peer not in shares:
+                    shares |= {rank: share for share, rank in enumerate(layout.peers(kind.reduce_axes, peer))}
             self._holders[key] = [
                 (holder, shares[rank])
                 for holder, rank in enumerate(self._peers)

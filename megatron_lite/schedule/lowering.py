@@ -26,12 +26,13 @@ transfer no longer hides behind compute, and that a send waits for its receiver'
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache
 from operator import itemgetter
 
 from megatron_lite.schedule.actions import Compute, Exchange, Message, Pass, Program, Schedule, ranks_of_stages
 from megatron_lite.schedule.kinds import generate
-from megatron_lite.schedule.simulator import Costs, simulate
+from megatron_lite.schedule.simulator import Costs, timed_passes
 
 # With free messages, neighbours would end their passes at the same moment, and a receive would follow
 # the pass that it ought to overlap. One tick for each message breaks those ties the way a real network
@@ -42,26 +43,31 @@ _COSTS = Costs(_TICKS_PER_PASS, _TICKS_PER_PASS, _TICKS_PER_PASS)
 
 def lower(schedule: Schedule, *, late_receives: bool = False) -> Program:
     """Each rank's passes, with exchanges between them."""
+    return _lower(schedule, range(len(schedule)), late_receives=late_receives)
+
+
+def _lower(schedule: Schedule, ranks: Sequence[int], *, late_receives: bool) -> Program:
+    """The programs of `ranks`. The other ranks' passes are timed, and nothing of them is kept."""
     rank_of = ranks_of_stages(schedule)
-    stamped: list[list[tuple[float, Compute | Exchange]]] = [[] for _ in schedule]
-    for rank, spans in enumerate(simulate(schedule, _COSTS, latency=0 if late_receives else 1).spans):
-        for action, start, end in spans:
+    # Each step has its moment, and its sender: messages of one moment then have the same order on every rank.
+    stamped: dict[int, list[tuple[float, int, Compute | Exchange]]] = {rank: [] for rank in ranks}
+    for rank, action, start, end in timed_passes(schedule, _COSTS, latency=0 if late_receives else 1):
+        if rank in stamped:
             # Three quarters of a tick put a pass behind the messages of the moment at which it starts.
-            stamped[rank].append((start + 0.75 if late_receives else end, action))
-            kind, stage, microbatch = action
-            backward = kind is not Pass.FORWARD
-            consumer = stage - 1 if backward else stage + 1
-            if kind is Pass.BACKWARD_WEIGHT or consumer not in rank_of:
-                continue
-            peer = rank_of[consumer]
-            if peer == rank:
-                continue
-            # Half a tick puts a message after every pass that ends at its moment, and before its consumer.
-            moment = end + 0.5
-            stamped[rank].append((moment, Exchange((Message(backward, consumer, microbatch, peer),), ())))
-            stamped[peer].append((moment, Exchange((), (Message(backward, consumer, microbatch, rank),))))
-    # The sort is stable, so messages of one moment stay in the order of their senders on every rank.
-    return tuple(tuple(step for _, step in sorted(steps, key=itemgetter(0))) for steps in stamped)
+            stamped[rank].append((start + 0.75 if late_receives else end, rank, action))
+        kind, stage, microbatch = action
+        backward = kind is not Pass.FORWARD
+        consumer = stage - 1 if backward else stage + 1
+        peer = rank_of.get(consumer, rank)
+        if kind is Pass.BACKWARD_WEIGHT or peer == rank:
+            continue
+        # Half a tick puts a message after every pass that ends at its moment, and before its consumer.
+        moment = end + 0.5
+        if rank in stamped:
+            stamped[rank].append((moment, rank, Exchange((Message(backward, consumer, microbatch, peer),), ())))
+        if peer in stamped:
+            stamped[peer].append((moment, rank, Exchange((), (Message(backward, consumer, microbatch, rank),))))
+    return tuple(tuple(step for _, _, step in sorted(steps, key=itemgetter(0, 1))) for steps in stamped.values())
 
 
 @lru_cache(maxsize=16)
@@ -70,3 +76,12 @@ def build_program(
 ) -> Program:
     """The named schedule, ready to run, indexed by pipeline rank."""
     return lower(generate(name, pp, microbatches, chunks, forward_only), late_receives=late_receives)
+
+
+@lru_cache(maxsize=64)
+def rank_program(
+    name: str, pp: int, microbatches: int, chunks: int, *, rank: int, forward_only: bool, late_receives: bool
+) -> tuple[Compute | Exchange, ...]:
+    """One pipeline rank's part of `build_program`."""
+    (program,) = _lower(generate(name, pp, microbatches, chunks, forward_only), [rank], late_receives=late_receives)
+    return program

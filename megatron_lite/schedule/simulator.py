@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -58,8 +58,18 @@ class Timeline:
 
 def simulate(schedule: Schedule, costs: Costs | Sequence[Costs] = EQUAL_COSTS, latency: float = 0) -> Timeline:
     """Time a schedule. `costs` may differ by virtual stage; every message takes `latency`, beside compute."""
-    pp, stages = len(schedule), count_stages(schedule)
+    rows: list[list[Span]] = [[] for _ in schedule]
+    for rank, action, start, end in timed_passes(schedule, costs, latency):
+        rows[rank].append(Span(action, start, end))
+    return Timeline(tuple(tuple(row) for row in rows))
+
+
+def timed_passes(
+    schedule: Schedule, costs: Costs | Sequence[Costs], latency: float
+) -> Iterator[tuple[int, Compute, float, float]]:
+    """(rank, pass, start, end) for every pass, each rank's in order. It remembers only the inputs that are waiting."""
     rank_of = ranks_of_stages(schedule)
+    stages = 1 + max(rank_of)
     if isinstance(costs, Costs):
         costs = [costs] * stages
     if len(costs) != stages:
@@ -70,19 +80,15 @@ def simulate(schedule: Schedule, costs: Costs | Sequence[Costs] = EQUAL_COSTS, l
     gradients: list[dict[int, float]] = [{} for _ in range(stages)]
     deferred: list[dict[int, float]] = [{} for _ in range(stages)]
     activations[0] = {action.microbatch: 0 for action in schedule[0]}
-    rows: list[list[Span]] = [[] for _ in schedule]
+    done = [0] * len(schedule)
+    clocks: list[float] = [0] * len(schedule)
 
-    def hand_on(inputs: list[dict[int, float]], span: Span, consumer: int) -> None:
-        is_local = rank_of[consumer] == rank_of[span.action.stage]
-        inputs[consumer][span.action.microbatch] = span.end if is_local else span.end + latency
-        runnable.add(rank_of[consumer])
-
-    def advance(rank: int) -> None:
-        """Run a rank until it lacks an input."""
-        actions, row = schedule[rank], rows[rank]
-        now = row[-1].end if row else 0
-        for index in range(len(row), len(actions)):
-            kind, stage, microbatch = action = actions[index]
+    runnable = set(range(len(schedule)))
+    while runnable:
+        rank = runnable.pop()
+        actions = schedule[rank]
+        while done[rank] < len(actions):  # Until the rank lacks an input.
+            kind, stage, microbatch = action = actions[done[rank]]
             cost = costs[stage]
             if kind is Pass.FORWARD:
                 inputs, duration = activations, cost.forward
@@ -94,31 +100,24 @@ def simulate(schedule: Schedule, costs: Costs | Sequence[Costs] = EQUAL_COSTS, l
                 inputs, duration = deferred, cost.backward_weight
             arrival = inputs[stage].pop(microbatch, None)
             if arrival is None:
-                return
-            start = max(now, arrival)
-            now = start + duration
-            row.append(Span(action, start, now))
+                break
+            start = max(clocks[rank], arrival)
+            end = clocks[rank] = start + duration
+            done[rank] += 1
+            yield rank, action, start, end
+
             if kind is Pass.BACKWARD_INPUT:
-                deferred[stage][microbatch] = now
-            if kind is Pass.FORWARD and stage == stages - 1:
-                gradients[stage][microbatch] = now
-            elif kind is Pass.FORWARD:
-                hand_on(activations, row[-1], stage + 1)
-            elif kind is not Pass.BACKWARD_WEIGHT and stage > 0:
-                hand_on(gradients, row[-1], stage - 1)
+                deferred[stage][microbatch] = end
+            consumer = stage + 1 if kind is Pass.FORWARD else stage - 1
+            if consumer == stages:
+                gradients[stage][microbatch] = end
+            elif consumer >= 0 and kind is not Pass.BACKWARD_WEIGHT:
+                inputs[consumer][microbatch] = end if rank_of[consumer] == rank else end + latency
+                runnable.add(rank_of[consumer])
 
-    runnable = set(range(pp))
-    while runnable:
-        advance(runnable.pop())
-
-    stuck = [
-        f"rank {rank} at {actions[len(row)]}"
-        for rank, (actions, row) in enumerate(zip(schedule, rows, strict=True))
-        if len(row) < len(actions)
-    ]
+    stuck = [f"rank {rank} at {actions[done[rank]]}" for rank, actions in enumerate(schedule) if actions[done[rank] :]]
     if stuck:
         raise ValueError(f"The schedule waits for inputs that never come: {'; '.join(stuck)}.")
-    return Timeline(tuple(tuple(row) for row in rows))
 
 
 def _peak(actions: Sequence[Compute], sizes: Sequence[float], deferred: Sequence[float]) -> float:

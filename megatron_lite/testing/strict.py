@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.comm import Call, Group, Work
+from megatron_lite.layout.partition import own_group
 
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
@@ -187,7 +188,7 @@ class StrictGroup(Group):
         return self._network.post(self, call)
 
     def split(self, partition: Sequence[Sequence[int]], name: str) -> Group:
-        mine = next(members for members in partition if self._index in members)
+        mine = own_group(partition, self._index)
         ranks = [self.ranks[member] for member in mine]
         group = StrictGroup(self._network, ranks, mine.index(self._index), self.device, name)
         # As in torch.distributed, groups are told apart by the order in which they were made.

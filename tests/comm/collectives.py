@@ -35,6 +35,27 @@ def check_collectives(world):
     return "checked"
 
 
+def check_own_groups_only():
+    """Between a script's own groups, which only some ranks are in. The middle stages have no peer along "ends"."""
+    from unittest.mock import patch
+
+    import torch.distributed as dist
+
+    from megatron_lite.comm import ParallelContext, current_world
+    from megatron_lite.layout import Layout
+
+    rank, size = dist.get_rank(), dist.get_world_size()
+    dist.new_group([0, 1])
+    with patch.object(dist, "new_group", wraps=dist.new_group) as new_group:
+        context = ParallelContext(Layout(pp=size), current_world())
+    assert new_group.call_count and all(rank in call.args[0] for call in new_group.call_args_list)
+    check_collectives(context.group("ends"))
+    assert context.group("ends").size() == (2 if rank in (0, size - 1) else 1)
+    later = dist.new_group([0, size - 2])
+    if rank in (0, size - 2):
+        dist.barrier(later)
+
+
 def check_megatron_style_script():
     import torch.distributed as dist
 
@@ -54,6 +75,7 @@ def check_megatron_style_script():
     layer = ColumnParallelLinear(3, 8, config=TransformerConfig(), gather_output=True, tp_group=dist.group.WORLD)
     assert layer.weight.shape == (8 // dist.get_world_size(), 3)
     assert layer(torch.ones(1, 1, 3, device=layer.weight.device))[0].shape == (1, 1, 8)
+    check_own_groups_only()
     shutdown_world()
     print("checked")
 

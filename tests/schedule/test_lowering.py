@@ -18,6 +18,7 @@ from megatron_lite.schedule import (
     lower,
     simulate,
 )
+from megatron_lite.schedule.lowering import rank_program
 
 TYPICAL = [("1f1b", 1), ("gpipe", 1), ("zero-bubble", 1), ("interleaved", 3), ("zero-bubble-v", 2)]
 
@@ -319,3 +320,12 @@ def test_one_rank_exchanges_nothing():
 
 def test_programs_are_built_once():
     assert build_program("1f1b", 4, 8) is build_program("1f1b", 4, 8)
+
+
+@settings(max_examples=40)
+@given(jobs(), st.booleans())
+def test_a_rank_that_lowers_only_its_own_part_gets_the_same_program(job, late):
+    name, pp, microbatches, chunks, forward_only = job
+    for rank, expected in enumerate(build_program(*job, late_receives=late)):
+        own = rank_program(name, pp, microbatches, chunks, rank=rank, forward_only=forward_only, late_receives=late)
+        assert own == expected

@@ -9,6 +9,7 @@ those that are not waiting. So does a rank that has made no call for that long, 
 from __future__ import annotations
 
 import json
+import math
 import os
 import secrets
 import sys
@@ -34,7 +35,9 @@ from megatron_lite.layout.grid import describe_rank
 
 # Of the timeout. The back end's own would end the rank without a word on who is at fault.
 _PATIENCE = 0.7
-_POSTS_PER_SECOND = 2000  # By all ranks together.
+# Calls to the store by all ranks together, while the job is well: looks for an alarm, and posts.
+_LOOKS_PER_SECOND = 1000
+_POSTS_PER_SECOND = 100
 _RANKS_SHOWN = 8
 _ERRORS_SHOWN = 3
 
@@ -112,7 +115,10 @@ class _Watchdog:
         self._size = world.size()
         self._prefix = world.all_gather_json(secrets.token_hex(8))[0]
         self._patience = _PATIENCE * timeout_seconds
-        self._period = max(min(timeout_seconds / 40, 0.5), world.size() / _POSTS_PER_SECOND)
+        self._period = max(min(timeout_seconds / 40, 0.5), world.size() / _LOOKS_PER_SECOND)
+        self._post_period = world.size() / _POSTS_PER_SECOND
+        self._posted = -math.inf
+        self._has_answered = False
         self._main = threading.get_ident()
         self._lock = threading.RLock()
         self._over = threading.Event()
@@ -164,9 +170,10 @@ class _Watchdog:
                     return
                 wait = ACTIVITY.oldest_unfinished()
                 alarmed = self._has("alarm")
-                self._post(answer=alarmed)
+                if alarmed or time.monotonic() - self._posted >= self._post_period:
+                    self._post(answer=alarmed)
                 since = wait.since if wait else ACTIVITY.finished_at if self._job.expects_calls else None
-                if self._has("verdict") or (since and time.monotonic() - since > self._patience):
+                if (alarmed and self._has("verdict")) or (since and time.monotonic() - since > self._patience):
                     _end(*self._investigate())
 
     def _watch_the_store(self) -> None:
@@ -189,18 +196,14 @@ class _Watchdog:
         self._post(answer=True)
         self._store.set(self._key("alarm"), "")
         deadline = time.monotonic() + max(4 * self._period, 1.5)
-        posts = list[Post | None]()
         # The first to ask reads the posts. The others step in only if it dies too.
         reads = self._store.add(self._key("investigators"), 1) == 1
         deadline += 0 if reads else 8 * self._period + 2
         while not self._has("verdict"):
             late = time.monotonic() > deadline
-            if reads or late:
-                keys = [str(rank) for rank in range(self._size)]
-                posts = [json.loads(self._store.get(self._key(key))) if self._has(key) else None for key in keys]
-                if late or all(post and post["answer"] for post in posts):
-                    self._settle(diagnose(posts, self._job.layout), 1)
-                    break
+            if late or (reads and self._store.add(self._key("answers"), 0) == self._size):
+                self._settle(diagnose(self._read_posts(), self._job.layout), 1)
+                break
             time.sleep(self._period / 2)
         message, code = json.loads(self._store.get(self._key("verdict")))
         return message, code
@@ -208,6 +211,13 @@ class _Watchdog:
     def _settle(self, message: str, code: int) -> None:
         """The first verdict stands."""
         self._store.compare_set(self._key("verdict"), "", json.dumps([message, code]))
+        self._store.set(self._key("alarm"), "")
+
+    def _read_posts(self) -> list[Post | None]:
+        keys = [self._key(str(rank)) for rank in range(self._size)]
+        posted = keys if self._store.check(keys) else [key for key in keys if self._store.check([key])]
+        posts = dict(zip(posted, map(json.loads, self._store.multi_get(posted)), strict=True))
+        return [posts.get(key) for key in keys]
 
     def _post(self, answer: bool) -> None:
         wait = ACTIVITY.oldest_unfinished()
@@ -217,6 +227,10 @@ class _Watchdog:
         post: Post = {"answer": answer, "call": call, "last": ACTIVITY.last and str(ACTIVITY.last)}
         post |= {"where": where, "host": os.uname().nodename, "pid": os.getpid(), "error": self._error}
         self._store.set(self._key(str(self._rank)), json.dumps(post))
+        self._posted = time.monotonic()
+        if answer and not self._has_answered:
+            self._has_answered = True
+            self._store.add(self._key("answers"), 1)
 
     def _has(self, name: str) -> bool:
         found = self._store.check([self._key(name)])

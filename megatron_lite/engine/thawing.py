@@ -6,6 +6,7 @@ from megatron_lite.config import OptimizerConfig
 from megatron_lite.engine.state import TrainingState
 from megatron_lite.errors import CheckpointError
 from megatron_lite.models.freezing import is_frozen
+from megatron_lite.models.inventory import logical_tensors, parameter_sizes
 from megatron_lite.models.omissions import describe_names
 from megatron_lite.resolution.weight_source import WeightSource
 
@@ -26,7 +27,12 @@ def _weight_of(state: str) -> str:
 def thawed_weights(config: OptimizerConfig, source: WeightSource) -> set[str]:
     """Those that the source's run froze, and this one does not."""
     before = _stored_globs(source, "--freeze")
-    weights = [name for name in source.shapes if not name.startswith("optimizer.")] if before else []
+    if not before:
+        return set()
+    model = source.metadata.model()
+    # Buffers, and the weights under LoRA's adapters, train with no glob either.
+    untrained = {part.name for part in logical_tensors(model)} - parameter_sizes(model, trainable_only=True).keys()
+    weights = [name for name in source.shapes if not name.startswith("optimizer.") and name not in untrained]
     return {name for name in weights if is_frozen(name, before) and not is_frozen(name, config.freeze)}
 
 

@@ -184,6 +184,15 @@ def _likely_slips(
         yield f"--{idle[0].replace('_', '-')} has no effect on --optimizer {settings.optimizer}."
     if job.model.use_mup and settings.optimizer == "muon" and settings.muon_scale_mode == "spectral":
         yield "Muon's spectral scale grows with the width, which undoes muP. Add --muon-scale-mode unit_rms_norm."
+    if job.model.use_mup and job.model.mup_base_hidden_size is None:
+        yield "Without --mup-base-hidden-size, --use-mup takes this model's own width as the base, and scales no rate."
+    layout = job.model.layout(job.training.world_size)
+    instances = settings.num_distributed_optimizer_instances
+    if 1 < instances == layout.dp * layout.cp:
+        yield (
+            f"--num-distributed-optimizer-instances {instances} leaves one rank in each group, so nothing is sharded. "
+            "It counts the groups, not the ranks of one."
+        )
     if not source and job.checkpoint.add_weights:
         yield "--add-weights changes nothing, since all weights are new. Did you mean to give --pretrained-checkpoint?"
     if not source and job.model.lora_rank:

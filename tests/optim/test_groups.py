@@ -1,3 +1,4 @@
+import shlex
 from fnmatch import fnmatchcase
 
 import pytest
@@ -9,6 +10,8 @@ from megatron_lite.config import flops_per_token, parse_job
 from megatron_lite.config.param_groups import parse_param_groups
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.models.frozen_flops import frozen_flops_per_token
+from megatron_lite.resolution.globs import check_globs
+from megatron_lite.resolution.resolve import resolve_job
 from megatron_lite.testing import assert_matches_single_process, run_ranks
 from megatron_lite.testing.selfcheck import selfcheck
 from megatron_lite.training import Engine
@@ -74,6 +77,12 @@ def test_freezing_is_the_same_in_any_layout(flags, ranks):
     assert_matches_single_process(f"{flags} --param-group *.linear_proj.* lr_scale=0.3", ranks, steps=2)
 
 
+def test_a_recompute_that_ends_at_the_shared_expert_leaves_no_tokens_in_flight():
+    frozen = "embedding.* *norm* *attention* *.router.* *.mlp.experts.*"
+    shared = "--moe-shared-expert-intermediate-size 8 --recompute-granularity full"
+    assert_matches_single_process(f"{MOE} {layout(ep=2)} --num-layers 1 {shared} --freeze {frozen}", 2, steps=1)
+
+
 def test_a_thawed_weight_starts_adam_afresh_and_a_newly_frozen_one_stays(tmp_path, capsys):
     engine = Engine(jobs.job(LLAMA, SMALL, "--weight-decay 0 --freeze *.key.* output_layer.*"))
     weights = engine.weights()
@@ -123,6 +132,8 @@ def test_a_custom_head_can_be_all_that_trains():
     [
         ("--freeze decoder.layers.9.*", "matches no parameter"),
         ("--freeze head.*", "matches no parameter"),
+        ("--freeze decoder.layers.[0-15].*", r"single digit.*layers.\[0-9\].*layers.1\[0-5\]"),
+        ("--param-group decoder.layers.[10,11].* lr_scale=2", r"single digit.*layers.1\[01\]"),
         ("--freeze output_layer.*", "tied to the embedding"),
         ("--freeze *", "no parameter to train"),
         ("--param-group query lr_scale=2", "must match a whole name"),
@@ -137,6 +148,39 @@ def test_a_custom_head_can_be_all_that_trains():
 def test_a_mistake_is_named(flags, message):
     with pytest.raises(ConfigError, match=message):
         Engine(jobs.job(GPT, SMALL, flags))
+
+
+@pytest.mark.parametrize(
+    ("numbers", "meant"), [("8-21", range(8, 22)), ("0-2,5,19-20", [0, 1, 2, 5, 19, 20]), ("99-101", [99, 100, 101])]
+)
+def test_the_globs_offered_for_long_numbers_match_just_those(numbers, meant):
+    with pytest.raises(ConfigError) as refusal:
+        check_globs(jobs.job(LLAMA, f"--freeze *.layers.[{numbers}].*"))
+    offered = shlex.split(str(refusal.value).partition("each ten: ")[2].removesuffix("."))
+    assert [n for n in range(200) if matches(f"decoder.layers.{n}.weight", *offered)] == list(meant)
+
+
+@pytest.mark.parametrize("digits", ["[01]", "[0-2]", "[0,2]", "[02-4]", "[0-13-4]"])
+def test_a_choice_of_digits_is_an_ordinary_glob(digits):
+    assert check_globs(jobs.job(LLAMA, f"--freeze *.layers.{digits}.*")) == []
+
+
+def test_what_never_trains_is_not_announced_as_thawed(tmp_path, capsys):
+    flags = f"{MOE} {SMALL} --moe-router-enable-expert-bias --lora-rank 1 --lora-target-modules linear_proj"
+    Engine(jobs.job(flags, "--freeze decoder.layers.0.*")).save(tmp_path)
+    engine = Engine(jobs.job(flags, f"--load {tmp_path}"))
+    adapters = [f"decoder.layers.0.self_attention.linear_proj.lora_{half}.weight" for half in "ab"]
+    assert f"fresh optimizer state: {', '.join(adapters)}." in capsys.readouterr().err
+    assert list(engine.optimizer.first_steps) == adapters
+
+
+@pytest.mark.parametrize(
+    ("flags", "notice"),
+    [("--use-mup", "scales no rate"), (f"{ZERO_3} --num-distributed-optimizer-instances 4", "nothing is sharded")],
+)
+def test_a_setting_that_comes_to_nothing_is_reported(flags, notice):
+    resolved = resolve_job(parse_job(f"{LLAMA} {flags}".split()), 4, choose_layout=None)
+    assert any(notice in line for line in resolved.notices)
 
 
 def test_groups_can_be_listed_in_yaml(tmp_path):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -46,6 +47,19 @@ class Dispatch:
         self._regroup, totals, ends = sorting.regroup(incoming, sum(self._received), like=x)
         sizes = [sum(column) for column in zip(*received, strict=True)]
         self.groups = kernels.RowGroups(sizes, totals, known_ends=ends)
+
+    @contextmanager
+    def travelling(self) -> Iterator[None]:
+        """Surrounds what is computed before `arrived`.
+
+        torch ends a recompute by raising, once it has all that backward needs. Where the routed experts and all before
+        them are frozen, that happens in here, and the exchange must not be left in flight.
+        """
+        try:
+            yield
+        except Exception:
+            self._wait()
+            raise
 
     def arrived(self) -> Tensor:
         """Wait for the rows, which `groups` describes. Call this once."""

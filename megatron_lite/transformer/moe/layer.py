@@ -85,7 +85,8 @@ class MoELayer(Sublayer):
         route = Dispatch(mine.flatten(0, 1), experts.flatten(0, 1), self.router.num_experts, context)
         shared = bias = None
         if self.shared_experts is not None:  # They run while the tokens travel.
-            shared, bias = maybe_recompute(self.recompute_shared, self._run_shared, x, recompute)
+            with route.travelling():
+                shared, bias = maybe_recompute(self.recompute_shared, self._run_shared, x, recompute)
         output = route.collect(self.experts(route.arrived(), route.groups), weights.flatten(0, 1)).view_as(mine)
         if not self.sequence_parallel:
             output = autograd.gather_from(output, context.group("tp"))

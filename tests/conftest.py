@@ -1,9 +1,13 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from benchmarks import store_servers
+from megatron_lite.storage.client import forget_clients
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -13,6 +17,7 @@ settings.load_profile("seeded")
 # Test tensors are tiny, and the test workers already fill the cores.
 torch.set_num_threads(1)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+store_servers.go_offline()
 
 
 def pytest_runtest_setup(item):
@@ -34,3 +39,37 @@ def reference_data():
     if not folder.is_dir():
         pytest.skip("the reference files are not beside this checkout")
     return folder
+
+
+@pytest.fixture(scope="session", params=["moto", pytest.param("seaweedfs", marks=pytest.mark.download)])
+def endpoint(request):
+    """An S3 server on loopback. `make test-outside` runs each test that uses it again, on a real one."""
+    if request.param == "moto":
+        server = store_servers.moto()
+    elif program := shutil.which("weed"):
+        server = store_servers.seaweedfs(program)
+    else:
+        pytest.skip("needs SeaweedFS's `weed` on PATH")
+    with server as address:
+        yield address
+
+
+@pytest.fixture
+def bucket(endpoint, monkeypatch, tmp_path):
+    """The URL of a new bucket, with the environment set for it."""
+    for name, value in store_servers.environment(endpoint).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    forget_clients()
+    yield store_servers.new_bucket(endpoint)
+    forget_clients()
+
+
+@pytest.fixture
+def relay(endpoint, bucket, monkeypatch):
+    """Stands between the client and `bucket`. The client does not retry, so that a failure takes no time."""
+    with store_servers.Relay(endpoint) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.endpoint)
+        monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+        forget_clients()
+        yield server

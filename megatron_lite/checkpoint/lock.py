@@ -1,4 +1,4 @@
-"""Keeps two live jobs from writing to one folder. The kernel drops the lock when its process dies."""
+"""Keeps two live jobs from writing to one folder: by a lock that the kernel drops, or in a store by a lease."""
 
 from __future__ import annotations
 
@@ -8,22 +8,76 @@ import os
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from megatron_lite.checkpoint.folders import write_error
 from megatron_lite.errors import CheckpointError
+from megatron_lite.storage import Location, Url, remote
+from megatron_lite.storage.lease import Lease, LeaseHeldError
 
 LOCK = ".lock"
 # A job that is being killed may need a moment to let go.
 _PATIENCE_SECONDS = 3.0
 
 _held: set[Path] = set()
+_leases: dict[Url, Lease] = {}
+
+
+def locked(root: Location) -> AbstractContextManager[None]:
+    """Hold the lock of an existing folder, or of any folder in a store. Inside, this process may take it again."""
+    if isinstance(root, Url):
+        return _leased(root)
+    return _file_locked(root)
+
+
+def confirm(root: Location) -> None:
+    """Call this just before a commit or a deletion: unlike a lock, a lease can be lost by a job that is alive."""
+    if not isinstance(root, Url) or (lease := _leases.get(root)) is None:
+        return
+    try:
+        is_held = lease.is_held()
+    except OSError as error:
+        raise _store_error(root, error) from error
+    if not is_held:
+        raise CheckpointError(
+            f"This job has lost its lease on {root}: another took it while this one was stalled or cut off, or it was "
+            "deleted. Nothing more is saved there. Keep one of the jobs, or give this one another --save folder."
+        )
 
 
 @contextmanager
-def locked(root: Path) -> Iterator[None]:
-    """Hold the lock of an existing folder. Inside, this process may take it again."""
+def _leased(root: Url) -> Iterator[None]:
+    if root in _leases:
+        yield
+        return
+    try:
+        _leases[root] = Lease(root)
+    except LeaseHeldError as error:
+        raise _in_use(root, str(error)) from None
+    except OSError as error:
+        raise _store_error(root, error) from error
+    try:
+        with suppress(OSError):  # It takes a permission that saving does not.
+            remote.abort_uploads(root, "iter_")
+        yield
+    finally:
+        _leases.pop(root).release()
+
+
+def _store_error(root: Url, error: OSError) -> CheckpointError:
+    return CheckpointError(f"Cannot write {root}: {error.strerror}. Check the URL, the endpoint and the credentials.")
+
+
+def _in_use(root: Location, holder: str) -> CheckpointError:
+    return CheckpointError(
+        f"Another live job ({holder or 'unknown'}) is saving to {root}, and holds its lock. Stop that job, "
+        "or give this one another --save folder."
+    )
+
+
+@contextmanager
+def _file_locked(root: Path) -> Iterator[None]:
     path = root.resolve() / LOCK
     if path in _held:
         yield
@@ -54,10 +108,7 @@ def _acquire(root: Path, path: Path) -> int:
         holder = os.read(descriptor, 200).decode(errors="replace")
         os.close(descriptor)
         if time.monotonic() > deadline:
-            raise CheckpointError(
-                f"Another live job ({holder or 'unknown'}) is saving to {root}, and holds its lock. Stop that job, "
-                "or give this one another --save folder."
-            )
+            raise _in_use(root, holder)
         time.sleep(0.1)
 
 

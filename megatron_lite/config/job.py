@@ -11,6 +11,7 @@ from megatron_lite.architecture.config import TransformerConfig
 from megatron_lite.architecture.option import option
 from megatron_lite.config.counts import checked_batch_steps
 from megatron_lite.config.data import DataConfig
+from megatron_lite.config.objective import ObjectiveConfig
 from megatron_lite.config.optimizer import OptimizerConfig
 from megatron_lite.layout.communicators import GROUP_NAMES, PIPELINE_MAX_CTAS
 
@@ -172,6 +173,7 @@ class JobConfig:
     data: DataConfig = field(default_factory=DataConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     logging: LoggingConfig = field(default_factory=LoggingConfig)
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig, kw_only=True)
 
     def sections(self) -> dict[str, object]:
         return dict(vars(self))

@@ -90,7 +90,7 @@ def validate_job(job: JobConfig, world_size: int | None) -> Layout:
 
 
 def _validate_phase(job: JobConfig, world_size: int | None) -> Layout:
-    for section in (job.optimizer, job.training, job.checkpoint, job.logging):
+    for section in (job.optimizer, job.training, job.checkpoint, job.logging, job.objective):
         check_ranges(section)
     job.data.validate()
     model, training = job.model, job.training

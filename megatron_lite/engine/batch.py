@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -14,6 +14,7 @@ from megatron_lite.comm import ParallelContext
 from megatron_lite.config import TransformerConfig, validate_sequence
 from megatron_lite.data import Dataset
 from megatron_lite.engine.lookahead import look_ahead
+from megatron_lite.engine.objective import SAMPLE_KEYS, Objective
 from megatron_lite.errors import DataError
 from megatron_lite.layout import context_spans
 from megatron_lite.tensor_parallel.cross_entropy import IGNORE_INDEX
@@ -55,6 +56,7 @@ class LocalBatch:
         documents: By micro-batch and sample, the boundaries that attention never crosses.
         lengths: `[micro-batches, b]`: where each sample's padding starts. Only an MoE's routers need it.
         lookahead: The tokens, labels and loss mask of multi-token prediction, each `[micro-batches, depths, b, s/cp]`.
+        whole: What an `Objective` sees, which CP does not split: `[micro-batches, b, s]`, or per sample no s.
     """
 
     size: int
@@ -64,19 +66,25 @@ class LocalBatch:
     documents: list[tuple[tuple[int, ...], ...]] | None
     lengths: Tensor | None = field(default=None, kw_only=True)
     lookahead: dict[str, Tensor] = field(default_factory=dict, kw_only=True)
+    whole: dict[str, Tensor] = field(default_factory=dict, kw_only=True)
 
     def to(self, device: torch.device) -> LocalBatch:
         tensors = {key: tensor.to(device, non_blocking=True) for key, tensor in self.tensors.items()}
         lengths = None if self.lengths is None else self.lengths.to(device, non_blocking=True)
         lookahead = {key: tensor.to(device, non_blocking=True) for key, tensor in self.lookahead.items()}
-        return replace(self, tensors=tensors, lengths=lengths, lookahead=lookahead)
+        whole = {key: tensor.to(device, non_blocking=True) for key, tensor in self.whole.items()}
+        return replace(self, tensors=tensors, lengths=lengths, lookahead=lookahead, whole=whole)
+
+    def real_samples(self, index: int) -> int:
+        """How many of a micro-batch's samples, from the first, are not there only to fill it up."""
+        return min(max(self.size - self.first_samples[index], 0), self.tensors["tokens"].shape[1])
 
     def check_all_used(self) -> None:
         """Without a custom loss to read it, another key is a mistake that would go unnoticed."""
         if unused := sorted(self.tensors.keys() - {*_ID_KEYS, "loss_mask"}):
             raise DataError(
                 f"Nothing reads the batch's {unused[0]!r}. Remove it: mark padding with labels of {IGNORE_INDEX} or a "
-                "'loss_mask', and limit attention with 'document_ids'."
+                "'loss_mask', and limit attention with 'document_ids'. Or name it in an Objective's token_fields."
             )
 
     def microbatch(self, index: int) -> dict[str, Tensor]:
@@ -90,13 +98,16 @@ def load_batch(
     context: ParallelContext,
     *,
     masks_eod: bool = False,
+    objective: Objective | None = None,
+    ignores_loss_mask: bool = False,
 ) -> LocalBatch:
     """Read this rank's samples, on the host. As in Megatron-LM, consecutive micro-batches go round the ranks.
 
     A batch that does not divide is filled up with copies of its first sample, which take no loss.
     `masks_eod` says that the loss mask hides the ends of documents, and so tells nothing of padding.
     """
-    samples = list(_rows(batch)) if isinstance(batch, Mapping) else batch
+    sample_fields = objective.sample_fields if objective else ()
+    samples = list(_rows(batch, sample_fields)) if isinstance(batch, Mapping) else batch
     if not hasattr(samples, "__len__"):
         raise _not_a_batch(f"this is a {type(samples).__name__}")
     if not len(samples):
@@ -107,7 +118,9 @@ def load_batch(
     numbers = np.add.outer(first_samples, range(micro_batch_size)).ravel()
     real = numbers < len(samples)
     rows = [samples[int(number)] for number in numbers * real]
-    arrays = stack_samples(rows)
+    arrays = stack_samples(rows, sample_fields=sample_fields)
+    if ignores_loss_mask:
+        arrays.pop("loss_mask", None)
     given = batch if isinstance(batch, Mapping) else rows[0]
     in_bf16 = {key for key, values in given.items() if getattr(values, "dtype", None) is torch.bfloat16} - {"loss_mask"}
 
@@ -126,15 +139,24 @@ def load_batch(
         bounds = [(0, *(np.flatnonzero(np.diff(row)) + 1).tolist(), seq_length) for row in document_ids]
         documents = [tuple(bounds[n : n + micro_batch_size]) for n in range(0, len(bounds), micro_batch_size)]
 
-    spans = context_spans(seq_length, context.layout.cp, context.coordinates.cp)
-    tensors = {}
-    for key, array in arrays.items():
-        mine = torch.from_numpy(np.concatenate([array[:, start:stop] for start, stop in spans], axis=1))
+    def by_microbatch(key: str, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
         if key in _ID_KEYS:
-            mine = mine.long()
+            tensor = tensor.long()
         elif key in in_bf16:
-            mine = mine.bfloat16()
-        tensors[key] = mine.unflatten(0, (-1, micro_batch_size))
+            tensor = tensor.bfloat16()
+        return tensor.unflatten(0, (-1, micro_batch_size))
+
+    whole = {}
+    if objective is not None:
+        whole = {key: by_microbatch(key, arrays[key]) for key in SAMPLE_KEYS if key in arrays}
+        fields = [key for key in (*objective.token_fields, *sample_fields) if key in arrays]
+        whole |= {key: by_microbatch(key, arrays.pop(key)) for key in fields}
+    spans = context_spans(seq_length, context.layout.cp, context.coordinates.cp)
+    tensors = {
+        key: by_microbatch(key, np.concatenate([array[:, start:stop] for start, stop in spans], axis=1))
+        for key, array in arrays.items()
+    }
     lookahead = {}
     if depths := model.mtp_num_layers:
         for key, array in look_ahead(arrays, depths, padding_starts=ends, document_ids=document_ids).items():
@@ -147,7 +169,10 @@ def load_batch(
             tensors = {key: tensor.pin_memory() for key, tensor in tensors.items()}
             lengths = None if lengths is None else lengths.pin_memory()
             lookahead = {key: tensor.pin_memory() for key, tensor in lookahead.items()}
-    return LocalBatch(len(samples), seq_length, first_samples, tensors, documents, lengths=lengths, lookahead=lookahead)
+            whole = {key: tensor.pin_memory() for key, tensor in whole.items()}
+    return LocalBatch(
+        len(samples), seq_length, first_samples, tensors, documents, lengths=lengths, lookahead=lookahead, whole=whole
+    )
 
 
 def _padding_starts(is_target: np.ndarray) -> np.ndarray:
@@ -174,16 +199,18 @@ def _to_numpy(values: Any) -> np.ndarray:
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy()  # numpy has no bf16.
 
 
-def _rows(batch: Mapping[str, Any]) -> Iterator[dict[str, np.ndarray]]:
+def _rows(batch: Mapping[str, Any], sample_fields: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:
     arrays = {key: _to_numpy(values) for key, values in batch.items()}
-    if len({array.shape[:1] for array in arrays.values()}) > 1 or any(a.ndim < 2 for a in arrays.values()):
+    too_flat = any(array.ndim < (1 if key in sample_fields else 2) for key, array in arrays.items())
+    if too_flat or len({array.shape[:1] for array in arrays.values()}) > 1:
         shapes = {key: list(array.shape) for key, array in arrays.items()}
-        raise DataError(f"Every entry of a batch must have the shape [batch, sequence], but got {shapes}.")
+        but_for = f", or for {', '.join(sample_fields)} [batch]" if sample_fields else ""
+        raise DataError(f"Every entry of a batch must have the shape [batch, sequence]{but_for}, but got {shapes}.")
     return (dict(zip(arrays, rows, strict=True)) for rows in zip(*arrays.values(), strict=True))
 
 
-def stack_samples(samples: list[Mapping[str, Any]]) -> dict[str, np.ndarray]:
-    """Check the samples' form, and make one `[samples, s]` array of each key."""
+def stack_samples(samples: list[Mapping[str, Any]], *, sample_fields: Sequence[str] = ()) -> dict[str, np.ndarray]:
+    """Check the samples' form, and make one `[samples, s]` array of each key. `sample_fields` have no s."""
     for sample in samples:
         if not hasattr(sample, "items"):
             raise _not_a_batch(f"a sample is a {type(sample).__name__}")
@@ -192,12 +219,16 @@ def stack_samples(samples: list[Mapping[str, Any]]) -> dict[str, np.ndarray]:
         raise DataError(f"A sample needs 'tokens' and 'labels' (the next tokens), but has {sorted(rows[0])}.")
     length = rows[0]["tokens"].shape
     for row in rows:
-        if row.keys() != rows[0].keys() or len(length) != 1 or any(a.shape[:1] != length for a in row.values()):
+        per_token = [array for key, array in row.items() if key not in sample_fields]
+        if row.keys() != rows[0].keys() or len(length) != 1 or any(a.shape[:1] != length for a in per_token):
             shapes = {key: list(array.shape) for key, array in row.items()}
             raise DataError(
                 f"Every sample must have the keys {sorted(rows[0])}, each with one value per token, but one "
                 f"has {shapes} beside tokens of {list(length)}. Pad the samples, with labels of {IGNORE_INDEX}."
             )
+    for key in rows[0]:
+        if len(shapes_of_key := {row[key].shape for row in rows}) > 1:
+            raise DataError(f"Every sample's {key!r} must have one shape, but they have {sorted(shapes_of_key)}.")
     arrays = {key: np.stack([row[key] for row in rows]) for key in rows[0]}
     _check_values(arrays)
     return arrays

@@ -33,6 +33,8 @@ class StepPasses:
 
     So every later reduction is a plain sum, and no split of the batch or the sequence changes the result.
     Each depth of multi-token prediction adds such a mean, over its own targets.
+
+    For another objective, a subclass replaces `_mean_names`, `_prepare_head` and `_head`.
     """
 
     def __init__(
@@ -47,20 +49,23 @@ class StepPasses:
         reducer: GradientReducer | None = None,
         residency: Residency | None = None,
         load_history: LoadHistory | None = None,
+        z_loss_coeff: float = 0.0,
     ) -> None:
         config = next(iter(chunks.values())).config
         self._config = config
         self._chunks = chunks
         self._context = context
+        self._host_batch = batch
         self._batch = batch.to(context.device)
         self._key = key
         self._loss_scale = loss_scale
         self._loss = loss
+        self._z_loss_coeff = z_loss_coeff
         self._reducer = reducer
         self._residency = residency
         self.num_stages = len(chunks) * context.layout.pp
         self.num_microbatches = len(batch.first_samples)
-        self.result = StepResult.zeros(config, batch.size, batch.seq_length, context.device)
+        self.result = StepResult.zeros(config, batch.size, batch.seq_length, context.device, means=self._mean_names())
         if context.rank == 0:
             self.result.add("loss_scale", loss_scale)
         self._balancing_costs = None
@@ -68,13 +73,22 @@ class StepPasses:
             self._balancing_costs = load_history.token_costs(self._batch)
 
         if self.num_stages - 1 in chunks:
-            mask = self._batch.tensors["loss_mask"]
-            targets = mask.sum(dtype=torch.float64)
-            self._count("tokens", targets)
-            context.group("cp", "dp").all_reduce(targets)
-            self._token_weights = mask.double() * (loss_scale / torch.where(targets > 0, targets, 1))
-            if config.mtp_num_layers and chunks[self.num_stages - 1].training:
-                self._mtp_token_weights = self._weigh_mtp_tokens()
+            self._prepare_head(chunks[self.num_stages - 1])
+
+    def _mean_names(self) -> tuple[str, ...]:
+        """What `result.add_to_mean` will be given. Every rank must know, whichever stages it has."""
+        return ("logit_z_loss",) if self._z_loss_coeff else ()
+
+    def _prepare_head(self, chunk: GPTModel) -> None:
+        """On the last stage, before any pass: find what the loss is divided by."""
+        mask = self._batch.tensors["loss_mask"]
+        targets = mask.sum(dtype=torch.float64)
+        self._count("tokens", targets)
+        replicas = self._context.group("cp", "dp")
+        replicas.all_reduce(targets)
+        self._token_weights = mask.double() * (self._loss_scale / torch.where(targets > 0, targets, 1))
+        if self._config.mtp_num_layers and chunk.training:
+            self._mtp_token_weights = self._weigh_mtp_tokens()
 
     def _weigh_mtp_tokens(self) -> Tensor:
         """`[micro-batches, depths, b, s/cp]`. The fused head must have every factor of the objective in these."""
@@ -115,23 +129,39 @@ class StepPasses:
 
         if self._residency is not None:
             self._residency.enter_head(stage)
-        weights = self._token_weights[microbatch].t()
-        if self._loss is None:
-            objective, losses = chunk.output_layer.loss(hidden, inputs["labels"].t(), weights)
-        else:
-            losses = self._custom_losses(self._loss, chunk.whole_outputs(hidden), inputs)
-            objective = (losses * weights).sum()
-        self._count("loss", (losses.detach() * inputs["loss_mask"].t()).sum(dtype=torch.float64))
+        objective = self._head(chunk, hidden, microbatch)
         for depth, later_hidden in enumerate(by_depth):
             objective = objective + self._mtp_objective(chunk.output_layer, later_hidden, microbatch, depth)
         if self._residency is not None:
             self._residency.leave_head(stage, objective)
         return objective
 
+    def _head(self, chunk: GPTModel, hidden: Tensor, microbatch: int) -> Tensor:
+        """From the last stage's hidden states to the scalar that backward starts from."""
+        assert chunk.output_layer is not None
+        inputs = self._batch.microbatch(microbatch)
+        weights = self._token_weights[microbatch].t()
+        if self._loss is None:
+            cross_entropy = chunk.output_layer.cross_entropy(inputs["labels"].t(), z_loss_coeff=self._z_loss_coeff)
+            objective, losses = chunk.output_layer.fused_loss(hidden, weights, cross_entropy)
+            self._count_token_mean("logit_z_loss", cross_entropy.squares, microbatch)
+        else:
+            losses = self._custom_losses(self._loss, chunk.whole_outputs(hidden), inputs)
+            objective = (losses * weights).sum()
+        self._count("loss", (losses.detach() * inputs["loss_mask"].t()).sum(dtype=torch.float64))
+        return objective
+
+    def _count_token_mean(self, name: str, by_chunk: list[Tensor], microbatch: int) -> None:
+        """Add what the fused head collected for each token, if anything."""
+        if by_chunk and self._context.coordinates.tp == 0:
+            mask = self._batch.tensors["loss_mask"][microbatch].t().flatten().double()
+            self.result.add_to_mean(name, (torch.cat(by_chunk) * mask).sum(), mask.sum())
+
     def _mtp_objective(self, head: OutputLayer, hidden: Tensor, microbatch: int, depth: int) -> Tensor:
         labels = self._batch.lookahead["labels"][microbatch, depth].t()
         mask = self._batch.lookahead["loss_mask"][microbatch, depth].t()
-        objective, losses = head.loss(hidden, labels, self._mtp_token_weights[microbatch, depth].t())
+        cross_entropy = head.cross_entropy(labels, z_loss_coeff=self._z_loss_coeff)
+        objective, losses = head.fused_loss(hidden, self._mtp_token_weights[microbatch, depth].t(), cross_entropy)
         if self._context.coordinates.tp == 0:
             self.result.mtp_on_device()[0, depth].add_((losses * mask).sum(dtype=torch.float64))
         return objective

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,9 @@ from megatron_lite.config import BatchSchedule, plan_pipeline, validate_batch
 from megatron_lite.engine.batch import GlobalBatch, LocalBatch, load_batch
 from megatron_lite.engine.load_history import EXPERT_LOADS, LoadHistory, load_history
 from megatron_lite.engine.loading import load_state
+from megatron_lite.engine.objective import Objective, check_temperature
+from megatron_lite.engine.objective_choice import choose_objective
+from megatron_lite.engine.objective_passes import LogProbPasses, ObjectivePasses
 from megatron_lite.engine.passes import HeadBuilder, Loss, StepPasses
 from megatron_lite.engine.replicas import check_replicas
 from megatron_lite.engine.result import StepResult
@@ -48,6 +51,8 @@ from megatron_lite.schedule.lowering import rank_program
 from megatron_lite.tensor_parallel import sharded_tensors
 from megatron_lite.transformer import Router
 
+SomePasses = TypeVar("SomePasses", bound=StepPasses)
+
 
 class RankEngine:
     """One rank's share of a resolved job. `training.Engine` is this, built from flags.
@@ -72,13 +77,10 @@ class RankEngine:
         loss: Loss | None = None,
         head: HeadBuilder | None = None,
         trainable: bool = True,
+        objective: Objective | None = None,
     ) -> None:
         job = copy.deepcopy(resolved.job)
-        if job.model.mtp_num_layers and (loss is not None or head is not None):
-            raise ConfigError(
-                "Multi-token prediction trains the language model's head with cross-entropy, so it cannot go with a "
-                "custom loss or head. Add --mtp-num-layers 0."
-            ).on_all_ranks()
+        self._objective = choose_objective(job, objective, has_own_loss=loss is not None or head is not None)
         self.job = job
         self.context = context
         self.tokenizer = resolved.tokenizer
@@ -238,13 +240,21 @@ class RankEngine:
         if self._adapters_are_off:
             raise ConfigError("With its adapters off the model has nothing to train. Step outside adapters_off().")
 
-    def load_batch(self, batch: GlobalBatch | LocalBatch) -> LocalBatch:
+    def load_batch(self, batch: GlobalBatch | LocalBatch, *, ignores_loss_mask: bool = False) -> LocalBatch:
         """The host's part of a step. It needs no other rank, so a thread may do it ahead of time."""
         if isinstance(batch, LocalBatch):
             return batch
         job = self.job
         masks_eod = job.data.eod_mask_loss and not job.data.has_records
-        local = load_batch(batch, job.training.micro_batch_size, job.model, self.context, masks_eod=masks_eod)
+        local = load_batch(
+            batch,
+            job.training.micro_batch_size,
+            job.model,
+            self.context,
+            masks_eod=masks_eod,
+            objective=self._objective,
+            ignores_loss_mask=ignores_loss_mask,
+        )
         if self._loss is None:
             local.check_all_used()
         return local
@@ -304,27 +314,59 @@ class RankEngine:
         """The loss of a global batch of any size, with no dropout and no label smoothing."""
         return self._sum_over_ranks(self._run(self.load_batch(batch), training=False))
 
+    @torch.no_grad()
+    def log_probs(self, batch: GlobalBatch, *, temperature: float = 1.0) -> Tensor:
+        """The labels' log-probabilities, `[batch, s]` in at least fp32, on every rank. There is no dropout.
+
+        Args:
+            batch: Of any size. A label of -100 gets 0, and a loss mask changes nothing.
+            temperature: Divides the logits.
+        """
+        check_temperature(temperature)
+        local = self.load_batch(batch, ignores_loss_mask=True)
+        return self.forward_passes(LogProbPasses, local, temperature=temperature).whole_batch()
+
+    @torch.no_grad()
+    def forward_passes(self, kind: type[SomePasses], batch: LocalBatch, **options: Any) -> SomePasses:
+        """Run passes of this `kind` as an evaluation does, and return them with whatever they have collected."""
+        self._get_ready(training=False)
+        passes = self._passes(kind, batch, **options)
+        self._execute(passes, training=False)
+        return passes
+
     def passes(self, batch: LocalBatch) -> StepPasses:
         """The passes of the next step, for running one by one."""
+        if self._objective is not None:
+            return self._passes(ObjectivePasses, batch, objective=self._objective)
+        return self._passes(StepPasses, batch, loss=self._loss, z_loss_coeff=self.job.objective.z_loss_coeff)
+
+    def _passes(self, kind: type[SomePasses], batch: LocalBatch, **options: Any) -> SomePasses:
         key = rng.derive_key(self.job.training.seed, "step", self.iteration)
         scale = self._loss_scale.value
-        return StepPasses(
+        return kind(
             self._chunks,
             self.context,
             batch,
             key=key,
             loss_scale=scale,
-            loss=self._loss,
             reducer=self._reducer,
             residency=self.residency,
             load_history=self._load_history,
+            **options,
         )
 
     def _run(self, batch: LocalBatch, *, training: bool) -> StepResult:
+        self._get_ready(training=training)
+        passes = self.passes(batch)
+        self._execute(passes, training=training)
+        return passes.result
+
+    def _get_ready(self, *, training: bool) -> None:
         if self._model.training != training:
             self._model.train(training)
         self.optimizer.wait_for(self._outside_layers)
-        passes = self.passes(batch)
+
+    def _execute(self, passes: StepPasses, *, training: bool) -> None:
         plan = self.plan
         program = rank_program(
             plan.schedule,
@@ -341,7 +383,6 @@ class RankEngine:
             if self.residency is not None:
                 stack.enter_context(self.residency.step(program, training=training))
             run_program(program, passes, self.context.group("pp", channel="pipeline"))
-        return passes.result
 
     def weights(self) -> dict[str, Tensor]:
         """Every logical weight, whole, on every rank."""

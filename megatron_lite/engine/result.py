@@ -16,7 +16,8 @@ from megatron_lite.config import TransformerConfig
 from megatron_lite.errors import ConfigError
 
 # The entries of `values`, so that one all-reduce sums them all. After them come the summed losses and the counts
-# of targets of multi-token prediction, by depth; the experts' loads, by layer; and last a user's own votes.
+# of targets of multi-token prediction, by depth; the sums and counts of the objective's means; the experts' loads, by
+# layer; and last a user's own votes.
 _VOTES = ("signalled", "out_of_time", "saving", "save_failed")
 _SUMS = ("loss", "tokens", "loss_scale", "gradient_squares", "balancing_loss", "z_loss", *_VOTES)
 
@@ -34,14 +35,23 @@ class StepResult:
     _arriving: Callable[[], list[float]] | None = field(default=None, repr=False)
     _own_votes: tuple[str, ...] = field(default=(), repr=False, kw_only=True)
     _mtp_depths: int = field(default=0, repr=False, kw_only=True)
+    _mean_names: tuple[str, ...] = field(default=(), repr=False, kw_only=True)
 
     @classmethod
-    def zeros(cls, model: TransformerConfig, samples: int, seq_length: int, device: torch.device) -> StepResult:
+    def zeros(
+        cls,
+        model: TransformerConfig,
+        samples: int,
+        seq_length: int,
+        device: torch.device,
+        *,
+        means: tuple[str, ...] = (),
+    ) -> StepResult:
         layers = model_spec(model).moe_layers
         depths = model.mtp_num_layers or 0
-        size = len(_SUMS) + 2 * depths + len(layers) * (model.num_moe_experts or 0)
+        size = len(_SUMS) + 2 * depths + 2 * len(means) + len(layers) * (model.num_moe_experts or 0)
         values = torch.zeros(size, dtype=torch.float64, device=device)
-        return cls(values, samples, seq_length, layers, _mtp_depths=depths)
+        return cls(values, samples, seq_length, layers, _mtp_depths=depths, _mean_names=means)
 
     @staticmethod
     def fetch(results: Sequence[StepResult]) -> None:
@@ -67,6 +77,11 @@ class StepResult:
     def add(self, name: str, value: Tensor | float) -> None:
         self.on_device(name).add_(value)
 
+    def add_to_mean(self, name: str, total: Tensor, count: Tensor | float) -> None:
+        place = self._means.start + 2 * self._mean_names.index(name)
+        self.values[place].add_(total.detach())
+        self.values[place + 1].add_(count.detach() if isinstance(count, Tensor) else count)
+
     def cast_votes(self, ballots: Mapping[str, object]) -> None:
         """Add this rank's, once, before `values` is summed over the ranks."""
         self._own_votes = tuple(sorted(name for name in ballots if name not in _VOTES))
@@ -88,8 +103,12 @@ class StepResult:
         return slice(len(_SUMS), len(_SUMS) + 2 * self._mtp_depths)
 
     @property
+    def _means(self) -> slice:
+        return slice(self._mtp.stop, self._mtp.stop + 2 * len(self._mean_names))
+
+    @property
     def _loads(self) -> slice:
-        return slice(self._mtp.stop, len(self.values) - len(self._own_votes))
+        return slice(self._means.stop, len(self.values) - len(self._own_votes))
 
     def send_to_host(self) -> None:
         """Begin the transfer now, so that a later read waits for this step, and not for those queued since."""
@@ -114,9 +133,23 @@ class StepResult:
         return self._sum("tokens")
 
     @property
+    def count(self) -> float:
+        """What the loss is a mean over: those targets, or what the objective counts, such as pairs."""
+        return self._sums_and_counts().get("loss", (0.0, self.tokens))[1]
+
+    @property
     def loss(self) -> float:
-        """The mean over those targets, without the losses of the routers and of multi-token prediction."""
-        return self._sum("loss") / (self.tokens or 1)
+        """That mean, without the z-loss and the losses of the routers and of multi-token prediction."""
+        return self._sum("loss") / (self.count or 1)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The objective's own means, by name."""
+        return pooled_metrics([self])
+
+    def _sums_and_counts(self) -> dict[str, tuple[float, float]]:
+        values = self._read()[self._means]
+        return {name: (values[2 * n], values[2 * n + 1]) for n, name in enumerate(self._mean_names)}
 
     @property
     def mtp_loss(self) -> tuple[float, ...]:
@@ -154,3 +187,18 @@ class StepResult:
         loads = self._read()[self._loads]
         experts = len(loads) // max(len(self.moe_layers), 1)
         return {layer: loads[n * experts : (n + 1) * experts] for n, layer in enumerate(self.moe_layers)}
+
+
+def pooled_loss(results: Sequence[StepResult]) -> float:
+    """As if the steps' batches had been one."""
+    return sum(result.loss * result.count for result in results) / (sum(result.count for result in results) or 1)
+
+
+def pooled_metrics(results: Sequence[StepResult]) -> dict[str, float]:
+    """As if the steps' batches had been one."""
+    pooled: dict[str, tuple[float, float]] = {}
+    for result in results:
+        for name, (total, count) in result._sums_and_counts().items():
+            earlier_total, earlier_count = pooled.get(name, (0.0, 0.0))
+            pooled[name] = earlier_total + total, earlier_count + count
+    return {name: total / (count or 1) for name, (total, count) in pooled.items() if name != "loss"}

@@ -30,14 +30,19 @@ def cross_entropy_stats(
     *,
     with_sum: bool = False,
     softcap: float | None = None,
+    with_expectation: bool = False,
 ) -> Tensor:
     """Three statistics of each row's real columns, as `[3, n]` in at least fp32.
 
     They are the logsumexp (minus infinity if there is no column), the label's logit (0 if another shard
-    has it), and the sum of the logits, which label smoothing needs (0 unless `with_sum`).
+    has it), and the sum of the logits, which label smoothing needs (0 unless `with_sum`). With
+    `with_expectation` the third is instead their mean under this shard's own softmax, which the entropy needs.
     """
     _check_shapes(logits, valid, labels)
-    return backend_for(logits).cross_entropy_stats(logits, labels, vocab_start, valid, with_sum, softcap)
+    if with_sum and with_expectation:
+        raise ValueError("the third statistic is either the sum or the expectation")
+    backend = backend_for(logits)
+    return backend.cross_entropy_stats(logits, labels, vocab_start, valid, with_sum, softcap, with_expectation)
 
 
 @unrecorded
@@ -52,13 +57,19 @@ def cross_entropy_grad_(
     hit: float = 1.0,
     spread: float = 0.0,
     softcap: float | None = None,
+    softmax_terms: Tensor | None = None,
 ) -> Tensor:
     """Overwrite `logits` with `scale * (softmax - hit * onehot - spread)`, and its padding with 0.
 
     `logsumexp` is over the whole vocabulary. It and `scale` have one value for each row. With a `softcap`, the
     result is multiplied by the cap's slope, so it is the gradient of the logits as they were given.
+
+    `softmax_terms` is `[2, n]`: each row's a and b. They add `softmax * (a + b * log softmax)`, which is the form of
+    the z-loss's gradient and of the entropy's.
     """
-    _check_shapes(logits, valid, labels, logsumexp, scale)
+    _check_shapes(logits, valid, labels, logsumexp, scale, *(() if softmax_terms is None else softmax_terms))
     backend = backend_for(logits)
-    backend.cross_entropy_grad_(logits, labels, vocab_start, valid, logsumexp, scale, hit, spread, softcap)
+    backend.cross_entropy_grad_(
+        logits, labels, vocab_start, valid, logsumexp, scale, hit, spread, softcap, softmax_terms
+    )
     return logits

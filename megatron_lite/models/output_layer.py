@@ -9,8 +9,10 @@ from megatron_lite.architecture.model import HeadSpec
 from megatron_lite.comm import autograd
 from megatron_lite.config import TransformerConfig
 from megatron_lite.models.embedding import Embedding, vocabulary_padding
-from megatron_lite.tensor_parallel import Scope, ShardedModule, linear_cross_entropy
+from megatron_lite.tensor_parallel import Scope, ShardedModule
+from megatron_lite.tensor_parallel.cross_entropy import ChunkLoss, CrossEntropy, VocabularyShard, fused_head_loss
 from megatron_lite.tensor_parallel.embedding import vocabulary_spec
+from megatron_lite.tensor_parallel.log_probs import linear_log_probs
 from megatron_lite.tensor_parallel.matmul import parallel_matmul
 from megatron_lite.tensor_parallel.module import init_rule
 
@@ -66,14 +68,40 @@ class OutputLayer(ShardedModule):
 
     def loss(self, hidden: Tensor, labels: Tensor, token_weights: Tensor) -> tuple[Tensor, Tensor]:
         """The fused projection and cross-entropy; see `linear_cross_entropy`."""
-        return linear_cross_entropy(
+        return self.fused_loss(hidden, token_weights, self.cross_entropy(labels))
+
+    def cross_entropy(self, labels: Tensor, *, z_loss_coeff: float = 0.0) -> CrossEntropy:
+        """The usual `loss` for `fused_loss`, of the labels `[s, b]`."""
+        smoothing = self.label_smoothing if self.training else 0.0
+        vocabulary = VocabularyShard(self.tp_group, self.vocab_size, len(self.weight), smoothing, self.spec.softcap)
+        return CrossEntropy(vocabulary, labels.reshape(-1), z_loss_coeff)
+
+    def fused_loss(self, hidden: Tensor, token_weights: Tensor, loss: ChunkLoss) -> tuple[Tensor, Tensor]:
+        """The weighted sum of the tokens' losses, and each token's; see `fused_head_loss`."""
+        return fused_head_loss(
             self._multiplied(hidden),
             self._adapted_weight(),
-            labels,
             token_weights,
+            loss,
             group=self.tp_group,
-            vocab_size=self.vocab_size,
             sequence_parallel=self.sequence_parallel,
-            label_smoothing=self.label_smoothing if self.training else 0.0,
-            softcap=self.spec.softcap,
+        )
+
+    def log_probs(
+        self, hidden: Tensor, labels: Tensor, scored: Tensor, *, temperature: float, with_entropy: bool
+    ) -> dict[str, Tensor]:
+        """Under the softmax of the logits over `temperature`; see `linear_log_probs`."""
+        hidden = self._multiplied(hidden)
+        softcap = self.spec.softcap
+        if temperature != 1:  # Dividing capped logits is the same as dividing both the logits and the cap.
+            hidden = hidden / temperature
+            softcap = softcap and softcap / temperature
+        return linear_log_probs(
+            hidden,
+            self._adapted_weight(),
+            labels,
+            scored,
+            VocabularyShard(self.tp_group, self.vocab_size, len(self.weight), softcap=softcap),
+            sequence_parallel=self.sequence_parallel,
+            with_entropy=with_entropy,
         )

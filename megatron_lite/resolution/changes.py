@@ -22,7 +22,7 @@ _EDITS_SHOWN = 5
 def run_settings(job: JobConfig) -> dict[str, Any]:
     """The settings that steer training or place it, as JSON values by flag."""
     found = {}
-    for section in (job.model, job.optimizer, job.training, job.data):
+    for section in (job.model, job.optimizer, job.training, job.data, job.objective):
         for name, details in options_of(section).items():
             if details.kind in ("run", "layout"):
                 value = getattr(section, name)

@@ -5,8 +5,8 @@ Label smoothing is torch's: (1 - e) x the label's loss + e x the mean loss over 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch import Tensor
 from megatron_lite import kernels
 from megatron_lite.comm import Group
 from megatron_lite.comm.autograd import finish, gathered
+from megatron_lite.kernels.precision import compute_dtype
 from megatron_lite.kernels.softcap import check_softcap
 from megatron_lite.kernels.weight_gradient import sink_of
 from megatron_lite.tensor_parallel.embedding import check_ids
@@ -28,13 +29,13 @@ _CHUNK = {"cpu": (1 << 22, 256), "cuda": (1 << 28, 2048)}
 
 
 @dataclass(frozen=True)
-class _Vocabulary:
+class VocabularyShard:
     """One rank's columns of a vocabulary of `size`, padding included in `width`."""
 
     group: Group
     size: int
     width: int
-    smoothing: float
+    smoothing: float = 0.0
     softcap: float | None = None
 
     @property
@@ -56,16 +57,36 @@ class _Vocabulary:
             picked = (1 - self.smoothing) * picked + self.smoothing / self.size * total
         return logsumexp - picked, logsumexp
 
-    def gradient_(self, logits: Tensor, labels: Tensor, logsumexp: Tensor, scale: Tensor) -> Tensor:
+    def log_probs(self, logits: Tensor, labels: Tensor, *, with_entropy: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """Each label's log-probability, the entropy (meaningless unless asked for), and the logsumexp."""
+        local = kernels.cross_entropy_stats(
+            logits, labels, *self.bounds, softcap=self.softcap, with_expectation=with_entropy
+        )
+        logsumexps, picked, expectations = gathered(local.unsqueeze(0), self.group).unbind(1)
+        logsumexp = logsumexps.logsumexp(0)
+        expectation = (logsumexps.softmax(0) * expectations).sum(0)
+        return picked.sum(0) - logsumexp, logsumexp - expectation, logsumexp
+
+    def gradient_(
+        self, logits: Tensor, labels: Tensor, logsumexp: Tensor, scale: Tensor, softmax_terms: Tensor | None = None
+    ) -> Tensor:
         hit, spread = 1 - self.smoothing, self.smoothing / self.size
         return kernels.cross_entropy_grad_(
-            logits, labels, *self.bounds, logsumexp, scale, hit=hit, spread=spread, softcap=self.softcap
+            logits,
+            labels,
+            *self.bounds,
+            logsumexp,
+            scale,
+            hit=hit,
+            spread=spread,
+            softcap=self.softcap,
+            softmax_terms=softmax_terms,
         )
 
 
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, labels: Tensor, vocabulary: _Vocabulary) -> Tensor:
+    def forward(ctx: Any, logits: Tensor, labels: Tensor, vocabulary: VocabularyShard) -> Tensor:
         loss, logsumexp = vocabulary.loss(logits, labels)
         ctx.vocabulary = vocabulary
         ctx.save_for_backward(logits, labels, logsumexp)
@@ -93,7 +114,7 @@ def vocab_parallel_cross_entropy(
     if vocab_parallel_logits.shape[:-1] != target.shape:
         raise ValueError(f"Logits {list(vocab_parallel_logits.shape)} do not fit targets {list(target.shape)}.")
     width = vocab_parallel_logits.shape[-1]
-    vocabulary = _Vocabulary(group, vocab_size or width * group.size(), width, label_smoothing)
+    vocabulary = VocabularyShard(group, vocab_size or width * group.size(), width, label_smoothing)
     ignored = target == IGNORE_INDEX
     labels = target.masked_fill(ignored, 0).reshape(-1).long()
     check_ids(labels, vocabulary.size, "target")
@@ -101,7 +122,41 @@ def vocab_parallel_cross_entropy(
     return loss.view(target.shape).masked_fill(ignored, 0)
 
 
-class _LinearCrossEntropy(torch.autograd.Function):
+class ChunkLoss(Protocol):
+    """A loss of each token's logits, which `fused_head_loss` asks for a chunk of tokens at a time."""
+
+    def __call__(self, logits: Tensor, rows: slice, scale: Tensor | None) -> Tensor:
+        """The losses of the tokens `rows`. Given each one's `scale`, it overwrites `logits` with their gradient."""
+
+
+@dataclass
+class CrossEntropy:
+    """The `ChunkLoss` of a language model, whose `labels` are flat.
+
+    The z-loss (PaLM, arXiv 2204.02311) is `z_loss_coeff` x logsumexp squared. Like the routers' losses, it adds to the
+    gradient but not to the loss. `squares` collects it by chunk, before its coefficient.
+    """
+
+    vocabulary: VocabularyShard
+    labels: Tensor
+    z_loss_coeff: float = 0.0
+    squares: list[Tensor] = field(default_factory=list)
+
+    def __call__(self, logits: Tensor, rows: slice, scale: Tensor | None, *, share: float = 1.0) -> Tensor:
+        """`share` multiplies the gradient of the cross-entropy, but not of the z-loss."""
+        labels = self.labels[rows]
+        losses, logsumexp = self.vocabulary.loss(logits, labels)
+        if self.z_loss_coeff:
+            self.squares.append(logsumexp.square())
+        if scale is not None:
+            terms = None
+            if self.z_loss_coeff:
+                terms = torch.stack([2 * self.z_loss_coeff * logsumexp * scale, torch.zeros_like(scale)])
+            self.vocabulary.gradient_(logits, labels, logsumexp, scale if share == 1 else scale * share, terms)
+        return losses
+
+
+class _FusedHeadLoss(torch.autograd.Function):
     """Finds both gradients in forward, a chunk of tokens at a time, so no logit is kept or computed twice."""
 
     @staticmethod
@@ -109,16 +164,15 @@ class _LinearCrossEntropy(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
-        labels: Tensor,
         scale: Tensor | None,
-        vocabulary: _Vocabulary,
+        loss: ChunkLoss,
+        group: Group,
         sequence_parallel: bool,
     ) -> tuple[Tensor, Tensor]:
-        group = vocabulary.group
         whole = gathered(hidden, group) if sequence_parallel else hidden.contiguous()
-        tokens, ids = whole.view(-1, whole.shape[-1]), labels.reshape(-1)
-        precise = torch.promote_types(hidden.dtype, torch.float32)
-        losses = torch.empty(len(ids), dtype=precise, device=hidden.device)
+        tokens = whole.view(-1, whole.shape[-1])
+        precise = compute_dtype(hidden.dtype)
+        losses = torch.empty(len(tokens), dtype=precise, device=hidden.device)
         grad_hidden = target = own_target = None
         if scale is not None:
             scale = scale.reshape(-1).to(precise)
@@ -128,13 +182,12 @@ class _LinearCrossEntropy(torch.autograd.Function):
             elif weight.requires_grad:
                 target = own_target = torch.zeros_like(weight, dtype=precise)
 
-        step = chunk_tokens(len(ids), len(weight), hidden.device.type)
-        for start in range(0, len(ids), step):
+        step = chunk_tokens(len(tokens), len(weight), hidden.device.type)
+        for start in range(0, len(tokens), step):
             rows = slice(start, start + step)
             logits = kernels.linear(tokens[rows], weight)
-            losses[rows], logsumexp = vocabulary.loss(logits, ids[rows])
-            if scale is not None and grad_hidden is not None:
-                vocabulary.gradient_(logits, ids[rows], logsumexp, scale[rows])
+            losses[rows] = loss(logits, rows, None if scale is None else scale[rows])
+            if grad_hidden is not None:
                 grad_hidden[rows] = kernels.linear_input_grad(logits, weight)
                 if target is not None:
                     kernels.accumulate_weight_grad(target, logits, tokens[rows])
@@ -144,7 +197,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             grad_hidden = finish(*start_input_reduction(grad_hidden.view_as(whole), group, sequence_parallel))
         ctx.save_for_backward(grad_hidden, None if own_target is None else own_target.to(weight.dtype))
         total = losses.sum() if scale is None else losses @ scale
-        losses = losses.view(labels.shape)
+        losses = losses.view(whole.shape[:-1])
         ctx.mark_non_differentiable(losses)
         return total, losses
 
@@ -152,6 +205,16 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_weight = (None if saved is None else saved * grad for saved in ctx.saved_tensors)
         return grad_hidden, grad_weight, None, None, None, None
+
+
+def fused_head_loss(
+    hidden: Tensor, weight: Tensor, token_weights: Tensor, loss: ChunkLoss, *, group: Group, sequence_parallel: bool
+) -> tuple[Tensor, Tensor]:
+    """`linear_cross_entropy`, for any loss that is a sum over tokens."""
+    if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
+        return _FusedHeadLoss.apply(hidden, weight, token_weights, loss, group, sequence_parallel)
+    _, losses = _FusedHeadLoss.apply(hidden, weight, None, loss, group, sequence_parallel)
+    return (losses * token_weights).sum(), losses
 
 
 def chunk_tokens(tokens: int, width: int, device_type: str) -> int:
@@ -182,8 +245,5 @@ def linear_cross_entropy(
     enter the objective as it is: put every factor into `token_weights`.
     """
     check_softcap(softcap)
-    vocabulary = _Vocabulary(group, vocab_size, len(weight), label_smoothing, softcap)
-    if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
-        return _LinearCrossEntropy.apply(hidden, weight, labels, token_weights, vocabulary, sequence_parallel)
-    _, losses = _LinearCrossEntropy.apply(hidden, weight, labels, None, vocabulary, sequence_parallel)
-    return (losses * token_weights).sum(), losses
+    loss = CrossEntropy(VocabularyShard(group, vocab_size, len(weight), label_smoothing, softcap), labels.reshape(-1))
+    return fused_head_loss(hidden, weight, token_weights, loss, group=group, sequence_parallel=sequence_parallel)

@@ -12,6 +12,7 @@ import torch
 from megatron_lite.comm import Group
 from megatron_lite.config import JobLike, as_parsed
 from megatron_lite.engine.batch import GlobalBatch
+from megatron_lite.engine.objective import Objective
 from megatron_lite.engine.passes import HeadBuilder, Loss
 from megatron_lite.resolution.resolve import resolve_job
 from megatron_lite.sizing.auto_parallel import choose_layout
@@ -28,6 +29,7 @@ def assert_matches_single_process(
     batches: Sequence[GlobalBatch] | None = None,
     loss: Loss | None = None,
     head: HeadBuilder | None = None,
+    objective: Objective | None = None,
     dtype: torch.dtype = torch.float64,
     tolerance: float = 1e-9,
     device: torch.device | str = "cpu",
@@ -53,14 +55,15 @@ def assert_matches_single_process(
     data = random_batches(job, size, steps) if batches is None else batches
 
     def parallel(_: Group) -> tuple[Trace, Counter[str]]:
-        engine = Engine(setup, loss=loss, head=head)
+        engine = Engine(setup, loss=loss, head=head, objective=objective)
         trace, owned = trace_steps(engine, data), Counter[str]()
         for shard in engine.state.weights(unique=True):
             owned[shard.name] += shard.box.numel
         return trace, owned
 
     def alone(_: Group) -> Trace:
-        return trace_steps(Engine(replace(setup, job=single_process_job(job)), loss=loss, head=head), data)
+        unsplit = replace(setup, job=single_process_job(job))
+        return trace_steps(Engine(unsplit, loss=loss, head=head, objective=objective), data)
 
     (reference,) = run_ranks(alone, 1, device=device)
     traces, owned = zip(*run_ranks(parallel, layout.world_size, device=device), strict=True)

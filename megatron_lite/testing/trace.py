@@ -68,6 +68,8 @@ def trace_steps(engine: Engine, batches: Sequence[GlobalBatch]) -> Trace:
             trace.record_number(f"step {step}: the {name}", getattr(result, name))
         for depth, loss in enumerate(result.mtp_loss, 1):
             trace.record_number(f"step {step}: the mtp_loss at depth {depth}", loss)
+        for name, value in result.metrics.items():
+            trace.record_number(f"step {step}: the metric {name}", value)
         engine.apply_gradients(result)
     engine.synchronize()
     trace.record("at the end: the weight", engine.state.weights())

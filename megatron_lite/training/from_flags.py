@@ -10,6 +10,7 @@ from torch import nn
 from megatron_lite.comm import ParallelContext, shutdown_world
 from megatron_lite.config import JobConfig, JobLike, as_parsed
 from megatron_lite.data import Tokenizer
+from megatron_lite.engine.objective import Objective
 from megatron_lite.engine.passes import HeadBuilder, Loss
 from megatron_lite.engine.rank import RankEngine
 from megatron_lite.errors import ConfigError
@@ -36,6 +37,7 @@ class Engine(RankEngine):
             config asks for, made in torchrun's job.
         loss: Replaces the cross-entropy: `loss(logits, micro_batch)` gives each token's loss, as `[b, s]`.
         head: Replaces the output layer: `head(model_config)` builds a module whose output goes to `loss`.
+        objective: Replaces the cross-entropy with a loss on log-probabilities, and never holds all the logits.
         tokenizer: Is saved with each checkpoint, in place of the one that the flags name.
         trainable: With False it holds weights only, as a reference or a teacher does. ZeRO-3 shards them too.
             Several engines can share a job. Give the later ones `context=first.context` to share its groups as well.
@@ -50,6 +52,7 @@ class Engine(RankEngine):
         head: HeadBuilder | None = None,
         tokenizer: Tokenizer | None = None,
         trainable: bool = True,
+        objective: Objective | None = None,
     ) -> None:
         check_own_parts(loss=loss, head=head, tokenizer=tokenizer)
         if isinstance(config, Setup):
@@ -68,7 +71,7 @@ class Engine(RankEngine):
         if tokenizer is not None:
             resolved = replace(resolved, tokenizer=tokenizer)
         context = make_groups(resolved.job, world, context)
-        super().__init__(resolved, context=context, loss=loss, head=head, trainable=trainable)
+        super().__init__(resolved, context=context, loss=loss, head=head, trainable=trainable, objective=objective)
         self._ticket = object()
         _open_engines.add(self._ticket)
         if resolved.resume and not isinstance(config, ResolvedJob):
@@ -94,6 +97,7 @@ class Engine(RankEngine):
         loss: Loss | None = None,
         head: HeadBuilder | None = None,
         trainable: bool = True,
+        objective: Objective | None = None,
     ) -> Engine:
         """Architecture, weights and tokenizer come from a checkpoint, or a Hugging Face name or folder.
 
@@ -105,7 +109,7 @@ class Engine(RankEngine):
         start.load = os.fspath(path) if resume else None
         start.pretrained_checkpoint = None if resume else os.fspath(path)
         start.use_checkpoint_args = True
-        return cls(parsed, context=context, loss=loss, head=head, trainable=trainable)
+        return cls(parsed, context=context, loss=loss, head=head, trainable=trainable, objective=objective)
 
 
 def check_own_parts(*, loss: object, head: object, tokenizer: object) -> None:

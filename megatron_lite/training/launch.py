@@ -10,6 +10,7 @@ from megatron_lite.checkpoint import clear_all_leftovers, locked
 from megatron_lite.comm import Group, ParallelContext, together
 from megatron_lite.config import JobConfig, JobLike, ParsedJob, as_parsed, validate_run
 from megatron_lite.data import Splits, Tokenizer
+from megatron_lite.engine.objective import Objective
 from megatron_lite.engine.passes import HeadBuilder, Loss
 from megatron_lite.engine.result import StepResult
 from megatron_lite.errors import CheckpointError, ConfigError
@@ -33,6 +34,7 @@ def train(
     context: ParallelContext | None = None,
     loss: Loss | None = None,
     head: HeadBuilder | None = None,
+    objective: Objective | None = None,
     tokenizer: Tokenizer | None = None,
     train_dataset: OwnDataset | None = None,
     valid_dataset: OwnDataset | None = None,
@@ -47,7 +49,7 @@ def train(
 
     Args:
         config: A `JobConfig`, or flags.
-        context, loss, head: As for `Engine`.
+        context, loss, head, objective: As for `Engine`.
         tokenizer: In place of one that the flags name. It sets the vocabulary, and is saved with each checkpoint.
         train_dataset: In place of the data flags: anything with `len` and `[i]`, whose samples are mappings of
             "tokens", "labels" and whatever else `loss` reads. --seed shuffles it anew for each epoch. One that has
@@ -66,7 +68,12 @@ def train(
     check_own_parts(loss=loss, head=head, tokenizer=tokenizer)
     if tokenizer is not None and any(getattr(parsed.job.data, name) for name in TOKENIZER_SETTINGS):
         raise ConfigError("`tokenizer` is given, and the flags name one too. Drop one of the two.")
-    data = OwnData(train=train_dataset, valid=valid_dataset, test=test_dataset)
+    data = OwnData(
+        train=train_dataset,
+        valid=valid_dataset,
+        test=test_dataset,
+        sample_fields=getattr(objective, "sample_fields", ()),
+    )
     data.check(parsed.job)
     return run_job(
         parsed,
@@ -74,6 +81,7 @@ def train(
         context=context,
         loss=loss,
         head=head,
+        objective=objective,
         tokenizer=tokenizer,
         data=data,
         callbacks=Callbacks(after_step=after_step, after_evaluation=after_evaluation, after_save=after_save),
@@ -87,6 +95,7 @@ def run_job(
     context: ParallelContext | None = None,
     loss: Loss | None = None,
     head: HeadBuilder | None = None,
+    objective: Objective | None = None,
     tokenizer: Tokenizer | None = None,
     data: OwnData | None = None,
     callbacks: Callbacks | None = None,
@@ -137,7 +146,7 @@ def run_job(
                 f"--world-size {training.world_size} is for --dry-run. This job has {world.size()} rank(s)."
             )
         stack.enter_context(stop.listening(stay_deaf=exits_afterwards))
-        engine = Engine(resolved, context=context, loss=loss, head=head)
+        engine = Engine(resolved, context=context, loss=loss, head=head, objective=objective)
         after_the_verdict.callback(engine.saver.abandon)
         if engine.source:
             reporter.notice(f"{'Resumed' if resolved.resume else 'Took the weights'} from {engine.source.path}.")

@@ -45,9 +45,11 @@ class OwnData:
     train: OwnDataset | None = None
     valid: OwnDataset | None = None
     test: OwnDataset | None = None
+    sample_fields: tuple[str, ...] = ()
 
     def _given(self) -> dict[str, Any]:
-        return {name: dataset for name, dataset in vars(self).items() if dataset is not None}
+        datasets = {"train": self.train, "valid": self.valid, "test": self.test}
+        return {name: dataset for name, dataset in datasets.items() if dataset is not None}
 
     def check(self, job: JobConfig) -> None:
         """Refuse what is wrong whatever the samples hold."""
@@ -72,7 +74,7 @@ class OwnData:
     def open(self, job: JobConfig, tokenizer: Tokenizer | None, notices: list[str]) -> Splits:
         own: dict[str, Any] = {}
         for name, dataset in self._given().items():
-            _check_first_sample(f"{name}_dataset", dataset, job.training.seq_length)
+            _check_first_sample(f"{name}_dataset", dataset, job.training.seq_length, self.sample_fields)
             if hasattr(dataset, "samples_per_epoch"):
                 own[name] = dataset
             else:
@@ -91,7 +93,7 @@ class OwnData:
         found = {}
         for name, dataset in self._given().items():
             size = dataset.samples_per_epoch if hasattr(dataset, "samples_per_epoch") else len(dataset)
-            tokens = stack_samples([dataset[0]])["tokens"]
+            tokens = stack_samples([dataset[0]], sample_fields=self.sample_fields)["tokens"]
             checksum = xxhash.xxh32_hexdigest(tokens.tobytes())
             found[f"`{name}_dataset`"] = f"{size} sample(s), the first with checksum {checksum},"
         return found
@@ -113,9 +115,9 @@ def _check_kind(name: str, dataset: Any) -> None:
         raise DataError(f"`{name}` is empty. Give it at least one sample.")
 
 
-def _check_first_sample(name: str, dataset: OwnDataset, seq_length: int | None) -> None:
+def _check_first_sample(name: str, dataset: OwnDataset, seq_length: int | None, sample_fields: tuple[str, ...]) -> None:
     try:
-        length = stack_samples([dataset[0]])["tokens"].shape[1]
+        length = stack_samples([dataset[0]], sample_fields=sample_fields)["tokens"].shape[1]
     except DataError as error:
         raise DataError(f"The first sample of `{name}` cannot be used. {error}") from None
     if length != seq_length:

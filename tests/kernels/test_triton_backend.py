@@ -123,6 +123,15 @@ def latent_heads_case(make, heads, content, half, value, table_batch=1, interlea
     return [q, k.transpose(0, 2), torch.nn.functional.pad(v, (0, 3))]
 
 
+def entropy_case(make, rows, width, valid, softcap=None):
+    logits, labels = 3 * make.constant(rows, width), make.integers(95, 105 + width, rows)
+    logits[:, valid:] = torch.nan
+    stats = kernels.cross_entropy_stats(logits, labels, 100, valid, softcap=softcap, with_expectation=True)
+    scale, terms = make.constant(rows, dtype=torch.float32), make.constant(2, rows, dtype=torch.float32)
+    options = {"softcap": softcap, "softmax_terms": terms}
+    return [*stats, kernels.cross_entropy_grad_(logits, labels, 100, valid, stats[0] + 0.5, scale, **options)]
+
+
 def cross_entropy_case(make, rows, width, valid, smooth=False, softcap=None):
     logits, labels = 3 * make.constant(rows, width), make.integers(95, 105 + width, rows)
     logits[:, valid:] = torch.nan
@@ -286,6 +295,9 @@ CASES = [
     case(sinks_case, 70, 2, 3, 72),
     case(cross_entropy_case, 3, 8, 0, smooth=True),
     case(cross_entropy_case, 0, 8, 8),
+    case(entropy_case, 3, 9000, 8500),
+    case(entropy_case, 9, 13, 11, softcap=2.5),
+    case(entropy_case, 3, 8, 0),
     *(
         variant
         for shape in [(0, 2, 8), (1, 1, 1), (70, 1, 37), (9, 3, 2100)]
@@ -473,6 +485,7 @@ def training_step():
     yield partial(split_case, heads=12, kv_heads=1, size=64, half=0)
     yield partial(cross_entropy_case, rows=4, width=50304, valid=50257, smooth=True)
     yield partial(cross_entropy_case, rows=4, width=50304, valid=50257, softcap=30.0)
+    yield partial(entropy_case, rows=4, width=50304, valid=50257)
     yield partial(activation_case, shape=(4, 2 * 2880), kind="quick_gelu", gated=True, clamp=7.0, offset=1.0)
     yield partial(sinks_case, length=4, batch=1, heads=8, size=64)
     yield partial(permute_case, tokens=4, copies=8, width=7168)

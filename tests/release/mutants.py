@@ -31,7 +31,7 @@ MUTANTS = {
     "no wait for gathered weights": ("engine/rank.py", "optimizer.wait_for(params))", "None)", GRADIENTS),
     "a mean of means": (
         "engine/passes.py",
-        '            context.group("cp", "dp").all_reduce(targets)\n',
+        "        replicas.all_reduce(targets)\n",
         "",
         GRADIENTS,
     ),

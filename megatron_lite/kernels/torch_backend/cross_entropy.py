@@ -27,7 +27,13 @@ def _label_columns(labels: Tensor, vocab_start: int, valid: int) -> tuple[Tensor
 
 
 def cross_entropy_stats(
-    logits: Tensor, labels: Tensor, vocab_start: int, valid: int, with_sum: bool, softcap: float | None = None
+    logits: Tensor,
+    labels: Tensor,
+    vocab_start: int,
+    valid: int,
+    with_sum: bool,
+    softcap: float | None = None,
+    with_expectation: bool = False,
 ) -> Tensor:
     stats = logits.new_zeros(3, len(logits), dtype=compute_dtype(logits.dtype))
     if valid == 0:
@@ -36,7 +42,9 @@ def cross_entropy_stats(
     if softcap is not None:
         for part in _row_slices(logits):
             capped = soft_cap(widen(logits[part, :valid]), softcap)
-            stats[:, part] = cross_entropy_stats(capped, labels[part], vocab_start, valid, with_sum)
+            stats[:, part] = cross_entropy_stats(
+                capped, labels[part], vocab_start, valid, with_sum, with_expectation=with_expectation
+            )
         return stats
     real = widen(logits[:, :valid])
     columns, elsewhere = _label_columns(labels, vocab_start, valid)
@@ -50,6 +58,9 @@ def cross_entropy_stats(
         torch.amax(rows, dim=1, keepdim=True, out=peaks).clamp_min_(torch.finfo(real.dtype).min)
         torch.sum(torch.sub(rows, peaks, out=scratch[: len(rows)]).exp_(), dim=1, out=sums)
     stats[0].log_().add_(peak.squeeze(1))
+    if with_expectation:
+        for part in _row_slices(real):
+            stats[2, part] = (real[part] - stats[0, part, None]).exp_().mul_(real[part]).sum(1)
     return stats
 
 
@@ -63,6 +74,7 @@ def cross_entropy_grad_(
     hit: float,
     spread: float,
     softcap: float | None = None,
+    softmax_terms: Tensor | None = None,
 ) -> None:
     logits[:, valid:].zero_()
     if valid == 0:
@@ -71,16 +83,27 @@ def cross_entropy_grad_(
         for part in _row_slices(logits):
             capped = soft_cap(widen(logits[part, :valid]), softcap)
             slope = soft_cap_slope(capped, softcap)
-            cross_entropy_grad_(capped, labels[part], vocab_start, valid, logsumexp[part], scale[part], hit, spread)
+            terms = None if softmax_terms is None else softmax_terms[:, part]
+            cross_entropy_grad_(
+                capped, labels[part], vocab_start, valid, logsumexp[part], scale[part], hit, spread, softmax_terms=terms
+            )
             logits[part, :valid] = capped.mul_(slope)
         return
     grad, logsumexp, scale = widen(logits[:, :valid]), logsumexp.unsqueeze(1), scale.unsqueeze(1)
-    step = _rows_at_once(grad)
-    for rows, logs, scales in zip(grad.split(step), logsumexp.split(step), scale.split(step), strict=True):
-        rows.sub_(logs).exp_()
+    for part in _row_slices(grad):
+        rows = grad[part].sub_(logsumexp[part])
+        added = None
+        if softmax_terms is not None:
+            constant, slope = softmax_terms[:, part, None]
+            added = torch.addcmul(constant, slope, rows)
+        rows.exp_()
+        if added is not None:
+            added.mul_(rows)
         if spread:
             rows.sub_(spread)
-        rows.mul_(scales)
+        rows.mul_(scale[part])
+        if added is not None:
+            rows.add_(added)
     columns, elsewhere = _label_columns(labels, vocab_start, valid)
     grad.scatter_add_(1, columns, (scale * -hit).to(grad.dtype).masked_fill_(elsewhere, 0))
     if grad.dtype != logits.dtype:

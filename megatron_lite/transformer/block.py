@@ -93,7 +93,10 @@ class ParallelTransformerBlock(FramedModule):
                 leaving = OffloadedRun(hidden_states.device)
                 with leaving.collecting():
                     hidden_states = self._run(run, frame, hidden_states)
-                leaving.start_leaving([self.layers[index] for index in run.layers])
+                if hidden_states.requires_grad:
+                    leaving.start_leaving([self.layers[index] for index in run.layers])
+                else:  # Nothing so far trains, so backward will not come here.
+                    leaving = None
             else:
                 hidden_states = self._run(run, frame, hidden_states)
             if before is not None:

@@ -59,6 +59,11 @@ class OffloadedRun:
         self._away: list[_Block] = []
         self._copying = Work()
 
+    def __del__(self) -> None:
+        # In a run that is mostly frozen, backward may never ask for what is on its way back. That memory must not be
+        # given to another tensor while the copy still writes to it.
+        self._copying.wait()
+
     @contextmanager
     def collecting(self) -> Iterator[None]:
         """Surrounds the run's forward pass."""

@@ -18,12 +18,22 @@ from typing import Any
 
 import torch
 
-from megatron_lite.comm import Group, ParallelContext, as_group, current_world, init_world, unwrap_group
+from megatron_lite.comm import (
+    FakeProcessGroup,
+    Group,
+    ParallelContext,
+    as_group,
+    current_world,
+    init_world,
+    unwrap_group,
+)
 from megatron_lite.config import TrainingConfig
 from megatron_lite.config.communicators import communicator_settings
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
 from megatron_lite.layout.communicators import PIPELINE_MAX_CTAS
+from megatron_lite.schedule.kinds import schedule_kind
+from megatron_lite.schedule.placement import Placement, Ring
 
 
 @dataclass
@@ -34,6 +44,7 @@ class _State:
     posed_ranks: dict[str, int] = field(default_factory=dict)
     virtual_size: int | None = None
     virtual_rank: int | None = None
+    schedule: str | None = None
 
 
 _process = _State()
@@ -70,6 +81,7 @@ def initialize_model_parallel(
     expert_tensor_parallel_size: int | None = None,
     distributed_timeout_minutes: float = 30,
     order: str = "tp-cp-ep-dp-pp",
+    pipeline_schedule: str | None = None,
     nccl_communicator_config_path: str | None = None,
     high_priority_stream_groups: Sequence[str] | None = None,
     high_priority_streams: bool = True,
@@ -77,7 +89,8 @@ def initialize_model_parallel(
 ) -> None:
     """Create the groups of a layout, and make them the default. Every rank calls this.
 
-    The last four arguments tune NCCL, as the flags of their names do.
+    `pipeline_schedule` tells the getters where the last stage is: under `zero-bubble-v`, on the first pipeline rank. An
+    `Engine` on these groups sets it too. The last four arguments tune NCCL, as the flags of their names do.
     """
     tuning = TrainingConfig(
         nccl_communicator_config_path=nccl_communicator_config_path,
@@ -90,6 +103,7 @@ def initialize_model_parallel(
         raise ConfigError(f"The rank order {order!r} is not supported. Leave `order` at its default.")
     if model_parallel_is_initialized():
         raise ConfigError("Model parallelism is already initialised. Call destroy_model_parallel() first.")
+    set_pipeline_schedule(pipeline_schedule)
     world = get_world(timeout_minutes=distributed_timeout_minutes)
     layout = Layout.fit(
         world.size(),
@@ -249,6 +263,9 @@ def get_model_parallel_group() -> Any:
 
 
 def get_embedding_group() -> Any:
+    """The ranks with the first and the last stage. Under a V schedule they are one rank."""
+    if _last_stage_rank() == 0 and _size("pp") > 1:
+        return FakeProcessGroup()
     return _group("ends")
 
 
@@ -272,7 +289,8 @@ def get_pipeline_model_parallel_first_rank() -> int:
 
 
 def get_pipeline_model_parallel_last_rank() -> int:
-    return _peer("pp", -1)
+    """The one with the last stage."""
+    return _peer("pp", _last_stage_rank())
 
 
 def get_pipeline_model_parallel_next_rank() -> int:
@@ -299,11 +317,37 @@ def set_virtual_pipeline_model_parallel_world_size(world_size: int | None) -> No
     _state().virtual_size = world_size
 
 
-def _is_chunk(index: int, ignore_virtual: bool, vp_stage: int | None) -> bool:
+def set_pipeline_schedule(name: str | None) -> None:
+    """Have the getters follow the placement of this value of `--pipeline-schedule`. None is Megatron-LM's."""
+    if name is not None:
+        schedule_kind(name)  # Refuses an unknown one.
+    _state().schedule = name
+
+
+def _chunks() -> int:
     state = _state()
-    if ignore_virtual or not state.virtual_size:
+    if state.schedule is not None and _size("pp") > 1:
+        kind = schedule_kind(state.schedule)
+        if kind.chunks > 1 and not kind.any_chunks:
+            return kind.chunks
+    return state.virtual_size or 1
+
+
+def _last_stage_rank() -> int:
+    schedule = _state().schedule
+    placement: Placement = Ring() if schedule is None else schedule_kind(schedule).placement
+    pp = _size("pp")
+    chunks = _chunks()
+    return next(rank for rank in range(pp) if pp * chunks - 1 in placement.stages_of(rank, pp, chunks))
+
+
+def _is_chunk(index: int, ignore_virtual: bool, vp_stage: int | None) -> bool:
+    if ignore_virtual or (not _state().virtual_size and _chunks() == 1):
         return True
-    return (state.virtual_rank if vp_stage is None else vp_stage) == index % state.virtual_size
+    chunk = _state().virtual_rank if vp_stage is None else vp_stage
+    if chunk is None and not _state().virtual_size:  # The schedule implies the chunks, and none has been chosen.
+        chunk = 0
+    return chunk == index % _chunks()
 
 
 def is_pipeline_first_stage(ignore_virtual: bool = True, vp_stage: int | None = None) -> bool:
@@ -311,4 +355,4 @@ def is_pipeline_first_stage(ignore_virtual: bool = True, vp_stage: int | None = 
 
 
 def is_pipeline_last_stage(ignore_virtual: bool = True, vp_stage: int | None = None) -> bool:
-    return _rank("pp") == _size("pp") - 1 and _is_chunk(-1, ignore_virtual, vp_stage)
+    return _rank("pp") == _last_stage_rank() and _is_chunk(-1, ignore_virtual, vp_stage)

@@ -4,6 +4,8 @@ from megatron_lite import ParallelTransformerBlock, TransformerConfig
 from megatron_lite import parallel_state as state
 from megatron_lite.errors import ConfigError
 from megatron_lite.testing import run_ranks
+from megatron_lite.training import Engine
+from tests import jobs
 
 
 @pytest.fixture(autouse=True)
@@ -54,3 +56,23 @@ def test_initialising_twice_is_refused():
     state.initialize_model_parallel()
     with pytest.raises(ConfigError, match="destroy_model_parallel"):
         state.initialize_model_parallel()
+
+
+@pytest.mark.parametrize(("schedule", "last"), [("1f1b", 2), ("interleaved", 2), ("zero-bubble-v", 0)])
+def test_the_last_stage_is_where_an_engine_puts_the_head(schedule, last):
+    def describe(_):
+        state.initialize_model_parallel(1, 3)
+        engine = Engine(jobs.job(jobs.GPT, f"--pipeline-schedule {schedule}"))
+        assert state.is_pipeline_last_stage() == any(chunk.post_process for chunk in engine.model)
+        assert state.get_pipeline_model_parallel_last_rank() == last
+        return state.get_embedding_group().size()
+
+    assert run_ranks(describe, 3)[0] == len({0, last})
+
+
+def test_a_v_s_ends_are_the_first_rank_s_two_chunks():
+    def describe(_):
+        state.initialize_model_parallel(1, 2, pipeline_schedule="zero-bubble-v")
+        return [(state.is_pipeline_first_stage(False, n), state.is_pipeline_last_stage(False, n)) for n in range(2)]
+
+    assert run_ranks(describe, 2) == [[(True, False), (False, True)], [(False, False), (False, False)]]

@@ -48,6 +48,8 @@ def make_groups(job: JobConfig, world: Group, context: ParallelContext | None) -
     communicators = communicator_settings(job.training)
     if context is None:
         context = ParallelContext(validate_job(job, world.size()), world, communicators=communicators)
+    if parallel_state.model_parallel_is_initialized() and context is parallel_state.get_context():
+        parallel_state.set_pipeline_schedule(job.model.pipeline_schedule)
     if communicators != CommunicatorSettings() and world.size() > 1 and is_last_rank(world):
         if world.device.type != "cuda":
             notify("The flags that tune NCCL have no effect on CPUs.")

@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron_lite.config.flags import ParsedJob, Parser, parse_job
-from megatron_lite.display import format_bytes
 from megatron_lite.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -71,6 +70,7 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
 
 def _remarks(parsed: ParsedJob, best: Plan, gpus: int) -> list[str]:
     from megatron_lite.planner import report
+    from megatron_lite.planner.offloading import offer_offloading
     from megatron_lite.planner.search import gpus_that_would_do
 
     remarks = []
@@ -82,21 +82,9 @@ def _remarks(parsed: ParsedJob, best: Plan, gpus: int) -> list[str]:
         enough = gpus_that_would_do(parsed, gpus, best.hardware)
         advice = f"{enough:,} GPUs would do." if enough else "More GPUs would not do, with these flags and this batch."
         remarks.append(f"Nothing fits on {gpus:,} GPU(s). The closest needs {report.describe_memory(best)}. {advice}")
-        remarks += _offload_remarks(parsed, best, gpus)
+        if offer := offer_offloading(parsed, gpus, best.hardware):
+            remarks.append(offer)
     return remarks
-
-
-def _offload_remarks(parsed: ParsedJob, best: Plan, gpus: int) -> list[str]:
-    """The search never turns offloading on, since it does not know the hosts' memory."""
-    from megatron_lite.planner import plan_job
-
-    if parsed.job.optimizer.optimizer_cpu_offload or best.hardware.device != "cuda":
-        return []
-    job = replace(parsed.job, optimizer=replace(parsed.job.optimizer, optimizer_cpu_offload=True))
-    plan = plan_job(replace(parsed, job=job), gpus, best.hardware, top=1)[0]
-    if not plan.fits:
-        return []
-    return [f"It fits with --optimizer-cpu-offload, in {format_bytes(plan.offloaded_bytes)} of host memory a rank."]
 
 
 def _command(plan: Plan, gpus: int) -> str:

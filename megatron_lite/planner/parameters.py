@@ -23,6 +23,7 @@ from megatron_lite.models.inventory import parameter_sizes
 from megatron_lite.optim.buckets import Kind, bucket_length, default_bucket_size, fill_buckets
 from megatron_lite.optim.layer_bucket import follows_its_layer
 from megatron_lite.optim.offload import PIECE_SIZE, PIECES_AT_ONCE
+from megatron_lite.planner.freezing import FrozenWork
 from megatron_lite.planner.hardware import Hardware
 from megatron_lite.planner.update_rules import MatrixCosts, Training, elementwise_states, matrix_costs
 from megatron_lite.tensor_parallel import sharded_tensors
@@ -51,6 +52,7 @@ class Inventory:
     Attributes:
         layer_parts: Each layer's part. Layers that are built alike are distinct here if they are trained differently.
         idle_layers: How many layers come before the first weight that trains. Backward never reaches them.
+        frozen_work: Knows what frozen weights take out of a pass.
     """
 
     def __init__(self, model: TransformerConfig, settings: OptimizerConfig | None = None) -> None:
@@ -59,6 +61,7 @@ class Inventory:
         self._layer_types = model_spec(model).layer_types
         marks, self._trained = _training_by_layer(model, self._settings)
         self.idle_layers = _count_idle_layers(model, self._settings.freeze)
+        self.frozen_work = FrozenWork(model, self._settings.freeze)
         sorts = list(zip(self._layer_types, marks, strict=True))
         distinct = list(dict.fromkeys(sorts))
         self.layer_parts = [distinct.index(sort) for sort in sorts]

@@ -22,7 +22,7 @@ from megatron_lite.models.frozen_flops import frozen_flops_per_token
 from megatron_lite.planner.hardware import Hardware, load_hardware
 from megatron_lite.planner.parameters import Inventory, State, exact_state, rough_state
 from megatron_lite.planner.stages import Parts, Stage
-from megatron_lite.planner.timing import Work
+from megatron_lite.planner.timing import Timing, Work
 from megatron_lite.schedule import Costs, Timeline, generate, simulate
 
 # Further micro-batches only repeat the schedule's steady state.
@@ -136,20 +136,24 @@ def predict(job: JobConfig, gpus: int, hardware: Hardware | str, inventory: Inve
     parts = Parts(model, training.seq_length or 0, training.micro_batch_size, hardware)
     stages = Stage.all_of(model, pipeline.stages)
     message = hardware.transfer_seconds("send", parts.shapes.message_bytes, layout.pp, layout.stage_size)
-    works = {stage: parts.work(stage) for stage in set(stages)}
     inventory = inventory or Inventory(job.model, job.optimizer)
     held = inventory.under(layout, model.sequence_parallel, ends_meet=pipeline.ends_meet)
-    for stage, work in works.items():
+    saving = _saving_stages(model, pipeline, inventory.idle_layers)
+    works = _stage_works(parts, pipeline, saving, inventory, hardware)
+    pass_states: dict[Stage, State] = {}
+    for stage, work in zip(stages, works, strict=True):
         work.add("PP", *[hardware.exposed_seconds(message, work.forward)] * 2)
         if job.optimizer.zero_level >= 2:
-            state = rough_state(list(zip(held, inventory.counts(stage.counts), strict=True)), job, layout, hardware)
+            if stage not in pass_states:
+                counted = list(zip(held, inventory.counts(stage.counts), strict=True))
+                pass_states[stage] = rough_state(counted, job, layout, hardware)
+            state = pass_states[stage]
             work.add("DP", *exposed_in_passes(state, job, hardware, work.forward, work.backward + work.weight))
 
     microbatches = BatchSchedule(training, layout.dp).full_size // (training.micro_batch_size * layout.dp)
     simulated = min(microbatches, _SIMULATED_ROUNDS * layout.pp + microbatches % layout.pp)
-    costs = [Costs(works[stage].forward, works[stage].backward, works[stage].weight) for stage in stages]
+    costs = [Costs(work.forward, work.backward, work.weight) for work in works]
     timeline = simulate(generate(pipeline.schedule, layout.pp, simulated, pipeline.chunks), costs, message)
-    saving = _saving_stages(model, pipeline, inventory.idle_layers)
     saved = [parts.activations(stage).saved for stage in saving]
     deferred = [parts.activations(stage).deferred for stage in saving]
     peaks = timeline.peak_memory([parts.most_saved_bytes(stage) for stage in saving], deferred=deferred)
@@ -167,8 +171,8 @@ def predict(job: JobConfig, gpus: int, hardware: Hardware | str, inventory: Inve
         order = tuple(_parts_of(rank, inventory.layer_parts, pipeline, len(held)))
         if order not in states:
             states[order] = exact_state(held, order, job, layout, hardware)
-        for stage in own:
-            load.include(works[stage])
+        for index in pipeline.stages_of(rank):
+            load.include(works[index])
         state, spans = states[order], timeline.spans[rank]
         # A later stage has the pipeline's fill and drain to hide its traffic in, too.
         idle = spans[0].start + timeline.makespan - spans[-1].end
@@ -206,6 +210,22 @@ def predict(job: JobConfig, gpus: int, hardware: Hardware | str, inventory: Inve
         timeline,
         offloaded_bytes=offloaded,
     )
+
+
+def _stage_works(
+    parts: Parts, pipeline: PipelinePlan, saving: Sequence[Stage], inventory: Inventory, hardware: Hardware
+) -> list[Work]:
+    """Of one micro-batch, by virtual stage. Only the layers in `saving` have a backward pass."""
+    frozen = inventory.frozen_work
+    works = []
+    for layers, stage in zip(pipeline.stages, saving, strict=True):
+        idle = len(layers) - sum(stage.layers)
+        work = parts.work(stage)
+        frozen.add_forward_passes(work, layers[:idle], parts.works)
+        frozen.drop_weight_gradients(work, layers[idle:], parts.works)
+        works.append(work)
+    frozen.drop_head_gradient(works[-1], Timing(parts.shapes, hardware))
+    return works
 
 
 def _saving_stages(model: TransformerConfig, pipeline: PipelinePlan, idle_layers: int) -> list[Stage]:

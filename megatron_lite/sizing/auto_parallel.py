@@ -9,6 +9,7 @@ from megatron_lite import parallel_state
 from megatron_lite.config import JobConfig, ParsedJob
 from megatron_lite.errors import ConfigError
 from megatron_lite.planner import load_hardware, plan_job, report
+from megatron_lite.planner.offloading import offer_offloading
 from megatron_lite.sizing.calibration import hardware_for
 
 
@@ -22,9 +23,11 @@ def choose_layout(job: JobConfig, given: frozenset[str], world_size: int | None)
         given |= {"global_batch_size"}
     best = plan_job(ParsedJob(job, given), world_size or 1, hardware, top=1)[0]
     if not best.fits:
+        offer = offer_offloading(ParsedJob(job, given), world_size or 1, hardware)
+        way_out = f"{offer} Otherwise " if offer else ""
         raise ConfigError(
             f"--auto-parallel found no layout that fits. The closest needs {report.describe_memory(best)}. "
-            "`megatron-lite plan` says how many GPUs would do."
+            f"{way_out}`megatron-lite plan` says how many GPUs would do."
         )
     notice = f"--auto-parallel chose {shlex.join(best.flags)}, for a predicted {best.iteration_time:.3g} s a step."
     return replace(best.job, training=replace(best.job.training, auto_parallel=False)), notice

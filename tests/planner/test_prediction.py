@@ -2,6 +2,8 @@ from dataclasses import replace
 from statistics import fmean
 
 import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.planner import published_runs
 from megatron_lite.comm import ParallelContext
@@ -148,3 +150,26 @@ def test_room_is_left_for_uneven_loads_only_where_ranks_share_out_the_experts():
 
     assert surplus(ep=1) == 1
     assert 1.15 < surplus(ep=8) < 1.25
+
+
+@pytest.mark.parametrize(
+    "frozen",
+    ["*.mlp.*", "*.key.*", "output_layer.*", "embedding.* decoder.layers.[01].*", "embedding.* decoder.layers.*"],
+)
+def test_freezing_saves_the_time_of_the_products_that_the_engine_leaves_out(frozen):
+    """On hardware where nothing but products takes time."""
+    instant = changed_hardware(kernel_latency_us=0, memory_gb_per_s=1e15, device="cpu")
+
+    def seconds_and_flops(flags):
+        job = jobs.job(LLAMA, FLASH, "--global-batch-size 1", flags, dtype=None)
+        engine = Engine(job)
+        products = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
+        with FlopCounterMode(display=False, custom_mapping=products) as counter:
+            engine.compute_gradients(jobs.batch(1))
+        flops = counter.get_flop_counts()["Global"]
+        linear = sum(flops.get(op, 0) for op in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_))
+        return predict(job, 1, instant).seconds_by_cause["GEMMs"], linear
+
+    all_seconds, all_flops = seconds_and_flops("")
+    seconds, flops = seconds_and_flops(f"--freeze {frozen}")
+    assert seconds / all_seconds == pytest.approx(flops / all_flops, abs=0.02)

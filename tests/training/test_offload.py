@@ -1,13 +1,17 @@
 """Offloading changes where tensors wait, and no bit of a run. On a CPU a copy happens only when it is waited for."""
 
+import re
+
 import pytest
 import torch
 
 from megatron_lite.cli import main
+from megatron_lite.comm import Work
 from megatron_lite.comm.host import HostLink
 from megatron_lite.config import parse_job, validate_job
 from megatron_lite.errors import ConfigError
 from megatron_lite.optim import offload
+from megatron_lite.planner import plan_job
 from megatron_lite.testing import assert_matches_single_process
 from tests import jobs
 from tests.jobs import DELTA_NET, GPT, LLAMA, MOE, ZERO, ZERO_2, ZERO_3, layout
@@ -98,6 +102,29 @@ def test_offloaded_activations_match_one_process(flags, ranks):
     assert_matches_single_process(f"{flags} {LAYERS} {OPTIMIZER}", ranks, steps=2)
 
 
+@pytest.mark.parametrize(
+    ("frozen", "fetches"),
+    [("decoder.layers.0.*", 0), ("*.0.*norm* *.0.self_attention.* *.0.*fc1* *.0.*fc2.weight", 1)],
+    ids=["a whole layer", "all but its last bias"],
+)
+def test_no_copy_is_left_in_flight_behind_a_frozen_layer(monkeypatch, frozen, fetches):
+    """On a GPU it would go on writing to memory that has been freed."""
+    started = []
+    finished = []
+    fetch = HostLink.fetch
+
+    def follow(link, sources):
+        copies, work = fetch(link, sources)
+        started.append(work)
+        return copies, Work(lambda: (work.wait(), finished.append(work)))
+
+    monkeypatch.setattr(HostLink, "fetch", follow)
+    flags = f"{GPT} {jobs.NO_DROPOUT} --num-layers 2 {LAYERS} {SELECTIVE} layernorm --freeze embedding.* {frozen}"
+    run(flags, lambda engine: engine.train_step(jobs.batch(1)))
+    assert finished == started
+    assert len(started) == fetches
+
+
 @pytest.mark.parametrize(("flags", "ranks"), [("", 1), ("--lora-rank 2", 1), (ZERO_3, 2)])
 def test_weights_are_never_copied(monkeypatch, flags, ranks):
     """If any were, twice the micro-batch would not move twice the bytes."""
@@ -136,3 +163,13 @@ def test_what_would_do_nothing_is_refused(flags, advice):
 def test_the_planner_says_when_offloading_would_make_a_job_fit(capsys):
     assert main(["plan", "--preset", "llama3-8b", "--bf16", "--gpus", "1", "--hardware", "h100-sxm"]) == 0
     assert "It fits with --optimizer-cpu-offload, in 89.75 GiB" in capsys.readouterr().err
+
+
+def test_auto_parallel_offers_to_offload_activations_where_the_state_alone_will_not_do(capsys):
+    flags = "--preset llama3-8b --bf16 --seq-length 16384 --recompute-activations --world-size 1 --hardware h100-sxm"
+    assert main(["train", "--dry-run", "--auto-parallel", *flags.split()]) == 2
+    offer = re.search(r"It fits with (.*), in ([\d.]+) GiB of host memory", capsys.readouterr().err)
+    assert set(offer[1].split()) == {OPTIMIZER, "--cpu-offloading-num-layers", "31"}
+    plan = plan_job(f"{flags} {offer[1]}", 1, top=1)[0]
+    assert plan.fits
+    assert plan.offloaded_bytes / 2**30 == pytest.approx(float(offer[2]), abs=0.1)

@@ -327,6 +327,9 @@ class TransformerConfig:
         None, "longrope: scales queries and keys. Default: sqrt(1 + ln(factor) / ln(original length)).", minimum=1e-9
     )
 
+    # Post-training
+    reward_head: bool = _added(False, "A reward model: the head gives each token one score, in place of logits.")
+
     # Multi-token prediction
     mtp_num_layers: int | None = _added(
         None, "Also train to predict this many further tokens, each with one more layer.", minimum=0, below=MAX_LAYERS

@@ -37,6 +37,8 @@ def branch_flops(model: TransformerConfig, branch: BranchSpec, seq_length: int) 
 
 
 def head_flops(model: TransformerConfig) -> int:
+    if model.reward_head:
+        return _linear_flops(None, "score", model.hidden_size, 1)
     adapters = AdapterSpec.of(model)
     if adapters and adapters.trains_embeddings:
         adapters = None

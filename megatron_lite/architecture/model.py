@@ -76,15 +76,23 @@ class EmbeddingSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class HeadSpec:
-    """The final norm, and logits that are multiplied and then capped. A `tied` head has the embedding's weight."""
+    """The final norm, and logits that are multiplied and then capped. A `tied` head has the embedding's weight.
+
+    A `scalar` head is a reward model's, with one output in place of the vocabulary's.
+    """
 
     norm: NormSpec
     tied: bool
     multiplier: float
     softcap: float | None
+    scalar: bool = False
 
     @classmethod
     def of(cls, model: TransformerConfig) -> HeadSpec:
+        if model.reward_head:
+            return cls(
+                norm=NormSpec.of(model), tied=False, multiplier=1 / width_ratio(model), softcap=None, scalar=True
+            )
         return cls(
             norm=NormSpec.of(model),
             tied=bool(model.share_embeddings_and_output_weights),

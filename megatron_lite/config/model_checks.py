@@ -42,6 +42,7 @@ def validate_model(model: TransformerConfig, layout: Layout) -> None:
     require(model.dtype_name in DTYPES, f"params_dtype is {model.params_dtype}. Use one of {', '.join(DTYPES)}.")
     _check_positions(model)
     _check_patterns(model)
+    _check_reward_head(model)
     _check_nothing_is_idle(model)
     _check_kind_settings(model)
     require(
@@ -251,6 +252,17 @@ def _check_recompute(model: TransformerConfig) -> None:
     require(
         granularity == "full" or not model.distribute_saved_activations,
         "--distribute-saved-activations needs --recompute-granularity full. Add that, or drop it.",
+    )
+
+
+def _check_reward_head(model: TransformerConfig) -> None:
+    if not model.reward_head:
+        return
+    require(not model.mtp_num_layers, "A reward model predicts no tokens. Add --mtp-num-layers 0.")
+    require(not model.label_smoothing, "A reward model predicts no tokens. Drop --label-smoothing.")
+    require(
+        not model.lora_rank or "output_layer" not in model.lora_target_modules,
+        "--lora-target-modules names output_layer, but a reward model's head is trained in full. Drop it.",
     )
 
 

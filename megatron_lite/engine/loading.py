@@ -16,7 +16,12 @@ from megatron_lite.models.lora import is_adapter_tensor
 from megatron_lite.models.omissions import Omissions, describe_names
 from megatron_lite.models.stored import unexpected_tensors
 from megatron_lite.resolution.new_weights import list_new_weights, matching, tensor_shapes
-from megatron_lite.resolution.resume import check_architecture, check_optimizer, dropped_mtp_tensors
+from megatron_lite.resolution.resume import (
+    check_architecture,
+    check_optimizer,
+    dropped_mtp_tensors,
+    replaced_head_tensors,
+)
 from megatron_lite.resolution.weight_source import WeightSource
 
 
@@ -41,6 +46,7 @@ def load_state(
     own = [part.name for spec, _ in tensors if not spec.experts for part in spec.parts if part.name not in expected]
     expected.update(*state.context.group("pp").all_gather_json(own))
     expected.update(dropped_mtp_tensors(job.model, source))  # `check_architecture` has listed them.
+    expected.update(replaced_head_tensors(job.model, source))
     added: list[str] = []
     if fresh and add_weights:
         # A new kind of layer may have a tensor of the old one's name, in another shape.
@@ -74,7 +80,9 @@ def load_state(
 
     def is_new(name: str) -> bool:
         return (
-            name in buffers or name in new_weights or (fresh and (is_adapter_tensor(name) or name.startswith("head.")))
+            name in buffers
+            or name in new_weights
+            or (fresh and (is_adapter_tensor(name) or name.startswith(("head.", "score."))))
         )
 
     state.load(source, loads_state, is_new)

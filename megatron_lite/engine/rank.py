@@ -221,10 +221,10 @@ class RankEngine:
             raise ConfigError(
                 "The model has no adapters to turn off. Give --lora-rank, or build an engine with trainable=False."
             )
-        if model.lora_train_embeddings:
+        if model.lora_train_embeddings or model.reward_head:
             raise ConfigError(
-                "--lora-train-embeddings changes the base model, so turning the adapters off does not restore it. "
-                "Build a second engine with trainable=False."
+                "--lora-train-embeddings and --reward-head train more than adapters, so turning those off does not "
+                "give the first model back. Build a second engine with trainable=False."
             )
         were_off = self._adapters_are_off
         self._adapters_are_off = True

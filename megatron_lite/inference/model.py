@@ -23,6 +23,7 @@ from megatron_lite.models import GPTModel
 from megatron_lite.models.build import build_stages
 from megatron_lite.models.embedding import residual_dtype
 from megatron_lite.models.output_layer import OutputLayer
+from megatron_lite.models.reward_head import no_logits
 from megatron_lite.models.stored import Metadata, account_for_tensors, stored_shapes
 from megatron_lite.pipeline import run_program
 from megatron_lite.schedule import build_program
@@ -83,6 +84,8 @@ class InferenceModel:
             raise ConfigError("Inference does not split sequences. Use a context with context_parallel_size=1.")
         metadata = Metadata.of(self.checkpoint)
         self.config = metadata.model()
+        if self.config.reward_head:
+            raise no_logits(str(self.checkpoint.path))
         account_for_tensors(self.checkpoint, stored_shapes(self.checkpoint, self.config), leave_out)
         self.config.mtp_num_layers = None  # The next token's logits do not depend on those layers.
         self.config.set_layout(context.layout)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from megatron_lite.architecture.model import HeadSpec
 from megatron_lite.config import JobConfig
 from megatron_lite.models.freezing import is_frozen, logical_names
 from megatron_lite.models.inventory import trainable_specs
@@ -13,7 +14,7 @@ def frozen_flops_per_token(job: JobConfig) -> int:
     """Those of the frozen matrices' own gradients: 2 for each weight that a token meets."""
     model = job.model
     globs = job.optimizer.freeze
-    head = "embedding.word_embeddings." if model.share_embeddings_and_output_weights else "output_layer."
+    head = "embedding.word_embeddings." if HeadSpec.of(model).tied else "output_layer."
     total = 0.0
     for spec in trainable_specs(model) if globs else ():
         for name, part in zip(logical_names(spec), spec.parts * (spec.experts or 1), strict=True):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_lite import rng
-from megatron_lite.architecture.model import MTPSpec
+from megatron_lite.architecture.model import HeadSpec, MTPSpec
 from megatron_lite.comm import autograd
 from megatron_lite.config import TransformerConfig, plan_pipeline, validate_model
 from megatron_lite.errors import ConfigError
@@ -17,6 +17,7 @@ from megatron_lite.models.embedding import Embedding
 from megatron_lite.models.lora import add_adapters
 from megatron_lite.models.mtp import MTPBlock
 from megatron_lite.models.output_layer import OutputLayer
+from megatron_lite.models.reward_head import RewardHead, no_logits
 from megatron_lite.tensor_parallel import Scope, sharded_tensors, vocab_parallel_cross_entropy
 from megatron_lite.transformer import AttnMaskType, Frame, ParallelTransformerBlock, ParallelTransformerLayer
 from megatron_lite.transformer.frame import FramedModule
@@ -65,7 +66,7 @@ class GPTModel(FramedModule):
         self.parallel_output = parallel_output
 
         mtp = MTPSpec.of(config)
-        embedding_at_both_ends = bool(config.share_embeddings_and_output_weights or mtp)
+        embedding_at_both_ends = bool(HeadSpec.of(config).tied or mtp)
         ends_share_a_rank = plan.pp > 1 and plan.ends_meet
         has_copies = embedding_at_both_ends and self.pre_process != self.post_process and not ends_share_a_rank
         tied_apart = has_copies and self.pre_process
@@ -81,7 +82,9 @@ class GPTModel(FramedModule):
         self.embedding_copy: Embedding | None = None
         self.output_layer: OutputLayer | None = None
         self.mtp: MTPBlock | None = None
-        if self.post_process:
+        if self.post_process and config.reward_head:
+            self.output_layer = RewardHead(config, scope)
+        elif self.post_process:
             borrows = embedding_at_both_ends and ends_share_a_rank and not self.pre_process
             if borrows:
                 self._borrow_embedding(first_chunk)
@@ -138,7 +141,7 @@ class GPTModel(FramedModule):
             raise ConfigError(
                 "The head has a lazy module, but the engine needs every shape at once. Give it its sizes."
             )
-        if not self.config.share_embeddings_and_output_weights:
+        if not self.output_layer.spec.tied:
             self.output_layer.requires_grad_(False)
 
     def whole_outputs(self, hidden: Tensor) -> Tensor:
@@ -149,6 +152,11 @@ class GPTModel(FramedModule):
         if self.sequence_parallel:
             hidden = autograd.gather_from(hidden, self.output_layer.tp_group)
         return self.head(hidden.transpose(0, 1))
+
+    def scores(self, hidden: Tensor) -> Tensor:
+        """A reward model's last hidden states, to each token's score `[s, b]` on every TP rank."""
+        assert isinstance(self.output_layer, RewardHead), "only the last stage of a reward model has scores"
+        return self.output_layer(hidden).squeeze(-1)
 
     def hidden_states(self, inputs: Tensor | None, frame: Frame) -> Tensor:
         """Everything but the head. `inputs` are ids `[b, s]` on the first stage, and else `[s, b, h]`."""
@@ -192,6 +200,8 @@ class GPTModel(FramedModule):
         logits = head(hidden, gather=not self.parallel_output and labels is None)
         if labels is None:
             return logits.transpose(0, 1).contiguous()
+        if self.config.reward_head:
+            raise no_logits("This")
         smoothing = head.label_smoothing if self.training else 0.0
         loss = vocab_parallel_cross_entropy(logits, labels.t(), smoothing, head.tp_group, vocab_size=head.vocab_size)
         return loss.t().contiguous()

@@ -20,6 +20,7 @@ from megatron_lite.kernels import RowGroups
 from megatron_lite.kernels.weight_gradient import sink_of
 from megatron_lite.layout import Init, ParamSpec, Part
 from megatron_lite.models.merged_weight import merged_with_fp32_gradient
+from megatron_lite.models.reward_head import SCORE_WEIGHT
 from megatron_lite.tensor_parallel import ColumnParallelLinear, RowParallelLinear, ShardedModule, sharded_tensors
 from megatron_lite.tensor_parallel.local_linear import LocalLinear
 from megatron_lite.tensor_parallel.low_rank import LowRank
@@ -94,7 +95,8 @@ class _WeightAdapter(Adapter):
 def add_adapters(model: nn.Module, config: TransformerConfig) -> None:
     """Freeze `model`, and give an adapter to each layer that `lora_target_modules` names."""
     for spec, tensor in sharded_tensors(model):
-        tensor.requires_grad_(spec.vocabulary and config.lora_train_embeddings)
+        is_reward_head = spec.parts[0].name == SCORE_WEIGHT
+        tensor.requires_grad_(is_reward_head or (spec.vocabulary and config.lora_train_embeddings))
     for target, layer in list(_targets(model)):
         if not isinstance(layer, ShardedModule) or target not in config.lora_target_modules:
             continue

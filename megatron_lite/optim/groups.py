@@ -9,7 +9,7 @@ from megatron_lite.config import OptimizerConfig
 from megatron_lite.config.param_groups import parse_param_groups
 from megatron_lite.layout import ParamSpec, Part
 
-_ENDS = ("embedding.", "output_layer.", "head.")
+_ENDS = ("embedding.", "output_layer.", "head.", "score.")
 
 
 class Treatment(NamedTuple):

@@ -110,6 +110,9 @@ class CostModel:
         if spec.multiplier != 1:
             work.include(_multiplying(timing))
         saved = shapes.message_bytes + shapes.statistics_bytes(spec.norm, shapes.stream)
+        if spec.scalar:  # One more pass over the stream, which it keeps.
+            work.include(_multiplying(timing))
+            return PartCosts(work, Activations(saved=saved + shapes.message_bytes))
         return PartCosts(work, Activations(saved=saved)).then(loss_costs(timing))
 
 

@@ -30,6 +30,7 @@ from megatron_lite.models import GPTModel
 from megatron_lite.models.build import build_chunk
 from megatron_lite.models.mtp import is_mtp_tensor
 from megatron_lite.models.omissions import describe_names
+from megatron_lite.models.reward_head import no_logits
 from megatron_lite.quantization.layer import LayerQuantizer, SiteReport
 from megatron_lite.quantization.output import Output
 from megatron_lite.quantization.report import LayerReport, Report
@@ -179,6 +180,8 @@ def quantize_checkpoint(
         eval_tokens = as_list(eval_tokens)
     context = context or parallel_state.get_context()
     stored = source if isinstance(source, StoredModel) else StoredModel(source, leave_out=leave_out)
+    if stored.config.reward_head:
+        raise no_logits(str(stored.checkpoint.path))
     left_out = [name for name in stored.shapes if is_mtp_tensor(name)]
     if left_out:
         stored = stored.without_mtp()

@@ -40,6 +40,9 @@ def check_architecture(
     notices = []
     if fresh:
         _allow_additions(stored, model)
+        if model.reward_head and not stored.reward_head:
+            stored.reward_head = True
+            notices.append(f"A reward model's head takes the place of the one in {source.path}, and starts at random.")
         if dropped := dropped_mtp_tensors(model, source):
             stored.mtp_num_layers = model.mtp_num_layers
             notices.append(
@@ -85,6 +88,11 @@ def dropped_mtp_tensors(model: TransformerConfig, source: WeightSource) -> list[
     places = range(model.mtp_num_layers or 0, source.metadata.model().mtp_num_layers or 0)
     prefixes = tuple(f"mtp.layers.{place}." for place in places)
     return sorted(name for name in source.shapes if name.startswith(prefixes))
+
+
+def replaced_head_tensors(model: TransformerConfig, source: WeightSource) -> list[str]:
+    """The source's tensors of a language model's head, if `model` has a reward model's."""
+    return [name for name in source.shapes if model.reward_head and name.startswith("output_layer.")]
 
 
 def _describe(names: Sequence[str], model: TransformerConfig, stored: TransformerConfig) -> str:

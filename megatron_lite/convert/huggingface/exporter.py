@@ -32,7 +32,8 @@ def write(model: StoredModel, target: Path, options: ExportOptions) -> None:
         warnings.warn(notice, stacklevel=2)
     write_tokenizer_files(model, target)
     (target / CONFIG_FILE).write_bytes(json_bytes(converted.config()))
-    (target / GENERATION_FILE).write_bytes(json_bytes(converted.generation_config()))
+    if not model.config.reward_head:
+        (target / GENERATION_FILE).write_bytes(json_bytes(converted.generation_config()))
 
     layouts = {name: converted.layout(name) for name in converted.tensors}
     sizes = {name: layout.nbytes for name, layout in layouts.items()}

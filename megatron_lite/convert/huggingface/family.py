@@ -10,10 +10,12 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from megatron_lite.config import TransformerConfig
+from megatron_lite.convert.huggingface.classifier import classifier_keys, is_classifier, require_one_label
 from megatron_lite.convert.huggingface.config_file import ConfigFile
 from megatron_lite.convert.huggingface.location import Location
 from megatron_lite.convert.huggingface.mtp import MTPTable
 from megatron_lite.models.mtp import is_mtp_tensor
+from megatron_lite.models.reward_head import SCORE_WEIGHT
 
 Values = dict[str, Any]
 
@@ -178,6 +180,7 @@ class Family:
         aliases: Other values of `model_type` that publishers give the same model. An export has the usual one.
         published_class: An `auto_map` may name this class, for which `transformers` now has its own.
         wrappers: The multimodal models whose text model is of this family, unless their `text_config` names another.
+        classifier: Its class for sequence classification, if it has one. That holds a reward model.
     """
 
     model_type: str
@@ -198,6 +201,7 @@ class Family:
     aliases: tuple[str, ...] = ()
     published_class: str | None = None
     wrappers: tuple[Wrapper, ...] = ()
+    classifier: str | None = None
 
     def read(self, file: ConfigFile) -> TransformerConfig:
         self._refuse_own_code(file)
@@ -206,6 +210,9 @@ class Family:
             ours |= setting.read(file, ours)
         if self.mtp:
             ours["mtp_num_layers"] = file.get(self.mtp.key, int) or None
+        if is_classifier(file):
+            require_one_label(file)
+            ours["reward_head"] = True
         # One switch of ours covers every group. Import fills those that the source lacks with zeros.
         groups = self.bias_groups(file)
         config = TransformerConfig(add_bias_linear=bool(groups - {"qkv"}), add_qkv_bias=groups == {"qkv"})
@@ -216,6 +223,8 @@ class Family:
         theirs: Values = {"architectures": [self.architecture], "model_type": self.model_type}
         for setting in self.settings:
             theirs |= setting.write(config)
+        if config.reward_head and self.classifier:
+            theirs |= classifier_keys(self.classifier)
         if self.mtp:
             depths = config.mtp_num_layers or 0
             theirs[self.mtp.key] = depths if depths and self.mtp.fits(config, depths) else 0
@@ -283,7 +292,8 @@ class Family:
 
     @cached_property
     def _rows(self) -> dict[str, list[Weight]]:
-        return {row.ours: [other for other in self.weights if other.ours == row.ours] for row in self.weights}
+        rows = (*self.weights, Weight(SCORE_WEIGHT, "score.weight"))
+        return {row.ours: [other for other in rows if other.ours == row.ours] for row in rows}
 
 
 _NUMBER = re.compile(r"(?<=\.)[0-9]+(?=\.)")

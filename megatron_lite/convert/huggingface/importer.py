@@ -68,6 +68,8 @@ class HuggingFaceSource:
         if (model_type := file.get("model_type", str)) not in families:
             file.refuse("model_type", f"The families are {', '.join(families)}. A --plugin can add another.")
         self._family = families[model_type]
+        if self._omissions.covers("score.weight"):  # Without its head, a tied classifier is a language model.
+            file = file.without("architectures")
         self.config = self._family.read(file)
         try:
             validate_model(self.config, Layout())

@@ -71,6 +71,8 @@ class HuggingFaceTarget:
         dropped = {*_STALE, *self.family.other_spellings(), *self._foreign_keys()}
         kept = {key: value for key, value in self._original().items() if key not in dropped}
         ids = self._with_stop_tokens(self._token_ids())
+        if self._hides_last_token():
+            ids["pad_token_id"] = None
         return {**kept, **self._fit.keys, **ids, "dtype": self._dtype, "torch_dtype": self._dtype}
 
     def generation_config(self) -> Values:
@@ -89,6 +91,11 @@ class HuggingFaceTarget:
         notices = reader_notices("hf", self.exported())
         if isinstance(self._model, RewrittenModel):
             notices.append(self._model.notice(self.family.model_type))
+        if self._hides_last_token():
+            notices.append(
+                "config.json has no pad_token_id, since that token also ends a text, and transformers would score the "
+                "one before it. To score batches, set it to an id that no text has."
+            )
         if foreign := self._foreign_keys():
             notices.append(
                 f"config.json leaves out the imported {describe_names(foreign)}: this model was run without them, "
@@ -135,6 +142,13 @@ class HuggingFaceTarget:
     def in_their_order(self, name: str, tensor: Tensor) -> Tensor:
         """A tensor's rows, for the channels that the family's RoPE pairs."""
         return reorder_rope(self._model.config, name, tensor, interleaved=self._fit.config.rotary_interleaved)
+
+    def _hides_last_token(self) -> bool:
+        """A classifier scores the last token that is not padding. A reward model trained here scores the very last."""
+        tokenizer = self._model.tokenizer
+        if not (self._model.config.reward_head and self._model.metadata.settings and tokenizer):
+            return False
+        return self._token_ids()["pad_token_id"] in tokenizer.stop_tokens
 
     def _original(self) -> Values:
         """The imported config.json, if the export is of the same family."""

@@ -38,6 +38,8 @@ class PeftAdapter:
                 f"{model.checkpoint.path} has no adapters, since it was trained without --lora-rank. "
                 "Export the whole model with --format hf."
             )
+        if model.config.reward_head:
+            raise ConfigError("--format peft does not write a reward model's head. Merge it all with --format hf.")
         self._model, self.merged = model, HuggingFaceTarget(model, dtype)
         self._dtype = getattr(torch, dtype or "float32")
         self._table_dtype = getattr(torch, dtype or model.metadata.params_dtype)

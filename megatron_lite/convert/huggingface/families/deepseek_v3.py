@@ -22,4 +22,5 @@ FAMILY = Family(
     mtp=DEEPSEEK_MTP,
     published_class="modeling_deepseek.DeepseekV3ForCausalLM",
     aliases=("kimi_k2",),
+    classifier="DeepseekV3ForSequenceClassification",
 )

@@ -16,4 +16,5 @@ FAMILY = Family(
     weights=gemma.WEIGHTS,
     biases=gemma.BIASES,
     ignored=("sliding_window_size",),
+    classifier="Gemma2ForSequenceClassification",
 )

@@ -29,4 +29,5 @@ FAMILY = Family(
     biases=gemma.BIASES,
     ignored=("attn_logit_softcapping",),
     wrappers=(Wrapper("gemma3", tied=True, text_settings=(_NO_CAP,)),),
+    classifier="Gemma3TextForSequenceClassification",
 )

@@ -40,4 +40,5 @@ FAMILY = Family(
     prefix="transformer.",
     buffers=r"\.attn\.(bias|masked_bias)$",
     common=True,
+    classifier="GPT2ForSequenceClassification",
 )

@@ -107,4 +107,5 @@ FAMILY = Family(
     ),
     biases={"qkv": "attention_bias", "projection": "attention_bias", "mlp": None},
     biased_by_default=True,
+    classifier="GptOssForSequenceClassification",
 )

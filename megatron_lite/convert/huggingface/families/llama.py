@@ -14,4 +14,5 @@ FAMILY = Family(
     preference=1,
     common=True,
     wrappers=(Wrapper("llava"), Wrapper("llava_next")),
+    classifier="LlamaForSequenceClassification",
 )

@@ -11,4 +11,5 @@ FAMILY = Family(
     weights=decoder.WEIGHTS,
     common=True,
     wrappers=(Wrapper("mistral3", tied=True),),
+    classifier="MistralForSequenceClassification",
 )

@@ -23,4 +23,5 @@ FAMILY = Family(
     ),
     weights=(*decoder.WEIGHTS, *decoder.expert_weights("block_sparse_moe", gate="w1", up="w3", down="w2")),
     common=True,
+    classifier="MixtralForSequenceClassification",
 )

@@ -20,4 +20,5 @@ FAMILY = Family(
         Weight(f"{OURS}.post_mlp_layernorm.weight", f"{THEIRS}.post_feedforward_layernorm.weight"),
     ),
     biases={"qkv": "attention_bias", "projection": "attention_bias"},
+    classifier="Olmo3ForSequenceClassification",
 )

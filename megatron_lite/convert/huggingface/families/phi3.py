@@ -81,4 +81,5 @@ FAMILY = Family(
         Weight(f"{OURS}.mlp.linear_fc1.up.weight", f"{THEIRS}.mlp.gate_up_proj.weight", part=(1, 2)),
     ),
     published_class="modeling_phi3.Phi3ForCausalLM",
+    classifier="Phi3ForSequenceClassification",
 )

@@ -16,4 +16,5 @@ FAMILY = Family(
     forced_tokenizer="Qwen2Tokenizer",
     common=True,
     wrappers=(Wrapper("llava_onevision"),),
+    classifier="Qwen2ForSequenceClassification",
 )

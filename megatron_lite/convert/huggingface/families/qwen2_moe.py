@@ -30,4 +30,5 @@ FAMILY = Family(
     ),
     biases={"qkv": "qkv_bias"},
     biased_by_default=True,
+    classifier="Qwen2MoeForSequenceClassification",
 )

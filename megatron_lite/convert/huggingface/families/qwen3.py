@@ -14,4 +14,5 @@ FAMILY = Family(
     weights=decoder.WEIGHTS,
     biases={"qkv": "attention_bias", "projection": "attention_bias"},
     common=True,
+    classifier="Qwen3ForSequenceClassification",
 )

@@ -14,4 +14,5 @@ FAMILY = Family(
     mtp=QWEN3_5_MTP,
     preference=2,  # Over a Qwen3-Next that has experts in no layer.
     wrappers=(Wrapper("qwen3_5"),),
+    classifier="Qwen3_5TextForSequenceClassification",
 )

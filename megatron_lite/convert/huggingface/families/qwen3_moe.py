@@ -20,4 +20,5 @@ FAMILY = Family(
     biases={"qkv": "attention_bias", "projection": "attention_bias"},
     preference=-1,
     common=True,
+    classifier="Qwen3MoeForSequenceClassification",
 )

@@ -23,4 +23,5 @@ FAMILY = Family(
     biases=qwen_hybrid.BIASES,
     mtp=QWEN3_NEXT_MTP,
     preference=1,
+    classifier="Qwen3NextForSequenceClassification",
 )

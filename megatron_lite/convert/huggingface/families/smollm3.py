@@ -54,4 +54,5 @@ FAMILY = Family(
     weights=decoder.WEIGHTS,
     biases={"qkv": "attention_bias", "projection": "attention_bias", "mlp": "mlp_bias"},
     preference=-1,
+    classifier="SmolLM3ForSequenceClassification",
 )

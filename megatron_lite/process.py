@@ -1,6 +1,7 @@
-"""This process's host memory: its peak, and what the allocator does with freed blocks."""
+"""This process's cores and host memory: its peak, and what the allocator does with freed blocks."""
 
 import ctypes
+import os
 import platform
 import re
 import resource
@@ -8,6 +9,10 @@ import sys
 from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def peak_resident_bytes() -> int:

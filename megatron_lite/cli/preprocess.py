@@ -26,6 +26,7 @@ from megatron_lite.architecture.option import options_of
 from megatron_lite.config.data import TOKENIZER_TYPES, DataConfig
 from megatron_lite.config.flags import Parser
 from megatron_lite.errors import ConfigError
+from megatron_lite.process import usable_cores
 
 if TYPE_CHECKING:
     from megatron_lite.data import Tokenizer
@@ -99,7 +100,7 @@ def _tokenize(arguments: argparse.Namespace) -> None:
     output_prefixes(arguments.output_prefix, arguments.json_keys, arguments.overwrite)  # Before any download.
     tokenizer = _tokenizer(arguments)
     size = sum(os.path.getsize(path) for path in files if os.path.isfile(path))
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # So that --workers is the number of cores used.
     # A batch job's log gets a bar too, but seldom.
     interval = 0.1 if sys.stderr.isatty() else 30

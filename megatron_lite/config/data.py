@@ -63,6 +63,11 @@ class DataConfig:
     # Not a setting: what the training files held when they were opened, for a resumed run to compare.
     fingerprint: str | None = field(default=None, compare=False, repr=False)
     _: KW_ONLY
+    data_cache_path: str | None = option(
+        None,
+        "Where tokenized conversations are kept. If not given: $MEGATRON_LITE_CACHE, or ~/.cache/megatron_lite.",
+        kind="tuning",
+    )
     data_args_path: str | None = option(None, "A text file that holds the value of --data-path.")
     per_split_data_args_path: str | None = option(
         None, 'A JSON file with the blends "train", "valid" and "test", in place of --train-data-path and the like.'

@@ -79,7 +79,6 @@ WITHOUT_EFFECT = {
         [
             "ckpt-format",
             "cross-entropy-fusion-impl",
-            "data-cache-path",
             "dataloader-type",
             "empty-unused-memory-level",
             "fp8-amax-compute-algo",

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-from tqdm import tqdm
 
 from megatron_lite.config.blend import parse_split, split_ranges
 from megatron_lite.config.data import DataConfig
-from megatron_lite.data.chat.corpus import Corpus, read_into
+from megatron_lite.data.cache import Append, Cache, cache_folder
+from megatron_lite.data.chat.cached_corpus import CachedCorpus
+from megatron_lite.data.chat.corpus import Corpus, bad_record_error
 from megatron_lite.data.chat.dialect import Dialect
-from megatron_lite.data.chat.examples import ExampleMaker
 from megatron_lite.data.chat.install import with_chat_template
-from megatron_lite.data.chat.packing import PackedDataset, shuffled
-from megatron_lite.data.chat.template import ChatTemplate
+from megatron_lite.data.chat.packing import PackedDataset, Packing, shuffled
+from megatron_lite.data.chat.tokenizing import ChatEncoder, tokenized
 from megatron_lite.data.records import find_files
 from megatron_lite.data.sample import SampleFormat
 from megatron_lite.data.tokenizer import HuggingFaceTokenizer, Tokenizer
@@ -44,19 +43,19 @@ def build_chat_datasets(
             f"has {form.vocab_size:,}. Raise --vocab-size, or choose a --chat-template that adds no tokens."
         )
     warn = notify or warnings.warn
-    reader = _Reader(config, tokenizer, form.seq_length, warn)
+    store = Cache(cache_folder(config.data_cache_path), warn)
+    reader = _Reader(config, tokenizer, form.seq_length, store, warn)
     corpus = reader.read(config.sft_data_path, "--sft-data-path")
-    order = shuffled(corpus.num_records, _HOLD_OUT_KEY)
     ranges = split_ranges(parse_split("1" if config.split is None else config.split), corpus.num_records)
-    shares = [(corpus, corpus.conversations_of(order[share.start : share.stop])) for share in ranges]
+    shares: list[tuple[CachedCorpus, range | None]] = [(corpus, share) for share in ranges]
     if config.sft_valid_data_path:
-        held_out = reader.read(config.sft_valid_data_path, "--sft-valid-data-path")
-        shares[1] = (held_out, np.arange(len(held_out)))
+        shares[1] = (reader.read(config.sft_valid_data_path, "--sft-valid-data-path"), None)
 
     datasets: list[PackedDataset | None] = []
-    for name, (source, numbers), key in zip(_SPLIT_NAMES, shares, keys, strict=True):
-        numbers = numbers[source.lengths[numbers] > 0]
-        dataset = PackedDataset(source, numbers, form.seq_length, tokenizer.eod or 0, key) if len(numbers) else None
+    for name, (source, share), key in zip(_SPLIT_NAMES, shares, keys, strict=True):
+        dataset = None
+        if packing := _packing(source, share, form.seq_length, key, store):
+            dataset = PackedDataset(source, packing, form.seq_length, tokenizer.eod or 0, key)
         datasets.append(dataset)
         if dataset and notify:
             notify(
@@ -66,24 +65,49 @@ def build_chat_datasets(
             )
     if datasets[0] is None:
         raise DataError(
-            f"--split {config.split} leaves training none of the {np.count_nonzero(corpus.lengths):,} usable "
+            f"--split {config.split} leaves training none of the {corpus.usable:,} usable "
             "conversation(s). Give training a larger share, or add data."
         )
     return datasets
 
 
+def _packing(corpus: CachedCorpus, share: range | None, seq_length: int, key: int, store: Cache) -> Packing | None:
+    """Of a share of the shuffled records, or with None of all. It is None if they have no usable conversation."""
+
+    def build(append: Append) -> list[int] | None:
+        if share is None:
+            numbers = np.arange(len(corpus))
+        else:
+            numbers = corpus.conversations_of(shuffled(corpus.num_records, _HOLD_OUT_KEY)[share.start : share.stop])
+        numbers = numbers[corpus.lengths[numbers] > 0]
+        if not len(numbers):
+            return None
+        packing = Packing.of(corpus, numbers, seq_length, key)
+        append("members", packing.members.ravel())
+        append("first_members", packing.first_members)
+        return [packing.num_tokens, packing.num_targets]
+
+    if share is not None and not share:
+        return None
+    entry = store.entry("chat-packing", corpus.key and [corpus.key, str(share), key], build)
+    return entry.summary and Packing(entry.view("members"), entry.view("first_members"), *entry.summary)
+
+
 class _Reader:
     def __init__(
-        self, config: DataConfig, tokenizer: HuggingFaceTokenizer, seq_length: int, warn: Callable[[str], None]
+        self,
+        config: DataConfig,
+        tokenizer: HuggingFaceTokenizer,
+        seq_length: int,
+        store: Cache,
+        warn: Callable[[str], None],
     ) -> None:
-        self._config, self._tokenizer, self._seq_length, self._warn = config, tokenizer, seq_length, warn
-        given = config.chat_template
-        template = ChatTemplate(tokenizer, f"--chat-template {given}") if given else ChatTemplate(tokenizer)
-        self._maker = ExampleMaker(
-            template,
-            reasoning_per_reply=config.sft_reasoning_per_reply,
-            mask_empty_reasoning=config.sft_mask_empty_reasoning,
-        )
+        self._config = config
+        self._seq_length = seq_length
+        self._store = store
+        self._warn = warn
+        self._encoder = ChatEncoder(tokenizer, config)
+        template = self._encoder.template()
         if openers := Dialect(template, {}).turn_openers:
             warn(
                 "The chat template ends a reply with no special token, so the model learns to stop with the one that "
@@ -96,14 +120,14 @@ class _Reader:
                 "Use a --chat-template that prints eos_token after each reply."
             )
 
-    def read(self, patterns: Sequence[str], flag: str) -> Corpus:
+    def read(self, patterns: Sequence[str], flag: str) -> CachedCorpus:
         files = find_files(patterns, flag, text=False, notify=self._warn)
-        corpus = Corpus(self._tokenizer.vocab_size, self._seq_length + 1, self._config.sft_overlong == "truncate")
-        size = sum(os.path.getsize(path) for path in files if os.path.isfile(path))
-        hidden = None if os.environ.get("RANK", "0") == "0" else True
-        with tqdm(total=size, unit="B", unit_scale=True, desc=flag, delay=1, leave=False, disable=hidden) as bar:
-            read_into(corpus, files, self._tokenizer, self._maker, self._config.sft_skip_bad_lines, bar.update)
-        if not corpus.lengths.any():
+        entry, key = tokenized(files, self._encoder, self._store, flag)
+        truncate = self._config.sft_overlong == "truncate"
+        corpus = CachedCorpus(entry, key, files, self._store, max_tokens=self._seq_length + 1, truncate=truncate)
+        if corpus.bad.count and not self._config.sft_skip_bad_lines:  # An earlier run skipped them.
+            raise bad_record_error(corpus.bad.first)
+        if not corpus.usable:
             raise DataError(f"{flag}: {self._why_empty(corpus, files)}")
         for message in self._losses(corpus):
             self._warn(f"{flag}: {message}")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import bisect
 import zlib
 from array import array
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -27,13 +27,19 @@ class Corpus:
     --seq-length. A record may give several conversations, which are numbered in a row.
     """
 
+    # The columns that say where each conversation starts in another, in the checksum's order.
+    STARTS: ClassVar = {"bit_starts": "trained_bits", "token_starts": "tokens", "weight_starts": "weights"}
+
     def __init__(self, vocab_size: int, max_tokens: int, truncate: bool) -> None:
-        self._max_tokens, self._truncate = max_tokens, truncate
+        self._max_tokens = max_tokens
+        self._truncate = truncate
         self._tokens = array("H" if vocab_size <= 2**16 else "I")
-        self._trained_bits = bytearray()
+        self._trained_bits = array("B")
         self._weights = array("f")
-        self._token_starts, self._bit_starts, self._targets = array("q", [0]), array("q", [0]), array("q")
+        self._token_starts = array("q", [0])
+        self._bit_starts = array("q", [0])
         self._weight_starts = array("q", [0])
+        self._targets: Any = array("q")
         self._record_starts = array("q")
         self._lines = array("q")
         self._files: list[tuple[int, Place]] = []  # Each file's first conversation, and its place.
@@ -49,13 +55,13 @@ class Corpus:
         ids = np.array(self._tokens[self._token_starts[number] : self._token_starts[number + 1]])
         bits = np.frombuffer(self._trained_bits[self._bit_starts[number] : self._bit_starts[number + 1]], np.uint8)
         weights = np.unpackbits(bits, count=len(ids)).astype(np.float32)
-        if uneven := self._weights[self._weight_starts[number] : self._weight_starts[number + 1]]:
+        if len(uneven := self._weights[self._weight_starts[number] : self._weight_starts[number + 1]]):
             weights[weights > 0] = uneven
         return ids, weights
 
     def place(self, number: int) -> Place:
         _, first = self._files[bisect.bisect_right(self._files, number, key=lambda entry: entry[0]) - 1]
-        return first._replace(number=self._lines[number])
+        return first._replace(number=int(self._lines[number]))
 
     @property
     def num_records(self) -> int:
@@ -86,28 +92,75 @@ class Corpus:
     def add(self, place: Place, ids: list[int], weights: np.ndarray) -> None:
         weights[:1] = 0  # Nothing predicts the first token.
         trained = weights > 0
-        length = len(ids)
-        if not trained.any():
-            self.without_reply.add(place)
-            length = 0
-        elif length > self._max_tokens:
-            self.longest = max(self.longest, length)
-            self.shortest_overlong = min(self.shortest_overlong or length, length)
-            keep = self._truncate and trained[: self._max_tokens].any()
-            (self.truncated if keep else self.dropped).add(place)
-            length = self._max_tokens if keep else 0
-        if not self._files or self._files[-1][1]._replace(number=place.number) != place:
-            self._files.append((len(self), place))
+        length = self._length_to_keep(place, trained)
+        self._note_file(len(self), place)
         self._lines.append(place.number)
         self._tokens.extend(ids[:length])
-        self._trained_bits += np.packbits(trained[:length]).tobytes()
-        kept = weights[:length][trained[:length]]
-        if (kept != 1).any():
-            self._weights.frombytes(kept.tobytes())
+        bits, uneven = encoded_weights(weights[:length])
+        self._trained_bits.frombytes(bits.tobytes())
+        self._weights.frombytes(uneven.tobytes())
         self._token_starts.append(len(self._tokens))
         self._bit_starts.append(len(self._trained_bits))
         self._weight_starts.append(len(self._weights))
-        self._targets.append(len(kept))
+        self._targets.append(np.count_nonzero(trained[:length]))
+
+    def _length_to_keep(self, place: Place, trained: np.ndarray) -> int:
+        """It counts a conversation that is cut or left out."""
+        length = len(trained)
+        if not trained.any():
+            self.without_reply.add(place)
+            return 0
+        if length <= self._max_tokens:
+            return length
+        self.longest = max(self.longest, length)
+        self.shortest_overlong = min(self.shortest_overlong or length, length)
+        keep = self._truncate and trained[: self._max_tokens].any()
+        (self.truncated if keep else self.dropped).add(place)
+        return self._max_tokens if keep else 0
+
+    def _note_file(self, number: int, place: Place) -> None:
+        if not self._files or self._files[-1][1]._replace(number=place.number) != place:
+            self._files.append((number, place))
+
+    # The cache keeps a corpus as its columns and its account.
+
+    def columns(self) -> dict[str, np.ndarray]:
+        names = (*self.STARTS, *self.STARTS.values(), "targets", "record_starts", "lines")
+        return {name: np.array(getattr(self, f"_{name}")) for name in names}
+
+    def take_account_of(self, part: Corpus, *, first: int) -> None:
+        """Add the tallies and the files of a later part, whose conversations are numbered from `first`."""
+        self.bad.merge(part.bad)
+        self.without_reply.merge(part.without_reply)
+        self.omissions.merge(part.omissions)
+        for number, place in part._files:
+            self._note_file(first + number, place)
+
+    def account(self, paths: Sequence[str]) -> dict[str, Any]:
+        """As JSON. Files are told by their place in `paths`, so it holds for a copy of them too."""
+        numbers = {path: number for number, path in enumerate(paths)}
+        return {
+            "bad": self.bad.to_json(paths),
+            "without_reply": self.without_reply.to_json(paths),
+            "omissions": self.omissions.to_json(paths),
+            "files": [(first, numbers[place.path], place.unit) for first, place in self._files],
+        }
+
+    def restore_account(self, account: dict[str, Any], paths: Sequence[str]) -> None:
+        self.bad = Tally.from_json(account["bad"], paths)
+        self.without_reply = Tally.from_json(account["without_reply"], paths)
+        self.omissions = Omissions.from_json(account["omissions"], paths)
+        self._files = [(first, Place(paths[file], 0, unit)) for first, file, unit in account["files"]]
+
+
+def encoded_weights(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A bit for each token; and the targets' weights, unless all are 1."""
+    kept = weights[weights > 0]
+    return np.packbits(weights > 0), kept if (kept != 1).any() else kept[:0]
+
+
+def bad_record_error(record: object) -> DataError:
+    return DataError(f"{record} --sft-skip-bad-lines skips and counts such records.")
 
 
 def read_into(
@@ -118,13 +171,23 @@ def read_into(
     skip_bad_lines: bool,
     progress: Callable[[int], object],
 ) -> None:
+    add_records(corpus, records_of(files, progress), tokenizer, maker, skip_bad_lines)
+
+
+def add_records(
+    corpus: Corpus,
+    records: Iterable[Record | BadRecord],
+    tokenizer: HuggingFaceTokenizer,
+    maker: ExampleMaker,
+    skip_bad_lines: bool,
+) -> None:
     batch: list[tuple[Place, list[Example]]] = []
     size = 0
-    for record in _records(files, progress):
+    for record in records:
         examples = _examples(record, maker, corpus.omissions) if isinstance(record, Record) else record
         if isinstance(examples, BadRecord):
             if not skip_bad_lines:
-                raise DataError(f"{examples} --sft-skip-bad-lines skips and counts such records.")
+                raise bad_record_error(examples)
             corpus.bad.add(examples)
             continue
         batch.append((record.place, examples))
@@ -135,7 +198,7 @@ def read_into(
     _add_batch(corpus, batch, tokenizer)
 
 
-def _records(files: Sequence[str], progress: Callable[[int], object]) -> Iterator[Record | BadRecord]:
+def records_of(files: Sequence[str], progress: Callable[[int], object]) -> Iterator[Record | BadRecord]:
     for path in files:
         yield from read_records(path, ReadOptions(format="json"), progress)
 
@@ -155,10 +218,4 @@ def _add_batch(corpus: Corpus, batch: list[tuple[Place, list[Example]]], tokeniz
         corpus.start_record()
         for example in examples:
             ids, offsets = next(encoded)
-            starts, ends = np.fromiter(chain.from_iterable(offsets), np.int64, 2 * len(ids)).reshape(-1, 2).T
-            weights = np.zeros(len(ids), np.float32)
-            for start, end, weight in example.targets:
-                # A token counts if it has any character of the reply, such as its first word with the space before.
-                if start < end:
-                    weights[(ends > start) & (starts < end)] = weight
-            corpus.add(place, ids, weights)
+            corpus.add(place, ids, example.token_weights(offsets))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from megatron_lite.data.records import BadRecord, Place
 
@@ -87,6 +87,25 @@ class Tally:
         self.count += 1
         self.first = self.first or case
 
+    def merge(self, later: Tally) -> None:
+        self.count += later.count
+        self.first = self.first or later.first
+
+    def to_json(self, paths: Sequence[str]) -> list[Any]:
+        """A file is told by its place in `paths`."""
+        if self.first is None:
+            return []
+        place, problem = self.first if isinstance(self.first, BadRecord) else (self.first, None)
+        return [self.count, paths.index(place.path), place.number, place.unit, problem]
+
+    @classmethod
+    def from_json(cls, value: list[Any], paths: Sequence[str]) -> Tally:
+        if not value:
+            return cls()
+        count, file, number, unit, problem = value
+        place = Place(paths[file], number, unit)
+        return cls(count, place if problem is None else BadRecord(place, problem))
+
 
 class Omissions:
     """Counts the records that have each kind, in bounded memory."""
@@ -103,6 +122,22 @@ class Omissions:
                 self._names[kind].add(name[:_NAME_LENGTH])
         for kind in kinds:
             self._tallies[kind].add(place)
+
+    def merge(self, later: Omissions) -> None:
+        for kind, tally in later._tallies.items():
+            self._tallies[kind].merge(tally)
+            self._names[kind] = set(sorted(self._names[kind] | later._names[kind])[: _LISTED_NAMES + 1])
+
+    def to_json(self, paths: Sequence[str]) -> dict[str, Any]:
+        return {kind.name: [tally.to_json(paths), sorted(self._names[kind])] for kind, tally in self._tallies.items()}
+
+    @classmethod
+    def from_json(cls, value: dict[str, Any], paths: Sequence[str]) -> Omissions:
+        omissions = cls()
+        for name, (tally, names) in value.items():
+            omissions._tallies[Kind[name]] = Tally.from_json(tally, paths)
+            omissions._names[Kind[name]] = set(names)
+        return omissions
 
     def notices(self, records: int, noun: str = "conversations") -> Iterator[str]:
         for kind in Kind:

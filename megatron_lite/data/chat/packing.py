@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
@@ -42,6 +43,26 @@ def pack(sizes: np.ndarray, capacity: int) -> np.ndarray:
     return bins
 
 
+class Packing(NamedTuple):
+    """Sample n holds `members[first_members[n] : first_members[n + 1]]`. The counts are over all samples."""
+
+    members: np.ndarray
+    first_members: np.ndarray
+    num_tokens: int
+    num_targets: int
+
+    @classmethod
+    def of(cls, corpus: Corpus, numbers: np.ndarray, seq_length: int, key: int, *, together: int = 1) -> Packing:
+        # Without this, neighbours in the file that are of one length would share a sample.
+        numbers = numbers[shuffled(len(numbers), key)]
+        numbers = np.add.outer(numbers, np.arange(together))
+        sizes = (corpus.lengths[numbers] - 1).sum(1)
+        bins = pack(sizes, seq_length)
+        first_members = np.concatenate([[0], np.cumsum(np.bincount(bins))])
+        members = numbers[np.argsort(bins, kind="stable")]
+        return cls(members, first_members, int(sizes.sum()), int(corpus.targets[numbers].sum()))
+
+
 class PackedDataset:
     """The conversations `numbers` of a corpus, each once an epoch, in an order that the epoch's number sets.
 
@@ -49,25 +70,20 @@ class PackedDataset:
     is the same in every epoch, so all epochs have the same length.
 
     Args:
+        numbers: Or their packing, if that is known.
         together: Each of `numbers` stands for this many conversations in a row, which stay side by side in one sample.
     """
 
     def __init__(
-        self, corpus: Corpus, numbers: np.ndarray, seq_length: int, pad: int, key: int, *, together: int = 1
+        self, corpus: Corpus, numbers: np.ndarray | Packing, seq_length: int, pad: int, key: int, *, together: int = 1
     ) -> None:
         self._corpus, self._seq_length, self._pad, self._key = corpus, seq_length, pad, key
-        # Without this, neighbours in the file that are of one length would share a sample.
-        numbers = numbers[shuffled(len(numbers), key)]
-        numbers = np.add.outer(numbers, np.arange(together))
-        sizes = (corpus.lengths[numbers] - 1).sum(1)
-        bins = pack(sizes, seq_length)
-        self._members = numbers[np.argsort(bins, kind="stable")]
-        self._first_members = np.concatenate([[0], np.cumsum(np.bincount(bins))])
+        if not isinstance(numbers, Packing):
+            numbers = Packing.of(corpus, numbers, seq_length, key, together=together)
+        self._members, self._first_members, self.num_tokens, self.num_targets = numbers
         self.samples_per_epoch = len(self._first_members) - 1
-        self.num_conversations = numbers.size
-        self.num_tokens = int(sizes.sum())
+        self.num_conversations = self._members.size
         self.checksum = corpus.checksum
-        self.num_targets = int(corpus.targets[numbers].sum())
 
     def _members_of(self, index: int) -> np.ndarray:
         epoch, place = divmod(sample_index(index), self.samples_per_epoch)

@@ -6,14 +6,16 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain, islice
+from types import ModuleType
 from typing import Any, TypeVar
 
 from megatron_lite.errors import DataError
@@ -28,9 +30,14 @@ _function: Callable[[Any], Any]
 
 
 def ordered_map(
-    function: Callable[[Task], Result], tasks: Iterator[Task], workers: int
+    function: Callable[[Task], Result], tasks: Iterator[Task], workers: int, *, import_main: bool = True
 ) -> Generator[Result, None, None]:
-    """`function` is sent to each worker once. A single task or a single worker needs no other process."""
+    """`function` is sent to each worker once. A single task or a single worker needs no other process.
+
+    Args:
+        import_main: Whether workers import the main script, as they must if it defines a part of `function`. A training
+            script that has no `if __name__ == "__main__"` would start again in each.
+    """
     first = list(islice(tasks, 2))
     if workers == 1 or len(first) < 2:
         yield from map(function, chain(first, tasks))
@@ -38,7 +45,8 @@ def ordered_map(
     with _pool(function, workers) as pool:
         pending: deque[Future[Result]] = deque()
         for task in chain(first, tasks):
-            with _interrupt_held():  # Submitting is what starts a worker.
+            # Submitting is what starts a worker.
+            with _interrupt_held(), nullcontext() if import_main else _main_hidden():
                 pending.append(pool.submit(_run_task, task))
             if len(pending) >= _TASKS_PER_WORKER * workers:
                 yield pending.popleft().result()
@@ -61,6 +69,16 @@ def _pool(function: Callable[[Any], Any], workers: int) -> Iterator[ProcessPoolE
         finally:
             with _interrupt_held():  # A worker that is still starting needs the file.
                 pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _main_hidden() -> Iterator[None]:
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 @contextmanager

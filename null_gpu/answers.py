@@ -60,6 +60,8 @@ class Answers:
             return [_finite_step(row, facts["names"]) for row in values]
         if what == "expert loads":
             return np.ones(np.shape(values), dtype=int).tolist()
+        if what in ("gradient norms", "norms by layer"):
+            return np.ones(np.shape(values)).tolist()
         if what == "expert counts":
             return self._expert_counts(values, facts["rows"])
         raise NullGpuError(f"The null GPU has no answer to the read of {what!r}. Add one to {__file__}.")

@@ -18,6 +18,9 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 store_servers.go_offline()
+# W&B's client would otherwise report to its makers, and look for a cloud's metadata.
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.update({f"WANDB_X_DISABLE_{probe}": "true" for probe in ("META", "STATS", "MACHINE_INFO")})
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -21,6 +21,7 @@ COMMANDS = {
     "import": "A Hugging Face model or a Megatron-LM checkpoint, to a checkpoint",
     "export": "A checkpoint, to Hugging Face, PEFT, TurboMind, GGUF or Megatron-LM format",
     "reshard": "Rewrite a checkpoint with one file per rank of another layout",
+    "average": "Write the mean of several checkpoints' weights",
     "inspect": "Show what a checkpoint holds",
     "verify": "Check every checksum of a checkpoint",
     "eval": "The loss and perplexity of a checkpoint on a text file",
@@ -33,7 +34,18 @@ COMMANDS = {
     "demo": "Train a small model on Python's own library, on two CPU or GPU ranks",
 }
 # These take --plugin, as do the commands that take all of training's flags.
-_READ_A_MODEL = {"import", "export", "reshard", "inspect", "verify", "eval", "generate", "quantize", "preview"}
+_READ_A_MODEL = {
+    "average",
+    "import",
+    "export",
+    "reshard",
+    "inspect",
+    "verify",
+    "eval",
+    "generate",
+    "quantize",
+    "preview",
+}
 _LESS_MEMORY = (
     "To need less on each rank, raise a parallel size. In training, also lower --micro-batch-size, or add "
     "--use-distributed-optimizer, --data-parallel-sharding-strategy optim_grads_params or "

@@ -163,6 +163,14 @@ class LoggingConfig:
     peak_tflops: float | None = option(
         None, "One rank's peak, for MFU. Default: the GPU's data sheet, or a timed GEMM.", minimum=1e-9
     )
+    _: KW_ONLY
+    log_norms_interval: int | None = option(
+        None, "Steps between records of each layer's norms of weights, gradient and update.", minimum=1
+    )
+    wandb_project: str | None = option(None, "Log TensorBoard's curves to this project of Weights & Biases.")
+    wandb_exp_name: str | None = option(None, "The name of the W&B run. A resume under the same name continues it.")
+    wandb_entity: str | None = option(None, "The W&B user or team.")
+    wandb_save_dir: str | None = option(None, "Folder for W&B's own files. Default: wandb/ in a local --save.")
 
 
 @dataclass

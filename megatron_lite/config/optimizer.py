@@ -96,6 +96,11 @@ class OptimizerConfig:
         repeatable=True,
     )
 
+    spike_factor: float | None = option(
+        None, "Skip a step whose gradient norm is over this many times the usual one, such as 5.", minimum=1
+    )
+    spike_window: int = option(50, "The usual norm is the 90th percentile of this many last steps.", minimum=1)
+
     muon_momentum: float = option(0.9, "Decay of Muon's momentum.", minimum=0, below=1)
     muon_nesterov: bool = option(False, "Muon looks one step of momentum ahead.")
     muon_coefficient_type: str = option("quintic", "Muon's Newton-Schulz polynomials.", choices=("quintic", "simple"))

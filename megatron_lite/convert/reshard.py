@@ -76,7 +76,7 @@ def reshard_checkpoint(
         for rank in range(layout.world_size):
             writer.write_file(rank, reader.shards(regions(rank)))
         settings = metadata.settings | _layout_settings(job)
-        written = writer.commit(checkpoint.metadata | {"settings": settings}, extras=partial(_copy_extras, checkpoint))
+        written = writer.commit(checkpoint.metadata | {"settings": settings}, extras=partial(copy_extras, checkpoint))
     return Path(dest, written.name)
 
 
@@ -154,7 +154,7 @@ def _layout_settings(job: JobConfig) -> dict[str, object]:
     return {setting.flag: getattr(sections[setting.section], setting.name) for setting in layout}
 
 
-def _copy_extras(checkpoint: Checkpoint, folder: Path) -> None:
+def copy_extras(checkpoint: Checkpoint, folder: Path) -> None:
     for name in checkpoint.extras:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(checkpoint.path / name, folder / name)

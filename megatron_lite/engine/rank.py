@@ -27,6 +27,7 @@ from megatron_lite.engine.objective_passes import LogProbPasses, ObjectivePasses
 from megatron_lite.engine.passes import HeadBuilder, Loss, StepPasses
 from megatron_lite.engine.replicas import check_replicas
 from megatron_lite.engine.result import StepResult
+from megatron_lite.engine.spike_guard import GRADIENT_NORMS, SpikeGuard, load_spike_guard
 from megatron_lite.engine.state import TrainingState
 from megatron_lite.engine.tensor_checks import check_no_new_parameters, check_tensors
 from megatron_lite.engine.thawing import FIRST_STEPS, first_steps
@@ -63,6 +64,7 @@ class RankEngine:
         job: The engine's own copy of the settings. Nothing here changes it, but a script may: for instance
             `job.optimizer.clip_grad`, between two steps.
         residency: Under ZeRO-2 and -3, what gathers and frees the layers' buckets.
+        run_record: Is saved as `Metadata.run`.
         source: What the weights were last loaded from.
         trainable: False if it holds weights only, with no gradients and no optimizer state.
         votes: Asked on each rank in each step. `StepResult.votes` gives all ranks the counts, for no extra collective.
@@ -89,6 +91,7 @@ class RankEngine:
         self.consumed_samples = 0
         self._loss = loss
         self._origin: dict[str, Any] = {}
+        self.run_record: dict[str, Any] = {}
         self._digests = resolved.digests
         self._has_stepped = False
         self._adapters_are_off = False
@@ -125,6 +128,7 @@ class RankEngine:
         self._learning_rate = LearningRate(settings, job.training, BatchSchedule(job.training, layout.dp).full_size)
         self._routers = [module for module in self._model.modules() if isinstance(module, Router)]
         self._load_history = LoadHistory.of(job.model, context)
+        self._spike_guard = SpikeGuard.of(settings, device)
         self._outside_layers = self._wait_layer_by_layer()
         self._tensors = tensors
         self.saver = Saver(context.world)
@@ -288,12 +292,15 @@ class RankEngine:
         return result
 
     def apply_gradients(self, result: StepResult) -> None:
-        """The second half: clip and update, or skip on every rank if anything is not finite."""
+        """The second half: clip and update, or skip on every rank if anything is not finite, or on a spike."""
         result.learning_rate, vocabulary_rate = self._learning_rate.at(self.iteration, self.consumed_samples)
         scale = self._loss_scale.value
         limit = self.job.optimizer.clip_grad
         norm = result.on_device("gradient_squares").sqrt() / scale
-        skip = ~(norm + result.on_device("loss")).isfinite()
+        not_finite = ~(norm + result.on_device("loss")).isfinite()
+        skip = not_finite
+        if self._spike_guard is not None:
+            skip = not_finite | self._spike_guard.judge(norm, result, not_finite=not_finite)
         divisor = scale * ((norm + 1e-6) / limit).clamp(min=1) if limit else scale
         with record_function("optimizer"):
             self.optimizer.step(result.learning_rate, vocabulary_rate, divisor, skip)
@@ -305,7 +312,7 @@ class RankEngine:
             router.update_bias(result.load_on_device(router.layer_number - 1) * ~skip)
         if self._load_history is not None:
             self._load_history.update(result, skip)
-        self._loss_scale.update(skip)
+        self._loss_scale.update(not_finite)
         self.iteration += 1
         self.consumed_samples += result.samples
 
@@ -435,6 +442,7 @@ class RankEngine:
         tokenizer = self.tokenizer
         metadata = Metadata(model.architecture(), self.consumed_samples, model.dtype_name, run_settings(self.job))
         metadata.origin = self._origin
+        metadata.run = self.run_record
         if self._digests:
             metadata.settings[DATASETS] = [list(digest) for digest in self._digests]
         if optimizer:
@@ -449,6 +457,8 @@ class RankEngine:
                 metadata.optimizer[FIRST_STEPS] = self.optimizer.first_steps
             if self._load_history is not None:
                 metadata.optimizer[EXPERT_LOADS] = self._load_history.to_json()
+            if self._spike_guard is not None:
+                metadata.optimizer[GRADIENT_NORMS] = self._spike_guard.to_json()
         extras = None if tokenizer is None else lambda path: tokenizer.save(path / TOKENIZER_FOLDER)
         shards = self._shards(optimizer=optimizer)
         return self.saver.save(folder, self.iteration, shards, metadata.to_json(), extras, background)
@@ -473,6 +483,7 @@ class RankEngine:
         self._follow_the_model()
         self._notify(*load_state(self.state, self._tensors, self.job, source, resume=progress, optimizer=optimizer))
         self._notify(*load_history(self._load_history, source, optimizer=optimizer))
+        self._notify(*load_spike_guard(self._spike_guard, source, optimizer=optimizer))
         metadata = source.metadata
         stored = metadata.optimizer if optimizer else None
         self.source = source

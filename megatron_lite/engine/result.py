@@ -19,7 +19,7 @@ from megatron_lite.errors import ConfigError
 # of targets of multi-token prediction, by depth; the sums and counts of the objective's means; the experts' loads, by
 # layer; and last a user's own votes.
 _VOTES = ("signalled", "out_of_time", "saving", "save_failed")
-_SUMS = ("loss", "tokens", "loss_scale", "gradient_squares", "balancing_loss", "z_loss", *_VOTES)
+_SUMS = ("loss", "tokens", "loss_scale", "gradient_squares", "balancing_loss", "z_loss", "spike_limit", *_VOTES)
 
 
 @dataclass(eq=False)
@@ -76,6 +76,7 @@ class StepResult:
 
     def add(self, name: str, value: Tensor | float) -> None:
         self.on_device(name).add_(value)
+        self._host = self._arriving = None  # A script may have read the loss before the update.
 
     def add_to_mean(self, name: str, total: Tensor, count: Tensor | float) -> None:
         place = self._means.start + 2 * self._mean_names.index(name)
@@ -169,8 +170,13 @@ class StepResult:
 
     @property
     def skipped(self) -> bool:
-        """A loss or gradient was not finite, so no weight changed."""
-        return not math.isfinite(self.loss + self.grad_norm)
+        """No weight changed: a loss or gradient was not finite, or the step was a spike."""
+        return not math.isfinite(self.loss + self.grad_norm) or self.spike_limit is not None
+
+    @property
+    def spike_limit(self) -> float | None:
+        """If --spike-factor had this step skipped, the limit that its gradient norm was above."""
+        return limit if (limit := self._sum("spike_limit")) > 0 else None
 
     @property
     def balancing_loss(self) -> float:

@@ -32,6 +32,8 @@ class Metadata:
         optimizer: Its name, its count of updates, the loss scale's state and any expert loads that
             `global_aux_loss` remembers; None if it was not saved.
         origin: What an imported model brought along for its exports, such as its generation settings.
+        run: What holds for all the saves in its folder, and for no run that starts from them: where it branched off,
+            and its W&B run.
     """
 
     architecture: dict[str, Any]
@@ -40,9 +42,12 @@ class Metadata:
     settings: dict[str, Any] = field(default_factory=dict)
     optimizer: dict[str, Any] | None = None
     origin: dict[str, Any] = field(default_factory=dict)
+    run: dict[str, Any] = field(default_factory=dict, kw_only=True)
 
     def to_json(self) -> dict[str, Any]:
         values = asdict(self)
+        if not self.run:
+            del values["run"]
         for setting in all_settings():
             default = list(setting.default) if isinstance(setting.default, tuple) else setting.default
             if setting.details.added and values["architecture"].get(setting.name) == default:
@@ -79,6 +84,8 @@ class Metadata:
             raise ValueError("its progress is malformed")
         if self.params_dtype not in DTYPES or not isinstance(self.settings, dict) or not isinstance(self.origin, dict):
             raise ValueError("its dtype, settings or origin are malformed")
+        if not isinstance(self.run, dict):
+            raise ValueError("the record of its run is malformed")
         match self.optimizer:
             case None:
                 pass

@@ -17,6 +17,7 @@ from megatron_lite.config.validate import validate_paths
 from megatron_lite.data import Splits, Tokenizer
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
+from megatron_lite.resolution.branch import find_branch
 from megatron_lite.resolution.datasets import settle_data
 from megatron_lite.resolution.globs import check_globs
 from megatron_lite.resolution.job import ResolvedJob
@@ -107,6 +108,9 @@ def resolve_model(parsed: ParsedJob, *, tokenizer: Tokenizer | None = None) -> R
 def _find_source(config: CheckpointConfig, notices: list[str], *, dry_run: bool) -> tuple[WeightSource | None, bool]:
     if run := find_upcycled_run(config, notices.append):
         return run, True
+    if branch := find_branch(config, notices):
+        config.load_optim |= branch.metadata.optimizer is not None  # --no-load-optim was about the trunk's state.
+        return branch, True
     if config.load:
         fresh_start = config.save and Path(config.load).resolve() == Path(config.save).resolve()
         if find_checkpoint(config.load) or not (fresh_start or config.pretrained_checkpoint or dry_run):
@@ -180,6 +184,10 @@ def _likely_slips(
             "--attention-dropout 0."
         )
     settings = job.optimizer
+    if "spike_window" in given and not settings.spike_factor:
+        yield "--spike-window has no effect without --spike-factor."
+    if not job.logging.wandb_project and any(name.startswith("wandb_") for name in given):
+        yield "Nothing is logged to W&B without --wandb-project."
     if settings.optimizer != "muon" and (idle := sorted(name for name in given if "muon" in name.split("_"))):
         yield f"--{idle[0].replace('_', '-')} has no effect on --optimizer {settings.optimizer}."
     if job.model.use_mup and settings.optimizer == "muon" and settings.muon_scale_mode == "spectral":

@@ -92,7 +92,7 @@ def _as_the_run_left_it(named: Tokenizer, source: WeightSource, template: str | 
             return named
         if own_templates(own).get("default") != given_template(template):
             return named
-        if _agree(own, with_chat_template(named, template)[0]):
+        if tokenizers_agree(own, with_chat_template(named, template)[0]):
             return own
     return named
 
@@ -100,7 +100,7 @@ def _as_the_run_left_it(named: Tokenizer, source: WeightSource, template: str | 
 def _compare_tokenizers(named: Tokenizer, source: WeightSource) -> list[str]:
     """Not an error: a model can be taught another tokenizer, and its own may be one that cannot be read."""
     with suppress(UserError):
-        if (own := source.tokenizer()) and not _agree(own, named):
+        if (own := source.tokenizer()) and not tokenizers_agree(own, named):
             return [
                 f"The given tokenizer makes other ids than the one in {source.path}, which the weights were trained "
                 "with. To use that one, drop the tokenizer flags."
@@ -108,7 +108,7 @@ def _compare_tokenizers(named: Tokenizer, source: WeightSource) -> list[str]:
     return []
 
 
-def _agree(own: Tokenizer, named: Tokenizer) -> bool:
+def tokenizers_agree(own: Tokenizer, named: Tokenizer) -> bool:
     """Either may have more tokens than the other, such as those of a chat template."""
     shared = range(min(own.vocab_size, named.vocab_size))
     return own.encode(_PROBE) == named.encode(_PROBE) and own.decode(shared) == named.decode(shared)

@@ -22,7 +22,14 @@ from megatron_lite.training.loop import Loop
 from megatron_lite.training.own_data import TOKENIZER_SETTINGS, OwnData, OwnDataset
 from megatron_lite.training.placement import find_ranks, is_last_rank, resolve_on_ranks
 from megatron_lite.training.report import Reporter
-from megatron_lite.training.save_folder import check_save_folder, check_shared, check_space, holds, set_aside_later
+from megatron_lite.training.save_folder import (
+    check_save_folder,
+    check_shared,
+    check_space,
+    holds,
+    run_record,
+    set_aside_later,
+)
 from megatron_lite.training.supervision.consistency import check_ranks_agree, settings_of
 from megatron_lite.training.supervision.stopping import StopRequest
 from megatron_lite.training.supervision.watchdog import watched
@@ -148,6 +155,7 @@ def run_job(
         stack.enter_context(stop.listening(stay_deaf=exits_afterwards))
         engine = Engine(resolved, context=context, loss=loss, head=head, objective=objective)
         after_the_verdict.callback(engine.saver.abandon)
+        engine.run_record = world.all_gather_json(run_record(resolved))[-1]  # Each rank draws an id of its own.
         if engine.source:
             reporter.notice(f"{'Resumed' if resolved.resume else 'Took the weights'} from {engine.source.path}.")
         world.barrier()  # No rank is still looking at the folder.
@@ -155,6 +163,7 @@ def run_job(
             reporter.notice(f"Moved the later checkpoints to {aside}, so that a restart does not go back to them.")
         saved = engine.iteration if folder and holds(folder, resolved.resumed) else None
         watch.expects_calls = True
+        reporter.open_wandb(engine.run_record)
         Loop(engine, resolved.splits, reporter, stop, saved, callbacks=callbacks).run()
     return engine
 

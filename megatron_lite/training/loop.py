@@ -23,6 +23,7 @@ from megatron_lite.models.freezing import trained_sizes
 from megatron_lite.training.callbacks import CallbackRunner, Callbacks
 from megatron_lite.training.checkpointing import RunCheckpoints
 from megatron_lite.training.from_flags import Engine
+from megatron_lite.training.logs.layer_norms import step_with_norms
 from megatron_lite.training.profiling import traced
 from megatron_lite.training.report import Interval, Reporter, Step
 from megatron_lite.training.supervision.consistency import find_slow_ranks
@@ -122,7 +123,12 @@ class Loop:
         engine.votes.clear()
 
     def _step(self, batch: LocalBatch) -> None:
-        result = self._engine.train_step(batch)
+        interval = self._job.logging.log_norms_interval
+        if interval and (self._engine.iteration + 1) % interval == 0:
+            result, norms = step_with_norms(self._engine, batch)
+            self._reporter.layer_norms(norms, self._engine.iteration, self._engine.consumed_samples)
+        else:
+            result = self._engine.train_step(batch)
         result.send_to_host()
         step = Step(self._engine.iteration, self._engine.consumed_samples, result)
         self._pending.append(step)
@@ -138,6 +144,12 @@ class Loop:
             if not result.skipped:
                 self._skipped_in_a_row = 0
                 self._checkpoints.prune()
+            elif result.spike_limit is not None:
+                self._skipped_in_a_row = 0  # That counts the steps that are not finite.
+                self._reporter.notice(
+                    f"Warning: skipped iteration {iteration} as a spike: its gradient norm of {result.grad_norm:.4g} "
+                    f"is above the limit of {result.spike_limit:.4g}."
+                )
             elif not self._is_finding_the_loss_scale(result):
                 self._count_skipped(iteration)
 

@@ -1,15 +1,16 @@
-"""The console line, the metrics file and TensorBoard, in Megatron-LM's formats."""
+"""The console line, the metrics file, TensorBoard and W&B, in Megatron-LM's formats."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from megatron_lite.config import JobConfig, flops_per_token
 from megatron_lite.engine.result import StepResult
@@ -17,7 +18,9 @@ from megatron_lite.errors import ConfigError
 from megatron_lite.models.frozen_flops import frozen_flops_per_token
 from megatron_lite.notices import notify
 from megatron_lite.training.logs.expert_loads import summarize_loads
+from megatron_lite.training.logs.layer_norms import Norms
 from megatron_lite.training.logs.metrics_file import MetricsFile
+from megatron_lite.training.logs.weights_and_biases import WANDB_RUN, Point, WandbLog
 
 if TYPE_CHECKING:
     from megatron_lite.training.logs.board import Board, Points
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
 RECORD_KEYS = (
     "iteration", "consumed_samples", "lm_loss", "grad_norm", "learning_rate", "iteration_time", "tokens_per_second",
     "peak_memory_bytes", "skipped_iterations", "resumed_from", "valid_loss", "test_loss",
+    "spike_iterations",
 )  # fmt: skip
 
 
@@ -59,6 +63,7 @@ class Reporter:
         self._files = ExitStack()
         self._metrics: MetricsFile | None = None
         self._board: Board | None = None
+        self._wandb: WandbLog | None = None
         logging = job.logging
         try:
             if active and logging.metrics_file:
@@ -71,6 +76,12 @@ class Reporter:
                 self._files.callback(self._board.close)
         except (OSError, ValueError) as error:  # The second is for a URL that no installed package serves.
             raise ConfigError(f"Cannot write the logs: {error}. Check --metrics-file and --tensorboard-dir.") from None
+
+    def open_wandb(self, run_record: Mapping[str, Any]) -> None:
+        """If the flags ask for it. Call this last, so that a job that cannot start leaves no empty run there."""
+        if self._active and self._job.logging.wandb_project:
+            log = self._wandb = WandbLog(self._job, run_record[WANDB_RUN], self.notice)
+            self._files.callback(lambda: log.close(failed=sys.exception() is not None))
 
     def start_after(self, iteration: int) -> None:
         """Mark what an earlier start logged beyond this iteration as superseded."""
@@ -97,6 +108,7 @@ class Reporter:
         mtp_losses = [fmean(losses) for losses in zip(*(result.mtp_loss for result in finite), strict=True)]
         step_seconds = interval.seconds / len(results)
         skipped = sum(r.skipped for r in results)
+        spikes = sum(r.spike_limit is not None for r in results)
         diverged = sum(not math.isfinite(r.loss) for r in results)
         tokens_per_second = sum(result.samples * result.seq_length for result in results) / interval.seconds
         token_flops = flops_per_token(model, last.seq_length) - self._frozen_flops
@@ -136,10 +148,10 @@ class Reporter:
             tokens_per_second=tokens_per_second,
             peak_memory_bytes=interval.peak_memory_bytes,
             **({"skipped_iterations": skipped} if skipped else {}),
+            **({"spike_iterations": spikes} if spikes else {}),
             **interval.own_metrics,
         )
-        if self._board is not None:
-            self._board.plot(self._points(interval, step_seconds, rank_flops), iteration)
+        self._plot(lambda: self._points(interval, step_seconds, rank_flops), iteration)
 
     def evaluation(self, split: str, loss: float, iteration: int, consumed_samples: int) -> None:
         """`split` is "validation" or "test"."""
@@ -153,9 +165,8 @@ class Reporter:
         )
         key = "valid_loss" if split == "validation" else "test_loss"
         self._record(iteration=iteration, **{key: loss}, consumed_samples=consumed_samples)
-        if self._board is not None:
-            values = {f"lm loss {split}": loss, f"lm loss {split} ppl": perplexity}
-            self._board.plot(_on_both_axes(values, iteration, consumed_samples), iteration)
+        values = {f"lm loss {split}": loss, f"lm loss {split} ppl": perplexity}
+        self._plot(lambda: [Point(iteration, values, consumed_samples)], iteration)
 
     def own_metrics(self, metrics: Mapping[str, float], iteration: int, consumed_samples: int) -> None:
         """A user's, on a line of their own."""
@@ -163,8 +174,20 @@ class Reporter:
             return
         _print(f" metrics at iteration {iteration} | {' | '.join(_console_fields(metrics))} |")
         self._record(iteration=iteration, consumed_samples=consumed_samples, **metrics)
-        if self._board is not None:
-            self._board.plot(_on_both_axes(metrics, iteration, consumed_samples), iteration)
+        self._plot(lambda: [Point(iteration, metrics, consumed_samples)], iteration)
+
+    def layer_norms(self, layers: Mapping[str, Norms], iteration: int, consumed_samples: int) -> None:
+        """The console gets only the layer with the largest gradient."""
+        if not self._active:
+            return
+        largest = max(layers, key=lambda layer: (math.isnan(layers[layer].gradient), layers[layer].gradient))
+        fields = " | ".join(_console_fields(layers[largest]._asdict()))
+        _print(f" norms at iteration {iteration} | largest gradient in: {largest} | {fields} |")
+        values = {
+            f"{kind}_norm/{layer}": value for layer, norms in layers.items() for kind, value in norms._asdict().items()
+        }
+        self._record(iteration=iteration, consumed_samples=consumed_samples, **values)
+        self._plot(lambda: [Point(iteration, values)], iteration)
 
     def _router_losses(self) -> dict[str, str]:
         """Megatron-LM's tag for each loss that is on, and its name in a `StepResult`."""
@@ -180,7 +203,14 @@ class Reporter:
         if self._metrics is not None:
             self._metrics.record(**values)
 
-    def _points(self, interval: Interval, step_seconds: float, rank_flops: float) -> Points:
+    def _plot(self, points: Callable[[], Iterable[Point]], iteration: int) -> None:
+        """Each log asks for its own `points`, and reads them on its own thread."""
+        if self._board is not None:
+            self._board.plot(_on_both_axes(points()), iteration)
+        if self._wandb is not None:
+            self._wandb.plot(points())
+
+    def _points(self, interval: Interval, step_seconds: float, rank_flops: float) -> Iterator[Point]:
         for iteration, consumed, result in interval.steps:
             if iteration % self._job.logging.tensorboard_log_interval:
                 continue
@@ -194,9 +224,11 @@ class Reporter:
             }
             values |= {tag: getattr(result, name) for tag, name in self._router_losses().items()}
             values |= _by_depth("mtp_{} loss", result.mtp_loss)
-            yield from _on_both_axes(values, iteration, consumed)
+            if self._job.optimizer.spike_factor:
+                values["spike"] = float(result.spike_limit is not None)
+            yield Point(iteration, values, consumed)
             if self._job.model.num_moe_experts:
-                yield iteration, summarize_loads(result.expert_loads)
+                yield Point(iteration, summarize_loads(result.expert_loads))
         iteration, consumed, _ = interval.steps[-1]
         speed = {
             "iteration-time": step_seconds,
@@ -204,11 +236,11 @@ class Reporter:
             "mfu": rank_flops / interval.peak_flops,
             "mem-max-allocated-bytes": interval.peak_memory_bytes,
         }
-        yield iteration, speed
+        yield Point(iteration, speed)
         if interval.weight_norm is not None:
-            yield from _on_both_axes({"params-norm": interval.weight_norm}, iteration, consumed)
+            yield Point(iteration, {"params-norm": interval.weight_norm}, consumed)
         if interval.own_metrics:
-            yield from _on_both_axes(interval.own_metrics, iteration, consumed)
+            yield Point(iteration, interval.own_metrics, consumed)
 
 
 def _by_depth(name: str, losses: Sequence[float]) -> dict[str, float]:
@@ -220,8 +252,11 @@ def _console_fields(metrics: Mapping[str, float]) -> list[str]:
     return [f"{name}: {value:.6E}" for name, value in metrics.items()]
 
 
-def _on_both_axes(values: Mapping[str, float], iteration: int, consumed_samples: int) -> Points:
-    return [(iteration, values), (consumed_samples, {f"{tag} vs samples": value for tag, value in values.items()})]
+def _on_both_axes(points: Iterable[Point]) -> Points:
+    for iteration, values, consumed_samples in points:
+        yield iteration, values
+        if consumed_samples is not None:
+            yield consumed_samples, {f"{tag} vs samples": value for tag, value in values.items()}
 
 
 def _print(line: str) -> None:

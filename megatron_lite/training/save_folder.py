@@ -6,6 +6,7 @@ import itertools
 import shutil
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,7 +18,10 @@ from megatron_lite.display import format_bytes
 from megatron_lite.errors import CheckpointError
 from megatron_lite.models import count_parameters
 from megatron_lite.models.freezing import trained_sizes
+from megatron_lite.resolution.branch import record_of_branch
+from megatron_lite.resolution.job import ResolvedJob
 from megatron_lite.resolution.weight_source import WeightSource
+from megatron_lite.training.logs.weights_and_biases import WANDB_RUN, identify_run
 
 # For a network file system to show a new name on other nodes.
 _VISIBLE_SECONDS = 5.0
@@ -25,6 +29,20 @@ _VISIBLE_SECONDS = 5.0
 
 def holds(folder: Path, source: WeightSource | None) -> bool:
     return source is not None and source.path.resolve().parent == folder.resolve()
+
+
+def run_record(resolved: ResolvedJob) -> dict[str, Any]:
+    """`Metadata.run` for this start's saves. Only a resume in the same folder is the same run."""
+    saving = resolved.job.checkpoint
+    record: dict[str, Any] = {}
+    if saving.save and resolved.resumed:
+        if holds(Path(saving.save), resolved.resumed):
+            record = dict(resolved.resumed.metadata.run)
+        elif saving.load:
+            record = record_of_branch(saving.load)
+    if resolved.job.logging.wandb_project:
+        record[WANDB_RUN] = identify_run(resolved.job, record.get(WANDB_RUN))
+    return record
 
 
 def check_save_folder(folder: Path, resumed: WeightSource | None) -> None:

@@ -83,6 +83,8 @@ def _commands():
         yield f"train {setting.flag} = {setting.default!r}"
         yield from (f"train {setting.flag} {choice}" for choice in setting.details.choices)
     yield from (f"train --{name}" for name in WITHOUT_EFFECT)
+    # These were released without effect, and so without a default.
+    yield from (f"train {setting.flag}" for setting in all_settings() if setting.flag.startswith("--wandb-"))
 
 
 def surface():

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import io
 import os
-import queue
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -16,11 +14,11 @@ from tensorboard.compat import tf
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from megatron_lite.training.logs.writer_thread import WriterThread
+
 Points = Iterable[tuple[int, Mapping[str, float]]]
 """Places on the horizontal axis, each with its values by tag."""
 
-_MAX_WAITING = 1000  # Reports. Beyond that the disk has stalled, and new ones are dropped.
-_PATIENCE_SECONDS = 10.0  # At the end of the run. torchrun allows 30 s for everything.
 # Holds the last iteration that was plotted, so that a resumed run need not read the events to find it.
 _PROGRESS_FILE = "last_iteration.txt"
 
@@ -31,42 +29,23 @@ class Board:
     def __init__(self, folder: str, warn: Callable[[str], None]) -> None:
         self._folder = folder
         self._warn = warn
-        self._warned = False
         tf.io.gfile.makedirs(folder)
         self._file = self._new_file()
-        self._tasks: queue.Queue[Callable[[], None] | None] = queue.Queue()
-        self._thread = threading.Thread(target=self._work, name="tensorboard", daemon=True)
-        self._thread.start()
+        self._thread = WriterThread("tensorboard", self._warn_of_failure)
 
     def start_after(self, iteration: int) -> None:
         """Tell readers to drop what an earlier start plotted after `iteration`."""
-        self._tasks.put(partial(self._drop_after, iteration))
+        self._thread.submit(partial(self._drop_after, iteration))
 
     def plot(self, points: Points, iteration: int) -> None:
         """Returns at once. `points` is read on the other thread, so a generator does its work there."""
-        if self._tasks.qsize() < _MAX_WAITING:
-            self._tasks.put(partial(self._write_points, points, iteration))
-        else:
-            self._fail("the writes have stalled")
+        self._thread.submit(partial(self._write_points, points, iteration))
 
     def close(self) -> None:
-        self._tasks.put(None)
-        self._thread.join(_PATIENCE_SECONDS)
-        if self._thread.is_alive():
-            self._fail("the last writes did not finish in time")
+        self._thread.close()
 
-    def _work(self) -> None:
-        while task := self._tasks.get():
-            try:
-                task()
-            except Exception as error:  # A remote file system's client raises errors of its own.
-                self._fail(str(error))
-                self._file = None  # It may end in half a record, after which readers read nothing.
-
-    def _fail(self, cause: str) -> None:
-        if not self._warned:
-            self._warn(f"Warning: cannot write to {self._folder}: {cause}. TensorBoard loses points while that lasts.")
-        self._warned = True
+    def _warn_of_failure(self, cause: str) -> None:
+        self._warn(f"Warning: cannot write to {self._folder}: {cause}. TensorBoard loses points while that lasts.")
 
     def _new_file(self) -> Any:
         name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}.{os.getpid()}"
@@ -75,8 +54,10 @@ class Board:
         return file
 
     def _write(self, events: Iterable[Any]) -> None:
-        self._file = self._file or self._new_file()
-        _append(self._file, events)
+        file = self._file or self._new_file()
+        self._file = None  # If this fails, it may end in half a record, after which readers read nothing.
+        _append(file, events)
+        self._file = file
 
     def _drop_after(self, iteration: int) -> None:
         # Some readers then drop the earlier points of the "vs samples" tags too, so say it only when it is needed.

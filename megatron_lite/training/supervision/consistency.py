@@ -17,7 +17,7 @@ from megatron_lite.errors import ConfigError
 from megatron_lite.layout.grid import describe_rank
 
 # A launch script often puts the node's name or its clock in these.
-_PER_NODE = ("metrics_file", "tensorboard_dir")
+_PER_NODE = ("metrics_file", "tensorboard_dir", "wandb_project", "wandb_exp_name", "wandb_save_dir")
 # How much longer than its peers' a slow rank's work takes: those of its own stage, or else of the others.
 _SLOW_IN_STAGE = 1.25
 _SLOW_ACROSS_STAGES = 2.0

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
+from megatron_lite import storage
 from megatron_lite.checkpoint import find_checkpoint
 from megatron_lite.config import CheckpointConfig
 from megatron_lite.resolution.weight_source import WeightSource
@@ -15,8 +14,8 @@ def find_branch(config: CheckpointConfig, notices: list[str]) -> WeightSource | 
     """What this command has saved already, so that a requeue goes on with it. By now --load may have been pruned."""
     if not (config.load and config.save) or config.finetune:
         return None
-    start = Path(config.load).resolve()
-    if Path(config.save).resolve() in (start, start.parent) or not find_checkpoint(config.save):
+    start = storage.locate(config.load).resolve()
+    if storage.locate(config.save).resolve() in (start, start.parent) or not find_checkpoint(config.save):
         return None
     branch = WeightSource.of_run(config.save, notices.append)
     if branch.metadata.run.get(_BRANCHED_FROM) != str(start):
@@ -27,4 +26,4 @@ def find_branch(config: CheckpointConfig, notices: list[str]) -> WeightSource | 
 
 def record_of_branch(load: str) -> dict[str, object]:
     """For `Metadata.run`."""
-    return {_BRANCHED_FROM: str(Path(load).resolve())}
+    return {_BRANCHED_FROM: str(storage.locate(load).resolve())}

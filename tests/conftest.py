@@ -68,7 +68,7 @@ def bucket(endpoint, monkeypatch, tmp_path):
     """The URL of a new bucket, with the environment set for it."""
     for name, value in store_servers.environment(endpoint).items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("MEGATRON_LITE_CACHE", str(tmp_path / "cache"))
     forget_clients()
     yield store_servers.new_bucket(endpoint)
     forget_clients()

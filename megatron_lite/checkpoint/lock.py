@@ -13,7 +13,7 @@ from pathlib import Path
 
 from megatron_lite.checkpoint.folders import write_error
 from megatron_lite.errors import CheckpointError
-from megatron_lite.storage import Location, Url, remote
+from megatron_lite.storage import CHECK_THE_STORE, Location, Url, remote
 from megatron_lite.storage.lease import Lease, LeaseHeldError
 
 LOCK = ".lock"
@@ -66,7 +66,7 @@ def _leased(root: Url) -> Iterator[None]:
 
 
 def _store_error(root: Url, error: OSError) -> CheckpointError:
-    return CheckpointError(f"Cannot write {root}: {error.strerror}. Check the URL, the endpoint and the credentials.")
+    return CheckpointError(f"Cannot write {root}: {error.strerror}. {CHECK_THE_STORE}")
 
 
 def _in_use(root: Location, holder: str) -> CheckpointError:

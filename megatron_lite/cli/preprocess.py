@@ -95,11 +95,12 @@ def _tokenize(arguments: argparse.Namespace) -> None:
     from megatron_lite.data.preprocess import preprocess
     from megatron_lite.data.preprocess.job import output_prefixes
     from megatron_lite.data.records import ReadOptions, find_files
+    from megatron_lite.data.records.files import total_size
 
     files = find_files(arguments.input, "--input", notify=_say)
     output_prefixes(arguments.output_prefix, arguments.json_keys, arguments.overwrite)  # Before any download.
     tokenizer = _tokenizer(arguments)
-    size = sum(os.path.getsize(path) for path in files if os.path.isfile(path))
+    size = total_size(files)
     cores = usable_cores()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # So that --workers is the number of cores used.
     # A batch job's log gets a bar too, but seldom.

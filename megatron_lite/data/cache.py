@@ -22,8 +22,10 @@ from typing import IO, Any
 import numpy as np
 import xxhash
 
+from megatron_lite import storage
 from megatron_lite.data.mapped import MappedFile
 from megatron_lite.errors import DataError
+from megatron_lite.storage import remote
 
 _FOOTER = struct.Struct("<QQ")
 _BYTE = np.dtype(np.uint8)
@@ -80,13 +82,18 @@ class Cache:
             if entry := _open(path):
                 return entry
             if self._can_write():
-                with _taking_turns(path):
+                with taking_turns(path):
                     return _open(path) or _build(path, build)
         with tempfile.TemporaryDirectory() as folder:
             return _build(Path(folder, kind), build)
 
     def digest(self, path: str) -> str | None:
         """Of a file's content. A large file is read again only once it has changed. A pipe has no digest."""
+        location = storage.locate(path)
+        if isinstance(location, storage.Url):
+            with _reading(path):
+                version = remote.version(location)
+            return self.entry("digest", [path, *version], lambda _: _digest(path)).summary
         if not os.path.isfile(path):
             return None
         facts = os.stat(path)
@@ -111,13 +118,18 @@ class Cache:
 
 def _digest(path: str) -> str:
     digest = xxhash.xxh3_128()
+    with _reading(path), storage.open_stream(storage.locate(path)) as file:
+        while block := file.read(_BLOCK_BYTES):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+@contextmanager
+def _reading(path: str) -> Iterator[None]:
     try:
-        with open(path, "rb") as file:
-            while block := file.read(_BLOCK_BYTES):
-                digest.update(block)
+        yield
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}. Check it and its permissions.") from error
-    return digest.hexdigest()
 
 
 def _open(path: Path) -> Entry | None:
@@ -127,7 +139,7 @@ def _open(path: Path) -> Entry | None:
 
 
 @contextmanager
-def _taking_turns(path: Path) -> Iterator[None]:
+def taking_turns(path: Path) -> Iterator[None]:
     """Saves work, and no more: where a file system has no locks, several processes build the same entry."""
     lock = path.with_name(f".{path.name}.lock")
     with ExitStack() as stack:

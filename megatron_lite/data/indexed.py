@@ -10,6 +10,7 @@ Everything is little-endian, with no padding.
 
 from __future__ import annotations
 
+import functools
 import operator
 import os
 import shutil
@@ -24,9 +25,11 @@ from typing import IO, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
+from megatron_lite import storage
 from megatron_lite.data.mapped import MappedFile
+from megatron_lite.data.ranges import RemoteFile
 from megatron_lite.errors import DataError
-from megatron_lite.paths import local_path
+from megatron_lite.paths import is_url
 
 _MAGIC = b"MMIDIDX\0\0"
 _VERSION = 1
@@ -48,20 +51,25 @@ _MAKE_AGAIN = "Copy or preprocess the dataset again."
 class IndexedDataset:
     """A memory-mapped reader. Opening takes the same time and memory whatever the size.
 
-    `dataset[i]` is sequence `i`. The prefix may also be the path of either file.
+    `dataset[i]` is sequence `i`. The prefix may also be the path of either file. It may be a URL, and then ranges
+    are fetched as they are read.
     """
 
     def __init__(self, prefix: str | os.PathLike[str]) -> None:
-        self.prefix = _find_prefix(prefix)
-        self.idx_path, self.bin_path = Path(f"{self.prefix}.idx"), Path(f"{self.prefix}.bin")
-        index = MappedFile(self.idx_path)
+        try:
+            self.prefix = _find_prefix(prefix)
+        except OSError as error:
+            raise DataError(f"Cannot read {prefix}: {error.strerror}. {storage.CHECK_THE_STORE}") from error
+        self.idx_path = storage.locate(f"{self.prefix}.idx")
+        self.bin_path = storage.locate(f"{self.prefix}.bin")
+        index = _open(self.idx_path)
         self.dtype, sequences, entries = _read_header(index)
         self.sequence_lengths = index.view("<i4", _HEADER.size, sequences)
         self.sequence_pointers = index.view("<i8", _HEADER.size + 4 * sequences, sequences)
         self.document_indices = index.view("<i8", _HEADER.size + 12 * sequences, entries)
         self._check_index()
 
-        self._tokens = MappedFile(self.bin_path)
+        self._tokens = _open(self.bin_path)
         expected = self._end_byte(sequences - 1) if sequences else 0
         if self._tokens.size != expected:
             cause = "is truncated" if self._tokens.size < expected else "has been added to"
@@ -81,7 +89,8 @@ class IndexedDataset:
 
     def __reduce__(self) -> tuple[type[Self], tuple[str]]:
         # A worker process maps the files itself, in place of receiving a copy of the index.
-        return type(self), (os.path.abspath(self.prefix),)
+        prefix = self.prefix if is_url(self.prefix) else os.path.abspath(self.prefix)
+        return type(self), (prefix,)
 
     def token_range(self, sequences: range) -> range:
         """Where consecutive sequences lie in the token stream."""
@@ -114,11 +123,13 @@ class IndexedDataset:
         documents = self.document_indices
         if len(documents) == 0 or documents[0] != 0 or documents[-1] != len(self):
             raise self._damaged("its documents do not cover its sequences")
-        if any(np.any(documents[run][1:] < documents[run][:-1]) for run in _checked_runs(len(documents))):
+        # In a store each run costs requests, on every node and for every dataset of a blend.
+        runs = 2 if is_url(self.prefix) else _CHECKED_RUNS
+        if any(np.any(documents[run][1:] < documents[run][:-1]) for run in _checked_runs(len(documents), runs)):
             raise self._damaged("its documents are out of order")
         if len(self) and self.sequence_pointers[0] != 0:
             raise self._damaged("its first sequence does not start at byte 0")
-        for run in _checked_runs(len(self)):
+        for run in _checked_runs(len(self), runs):
             sizes = self.sequence_lengths[run].astype(np.int64) * self.dtype.itemsize
             if np.any(sizes < 0) or np.any(np.diff(self.sequence_pointers[run]) != sizes[:-1]):
                 raise self._damaged("its sequence lengths and positions disagree")
@@ -127,11 +138,15 @@ class IndexedDataset:
         return DataError(f"{self.idx_path} is damaged: {cause}. {_MAKE_AGAIN}")
 
 
-def _checked_runs(count: int) -> list[slice]:
+def _open(path: storage.Location) -> MappedFile | RemoteFile:
+    return RemoteFile(path) if isinstance(path, storage.Url) else MappedFile(path)
+
+
+def _checked_runs(count: int, runs: int) -> list[slice]:
     spare = count - _CHECKED_RUN_LENGTH
     if count <= _CHECKED_RUNS * _CHECKED_RUN_LENGTH:
         return [slice(count)]
-    starts = (spare * number // (_CHECKED_RUNS - 1) for number in range(_CHECKED_RUNS))
+    starts = (spare * number // (runs - 1) for number in range(runs))
     return [slice(start, start + _CHECKED_RUN_LENGTH) for start in starts]
 
 
@@ -139,10 +154,19 @@ def _without_extension(path: str) -> str:
     return path[:-4] if path.endswith((".bin", ".idx")) else path
 
 
+def _as_text(given: str | os.PathLike[str]) -> str:
+    return str(storage.locate(given)) if is_url(given) else os.path.expanduser(given)
+
+
 def _find_prefix(given: str | os.PathLike[str]) -> str:
-    path = os.path.expanduser(given)
-    prefix = path if os.path.isfile(f"{path}.idx") else _without_extension(path)
-    missing = [name for name in (f"{prefix}.idx", f"{prefix}.bin") if not os.path.isfile(name)]
+    @functools.cache
+    def is_file(name: str) -> bool:
+        return storage.exists(storage.locate(name))
+
+    path = _as_text(given)
+    is_folder_only = is_url(path) and path.count("/") == 2  # A bucket's name with ".idx" is another bucket's.
+    prefix = path if is_folder_only or is_file(f"{path}.idx") else _without_extension(path)
+    missing = [name for name in (f"{prefix}.idx", f"{prefix}.bin") if is_folder_only or not is_file(name)]
     if not missing:
         return prefix
     if len(missing) == 1:
@@ -150,15 +174,15 @@ def _find_prefix(given: str | os.PathLike[str]) -> str:
             f"{missing[0]} is missing. A dataset is a .bin and an .idx file with the same prefix: put "
             "both in one folder, or preprocess the text again."
         )
-    if os.path.isfile(path):
+    if is_file(path):
         raise DataError(
             f"{path} is not an indexed dataset. Tokenize it with `megatron-lite preprocess`, and give the prefix "
             "of the .bin and .idx files. Conversations need no such step: give them as --sft-data-path."
         )
-    folder, stem = (path, "") if os.path.isdir(path) else os.path.split(prefix)
+    folder, stem = (path, "") if storage.is_folder(storage.locate(path)) else os.path.split(prefix)
     found = []
     with suppress(OSError):
-        found = sorted(name[:-4] for name in os.listdir(folder or ".") if name.endswith(".idx"))
+        found = sorted(name[:-4] for name in storage.names(storage.locate(folder or ".")) if name.endswith(".idx"))
     found = [name for name in found if name.startswith(stem)] or found
     advice = "Give the path of a dataset's .bin and .idx files, without the extension."
     if found:
@@ -166,9 +190,9 @@ def _find_prefix(given: str | os.PathLike[str]) -> str:
     raise DataError(f"There is no dataset at {path}: {prefix}.idx and {prefix}.bin are missing. {advice}")
 
 
-def _read_header(index: MappedFile) -> tuple[np.dtype, int, int]:
+def _read_header(index: MappedFile | RemoteFile) -> tuple[np.dtype, int, int]:
     """The token type, the number of sequences and the length of the document index."""
-    header = index.view("u1", 0, min(index.size, _HEADER.size)).tobytes()
+    header = index.read(np.dtype("u1"), 0, min(index.size, _HEADER.size)).tobytes()
     if header.startswith(b"version https://git-lfs"):
         raise DataError(f"{index.path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
     if not _MAGIC.startswith(header[: len(_MAGIC)]):
@@ -200,12 +224,13 @@ class IndexedDatasetWriter:
 
     The files appear, in place of any older ones, only when the block ends without an error. Without
     a `dtype`, tokens take 16 bits if the vocabulary is below 65,500 and otherwise 32, as in Megatron-LM.
+    For a URL they are written to a temporary folder, and uploaded at the end.
     """
 
     def __init__(self, prefix: str | os.PathLike[str], vocab_size: int, dtype: DTypeLike | None = None) -> None:
-        local_path(prefix, "The dataset's prefix")
-        self.prefix = _without_extension(os.path.expanduser(prefix))
-        self.idx_path, self.bin_path = Path(f"{self.prefix}.idx"), Path(f"{self.prefix}.bin")
+        self.prefix = _without_extension(_as_text(prefix))
+        self.idx_path = storage.locate(f"{self.prefix}.idx")
+        self.bin_path = storage.locate(f"{self.prefix}.bin")
         if dtype is None:
             dtype = "<u2" if vocab_size < _UINT16_VOCABULARY_LIMIT else "<i4"
         self.dtype = np.dtype(dtype)
@@ -218,11 +243,14 @@ class IndexedDatasetWriter:
         self.num_tokens = self.num_sequences = self.num_documents = 0
 
     def __enter__(self) -> Self:
-        folder = self.bin_path.parent
         with self._writing(), ExitStack() as stack:
             for path in (self.bin_path, self.idx_path):
-                if path.is_dir():
+                if storage.is_folder(path):
                     raise DataError(f"Cannot write {path}: it is a folder. Choose another prefix.")
+            folder = self.bin_path.parent
+            if isinstance(folder, storage.Url):
+                storage.check_writable(folder)
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             folder.mkdir(parents=True, exist_ok=True)
             self._bin, self._idx = (stack.enter_context(_draft(folder)) for _ in range(2))
             # The index stores its arrays one after the other, so each waits on disk until the end.
@@ -288,9 +316,12 @@ class IndexedDatasetWriter:
             file.flush()
             os.fsync(file.fileno())
         # Two renames are not one step. Without an index in between, old and new never pass for a pair.
-        self.idx_path.unlink(missing_ok=True)
-        os.replace(self._bin.name, self.bin_path)
-        os.replace(self._idx.name, self.idx_path)
+        storage.delete(self.idx_path)
+        for file, path in ((self._bin, self.bin_path), (self._idx, self.idx_path)):
+            if isinstance(path, storage.Url):
+                storage.copy(Path(file.name), path)
+            else:
+                os.replace(file.name, path)
 
     def _unfit(self, problem: str) -> DataError:
         return DataError(f"Document {self.num_documents + 1:,} for {self.bin_path} {problem}.")

@@ -12,6 +12,7 @@ This package is internal, so it has no `__all__`.
 
 from megatron_lite.storage.local import make_folder as make_folder
 from megatron_lite.storage.local import sync_folder as sync_folder
+from megatron_lite.storage.location import CHECK_THE_STORE as CHECK_THE_STORE
 from megatron_lite.storage.location import Location as Location
 from megatron_lite.storage.location import StoreError as StoreError
 from megatron_lite.storage.location import StrLocation as StrLocation
@@ -19,6 +20,7 @@ from megatron_lite.storage.location import Url as Url
 from megatron_lite.storage.location import locate as locate
 from megatron_lite.storage.operations import check_writable as check_writable
 from megatron_lite.storage.operations import copy as copy
+from megatron_lite.storage.operations import copy_files as copy_files
 from megatron_lite.storage.operations import copy_tree as copy_tree
 from megatron_lite.storage.operations import create as create
 from megatron_lite.storage.operations import delete as delete

@@ -12,6 +12,8 @@ from typing import TypeAlias
 from megatron_lite.errors import ConfigError
 from megatron_lite.paths import is_url, refuse_credentials
 
+CHECK_THE_STORE = "Check the URL, the endpoint (AWS_ENDPOINT_URL) and the credentials."
+
 
 class StoreError(OSError):
     """A failure for which Python has no more exact class, such as a store that does not answer."""

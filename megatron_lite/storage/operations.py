@@ -7,7 +7,7 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -141,9 +141,14 @@ def copy_tree(source: Location, target: Location, *, last: str | None = None) ->
     found = files(source)
     early = [name for name in found if name.rpartition("/")[2] != last]
     late = [name for name in found if name.rpartition("/")[2] == last]
+    copy_files(source, target, early)
+    copy_files(source, target, late)
+
+
+def copy_files(source: Location, target: Location, chosen: Iterable[str]) -> None:
+    """Copy the files of these relative names, several at once."""
     with ThreadPoolExecutor(_COPIES_AT_ONCE) as pool:
-        for batch in (early, late):
-            list(pool.map(lambda name: copy(source / name, target / name), batch))
+        list(pool.map(lambda name: copy(source / name, target / name), chosen))
 
 
 def check_writable(folder: Location) -> None:

@@ -14,6 +14,9 @@ from typing import Any
 from megatron_lite.storage.client import PastTheEndError, calling
 from megatron_lite.storage.location import Url
 
+# Each client has its own names for them.
+_VERSION_KEYS = ("ETag", "LastModified", "etag", "generation", "last_modified", "mtime", "created")
+
 
 class Reader(io.RawIOBase):
     """Each read is one request for a range."""
@@ -103,7 +106,7 @@ def details(name: Url) -> dict[str, Any]:
 
 
 def kind(name: Url) -> str | None:
-    """ "file", "directory", or None if nothing has this name."""
+    """Either "file" or "directory", or None if nothing has this name."""
     if len(name.parts) == 1:
         names(name)  # Asked about by itself, a missing bucket looks like a missing file.
         return "directory"
@@ -114,10 +117,15 @@ def kind(name: Url) -> str | None:
 
 
 def size(file: Url) -> int:
+    return version(file)[0]
+
+
+def version(file: Url) -> tuple[int, str]:
+    """Its size, and a text that changes whenever it is written again."""
     found = details(file)
     if found["type"] != "file":
         raise FileNotFoundError(errno.ENOENT, "no such file", str(file))
-    return found["size"]
+    return _version_in(found)
 
 
 def modified(file: Url) -> datetime:
@@ -164,14 +172,17 @@ def names(folder: Url) -> list[str]:
 
 
 def files(folder: Url) -> dict[str, int]:
+    return {name: count for name, (count, _) in versions(folder).items()}
+
+
+def versions(folder: Url) -> dict[str, tuple[int, str]]:
+    """The `version` of every file at any depth."""
     with calling(folder) as client:
         listed = client.find(str(folder), detail=True)
         prefix = client._strip_protocol(str(folder)) + "/"
-    return {
-        name.removeprefix(prefix): found["size"]
-        for name, found in sorted(listed.items())
-        if name.startswith(prefix) and not name.endswith("/")
-    }
+    below = {name.removeprefix(prefix): found for name, found in listed.items() if name.startswith(prefix)}
+    # A store allows names such as "a/../b" and "a/", which no path can stand for.
+    return {name: _version_in(below[name]) for name in sorted(below) if not {"", ".", ".."} & set(name.split("/"))}
 
 
 def delete(urls: Sequence[Url]) -> None:
@@ -204,6 +215,10 @@ def abort_uploads(folder: Url, start: str) -> None:
                 aborted.add(found["UploadId"])
                 if found["Key"].startswith(prefix):
                     client.abort_mpu(bucket, found["Key"], found["UploadId"])
+
+
+def _version_in(found: dict[str, Any]) -> tuple[int, str]:
+    return found["size"], " ".join(str(found[key]) for key in _VERSION_KEYS if key in found)
 
 
 def _delete_each(urls: Sequence[Url]) -> None:

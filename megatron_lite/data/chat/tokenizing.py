@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -24,7 +23,7 @@ from megatron_lite.data.chat.examples import ExampleMaker
 from megatron_lite.data.chat.template import ChatTemplate
 from megatron_lite.data.preprocess.workers import ordered_map
 from megatron_lite.data.records import BadRecord, Record
-from megatron_lite.data.records.files import format_suffix
+from megatron_lite.data.records.files import format_suffix, total_size
 from megatron_lite.data.tokenizer import HuggingFaceTokenizer
 from megatron_lite.process import usable_cores
 
@@ -86,7 +85,7 @@ def tokenized(files: Sequence[str], encoder: ChatEncoder, store: Cache, flag: st
 
 
 def _tokenize(files: Sequence[str], encoder: ChatEncoder, flag: str, append: Append) -> dict[str, Any]:
-    size = sum(os.path.getsize(path) for path in files if os.path.isfile(path))
+    size = total_size(files)
     workers = max(1, min(size // _BYTES_PER_WORKER, usable_cores(), _MOST_WORKERS))
     whole = encoder([])  # It takes the tallies of all batches, and none of their tokens.
     ends = dict.fromkeys(whole.columns(), 0)  # How much of each the batches have given.

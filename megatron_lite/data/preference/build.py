@@ -17,6 +17,7 @@ from megatron_lite.data.chat.omissions import Tally
 from megatron_lite.data.chat.packing import PackedDataset, shuffled
 from megatron_lite.data.preference.sides import PairEncoder, Side
 from megatron_lite.data.records import BadRecord, Place, ReadOptions, Record, find_files, read_records
+from megatron_lite.data.records.files import total_size
 from megatron_lite.data.sample import SampleFormat
 from megatron_lite.data.tokenizer import Tokenizer
 from megatron_lite.errors import ConfigError, DataError
@@ -89,7 +90,7 @@ class _Reader:
 
     def read(self, patterns: Sequence[str], flag: str, warn: Callable[[str], None]) -> Corpus:
         files = find_files(patterns, flag, text=False, notify=warn)
-        size = sum(os.path.getsize(path) for path in files if os.path.isfile(path))
+        size = total_size(files)
         hidden = None if os.environ.get("RANK", "0") == "0" else True
         with tqdm(total=size, unit="B", unit_scale=True, desc=flag, delay=1, leave=False, disable=hidden) as bar:
             for path in files:

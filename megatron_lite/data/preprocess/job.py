@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 
+from megatron_lite import storage
 from megatron_lite.data.indexed import IndexedDatasetWriter
 from megatron_lite.data.preprocess.encoder import Encoder, Item
 from megatron_lite.data.preprocess.workers import ordered_map
 from megatron_lite.data.records import BadRecord, ReadOptions, Record, describe_keys, kind_of, read_records
 from megatron_lite.data.tokenizer import Tokenizer
 from megatron_lite.errors import ConfigError, DataError
-from megatron_lite.paths import local_path
 
 # About a tenth of a second of tokenizing: long beside the cost of sending it, short beside the whole job.
 _BATCH_CHARACTERS = 2**18
@@ -41,15 +41,20 @@ class Summary:
 
 def output_prefixes(prefix: str, keys: Sequence[str], overwrite: bool) -> list[str]:
     """Each key's dataset, under Megatron-LM's names. It refuses what would be found wrong only at the end."""
-    local_path(prefix, "--output-prefix")
-    if not os.path.basename(prefix):
-        raise ConfigError(f"--output-prefix {prefix!r} lacks a name. Give one, such as {prefix}corpus.")
+    location = storage.locate(prefix)
+    if not os.path.basename(prefix) or (isinstance(location, storage.Url) and location == location.parent):
+        example = os.path.join(prefix, "corpus")
+        raise ConfigError(f"--output-prefix {prefix!r} lacks a name. Give one, such as {example}.")
     for key in keys:
         if os.sep in key or keys.count(key) > 1:
             raise ConfigError(f"--json-keys names the output files, so {key!r} cannot be repeated or hold a slash.")
     prefixes = [f"{os.path.expanduser(prefix)}_{key}_document" for key in keys]
     for path in (name + suffix for name in prefixes for suffix in (".bin", ".idx")):
-        if os.path.exists(path) and not overwrite:
+        try:
+            is_taken = storage.exists(storage.locate(path))
+        except OSError as error:
+            raise DataError(f"Cannot write {path}: {error.strerror}. {storage.CHECK_THE_STORE}") from error
+        if is_taken and not overwrite:
             raise DataError(f"{path} already exists. Add --overwrite to replace it, or choose another --output-prefix.")
     return prefixes
 

@@ -5,9 +5,13 @@ from __future__ import annotations
 import glob
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import PurePath
 
+from megatron_lite import storage
 from megatron_lite.errors import DataError
+from megatron_lite.paths import is_url
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 TEXT_SUFFIXES = (".txt", ".text", ".md")
@@ -32,13 +36,9 @@ def find_files(
     repeated: list[str] = []
     for pattern in [patterns] if isinstance(patterns, str) else map(str, patterns):
         found = []
-        for match in _matches(pattern, flag):
-            if not os.path.isdir(match):
-                found.append(match)
-                continue
-            for path in _walk(match, flag):
-                is_data = format_suffix(path) in suffixes and PurePath(path).stem.lower() not in _NOT_DATA
-                (found if is_data else left_out).append(path)
+        for path, is_named in _expand(pattern, flag):
+            is_data = format_suffix(path) in suffixes and PurePath(path).stem.lower() not in _NOT_DATA
+            (found if is_named or is_data else left_out).append(path)
         if not found:
             raise DataError(
                 f"{flag}: {pattern} holds no data files ({', '.join(suffixes)}, compressed or not). To read "
@@ -56,13 +56,61 @@ def find_files(
     return list(files.values())
 
 
-def _matches(pattern: str, flag: str) -> list[str]:
+def total_size(files: Sequence[str]) -> int:
+    """In bytes, for a progress bar. A pipe has none, and a file that cannot be read is left for its reader to name."""
+    total = 0
+    for path in files:
+        with suppress(OSError):
+            total += storage.size(storage.locate(path))
+    return total
+
+
+def _expand(pattern: str, flag: str) -> list[tuple[str, bool]]:
+    """Each file, and whether the pattern names it, or only a folder above it."""
     if not pattern.strip():
         raise DataError(f"{flag} has an empty entry. Is a shell variable in it unset?")
-    path = os.path.expanduser(pattern)
-    if matches := [path] if os.path.exists(path) else sorted(glob.glob(path, recursive=True)):
-        return matches
-    raise DataError(f"{flag}: no file or folder matches {pattern}. Check the path.")
+    location = storage.locate(pattern)
+    found: list[tuple[str, bool]] = []
+    if isinstance(location, storage.Url):
+        try:
+            found = _in_store(location)
+        except OSError as error:
+            raise DataError(f"{flag}: cannot list {location}: {error.strerror}. {storage.CHECK_THE_STORE}") from error
+        is_matched = bool(found)
+    else:
+        path = os.path.expanduser(location if is_url(pattern) else pattern)
+        matches = [path] if os.path.exists(path) else sorted(glob.glob(path, recursive=True))
+        for match in matches:
+            found += [(below, False) for below in _walk(match, flag)] if os.path.isdir(match) else [(match, True)]
+        is_matched = bool(matches)
+    if not is_matched:
+        raise DataError(f"{flag}: no file or folder matches {pattern}. Check the path.")
+    return found
+
+
+def _in_store(pattern: storage.Url) -> list[tuple[str, bool]]:
+    """From one listing, and in the order that the same files have on a disk."""
+    if storage.exists(pattern):
+        return [(str(pattern), True)]
+    root = pattern
+    while glob.has_magic(str(root)) and root != root.parent:
+        root = root.parent
+    globs = pattern.parts[len(root.parts) :]
+    found = []
+    for name in storage.files(root):
+        parts = name.split("/")
+        depth = next((n for n in range(len(parts) + 1) if _fits(parts[:n], globs)), None)
+        if depth is not None and not any(part.startswith(".") for part in parts):
+            found.append(("/".join(parts[:depth]), parts[depth:], str(root / name)))
+    return [(url, not below) for _, below, url in sorted(found)]
+
+
+def _fits(parts: Sequence[str], globs: Sequence[str]) -> bool:
+    if not globs:
+        return not parts
+    if globs[0] == "**":
+        return any(_fits(parts[skipped:], globs[1:]) for skipped in range(len(parts) + 1))
+    return bool(parts) and fnmatchcase(parts[0], globs[0]) and _fits(parts[1:], globs[1:])
 
 
 def _walk(folder: str, flag: str, parents: tuple[str, ...] = ()) -> Iterator[str]:

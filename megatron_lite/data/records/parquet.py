@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Sequence
 
+from megatron_lite import storage
 from megatron_lite.data.records.record import MAX_CHARACTERS, TOO_LONG, BadRecord, Place, Record
 from megatron_lite.data.tokenizer.base import first_line
 from megatron_lite.errors import DataError
@@ -20,8 +21,8 @@ def read_parquet(path: str, keys: Sequence[str], progress: Callable[[int], objec
     number = reported = 0
     try:
         # Given an open file, the library cannot take the path for the address of a remote store.
-        with open(path, "rb") as file:
-            size = os.fstat(file.fileno()).st_size
+        with storage.open_stream(storage.locate(path), request_bytes=_BUFFER_BYTES) as file:
+            size = file.seek(0, os.SEEK_END)
             table = parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
             columns = list(keys) if keys and set(keys) <= set(table.schema_arrow.names) else None
             for batch in table.iter_batches(_ROWS, columns=columns, use_threads=False):
@@ -34,6 +35,8 @@ def read_parquet(path: str, keys: Sequence[str], progress: Callable[[int], objec
                 progress(done - reported)
                 reported = done
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        if isinstance(error, storage.StoreError):
+            raise DataError(f"Cannot read {path}: {error.strerror}. {storage.CHECK_THE_STORE}") from error
         where = f" after row {number}" if number else ""
         raise DataError(
             f"{path} cannot be read as Parquet{where}: {first_line(error)}. Copy it again, as a whole file with "

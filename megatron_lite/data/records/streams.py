@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
 
+from megatron_lite import storage
 from megatron_lite.data.tokenizer.base import first_line
 from megatron_lite.errors import DataError
 from megatron_lite.extras import import_extra
@@ -94,7 +95,7 @@ def _decompressed(file: io.BufferedReader, path: str) -> io.BufferedReader:
 def open_bytes(path: str, progress: Callable[[int], object]) -> Iterator[io.BufferedReader]:
     """The decompressed content. `progress` is told of the bytes taken from the file itself."""
     try:
-        with open(path, "rb") as file:
+        with storage.open_stream(storage.locate(path)) as file:
             yield _decompressed(_buffered(_blocks_of(file, progress)), path)
     except (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeDecodeError) as error:
         if isinstance(error, OSError) and error.strerror:

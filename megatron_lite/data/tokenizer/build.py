@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.config.data import DataConfig
+from megatron_lite.data.downloads import local_copy
 from megatron_lite.data.tokenizer.base import DESCRIPTION_FILE, DESCRIPTION_VERSION, Tokenizer, read_file
 from megatron_lite.data.tokenizer.builtin import ByteTokenizer, NullTokenizer
 from megatron_lite.data.tokenizer.gpt2 import GPT2BPETokenizer
@@ -19,14 +20,16 @@ from megatron_lite.data.tokenizer.huggingface import (
 )
 from megatron_lite.data.tokenizer.sentencepiece import MODEL_FILE, SentencePieceTokenizer
 from megatron_lite.errors import ConfigError, DataError
+from megatron_lite.paths import is_url
 
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _RESTORE = "Restore the folder from a copy, or give the tokenizer as --tokenizer-model."
 
 
 def build_tokenizer(config: DataConfig, vocab_size: int | None) -> Tokenizer | None:
     """The tokenizer of the flags, or None if they name none. Only NullTokenizer reads `vocab_size`."""
     config.validate()
-    kind, model = config.tokenizer_type, str(config.tokenizer_model or "")
+    kind, model = config.tokenizer_type, _on_this_machine(config.tokenizer_model)
     if kind is None and model:
         folder = Path(model).expanduser()
         if os.path.isfile(folder / DESCRIPTION_FILE):
@@ -45,10 +48,15 @@ def build_tokenizer(config: DataConfig, vocab_size: int | None) -> Tokenizer | N
         case "HuggingFaceTokenizer":
             return HuggingFaceTokenizer.from_pretrained(model)
         case "GPT2BPETokenizer":
-            return GPT2BPETokenizer.from_files(str(config.vocab_file), str(config.merge_file))
+            return GPT2BPETokenizer.from_files(_on_this_machine(config.vocab_file), _on_this_machine(config.merge_file))
         case "SentencePieceTokenizer" | "Llama2Tokenizer":
             return SentencePieceTokenizer.from_file(model)
     return None
+
+
+def _on_this_machine(given: str | None) -> str:
+    name = str(given or "")
+    return str(local_copy(name, without=_WEIGHT_SUFFIXES)) if is_url(name) else name
 
 
 def _recognise(model: str) -> str:

@@ -347,6 +347,9 @@ class TransformerConfig:
     moe_router_dtype: str | None = option(
         None, "The router's logits have at least this precision in any case.", choices=("fp32",), added=True
     )
+    moe_router_force_load_balancing: bool = option(
+        False, "For benchmarks only: train with random router logits, which load the experts evenly.", added=True
+    )
 
     # Multipliers and caps
     softmax_scale: float | None = _added(

@@ -37,6 +37,7 @@ _TOKENIZER_FIELDS = ("tokenizer_model", "tokenizer_type", "vocab_file", "merge_f
 _WITHOUT_EFFECT = {
     **dict.fromkeys(("--partitions", "--log-interval", "--chunk-size", "--dataset-impl", "--lang"), True),
     **dict.fromkeys(("--keep-sequential-samples", "--keep-newlines", "--legacy-tokenizer"), False),
+    "--tokenizer-hf-use-fast": False,
 }
 # One reading process feeds about this many, and each holds a copy of the tokenizer.
 _MOST_DEFAULT_WORKERS = 32
@@ -52,6 +53,21 @@ def _add_flags(parser: Parser) -> None:
         add("--" + name.replace("_", "-"), choices=choices, metavar="VALUE", help=options_of(DataConfig)[name].help)
     add("--vocab-size", type=int, metavar="N", help="For NullTokenizer: ids are below N, and N ends a document.")
     add("--append-eod", action="store_true", help="End each document with the end-of-document token.")
+    add("--prepend-bos", action="store_true", help="Start each document with the tokenizer's start token.")
+    add(
+        "--tokenizer-hf-include-special-tokens",
+        dest="special_tokens",
+        action="store_true",
+        default=None,
+        help="Put around each document what Hugging Face's tokenizer would, as Megatron-LM now does by default.",
+    )
+    add(
+        "--tokenizer-hf-no-include-special-tokens",
+        dest="special_tokens",
+        action="store_false",
+        default=None,
+        help=argparse.SUPPRESS,
+    )
     add("--json-keys", nargs="+", default=["text"], metavar="KEY", help="One dataset for each. Default: text.")
     add("--workers", type=int, metavar="N", help=f"Default: one for each core, up to {_MOST_DEFAULT_WORKERS}.")
     add("--input-format", choices=("auto", "json", "text"), default="auto", help="Default: by name and content.")
@@ -100,6 +116,8 @@ def _tokenize(arguments: argparse.Namespace) -> None:
     files = find_files(arguments.input, "--input", notify=_say)
     output_prefixes(arguments.output_prefix, arguments.json_keys, arguments.overwrite)  # Before any download.
     tokenizer = _tokenizer(arguments)
+    if arguments.special_tokens is None and not arguments.prepend_bos and (start := tokenizer.usual_ends()[0]):
+        _say(f"This tokenizer usually starts a text with {tokenizer.decode(start)}. To have that, add --prepend-bos.")
     size = total_size(files)
     cores = usable_cores()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # So that --workers is the number of cores used.
@@ -114,6 +132,8 @@ def _tokenize(arguments: argparse.Namespace) -> None:
             keys=arguments.json_keys,
             options=ReadOptions(arguments.input_format, arguments.text_unit),
             append_eod=arguments.append_eod,
+            prepend_bos=arguments.prepend_bos,
+            special_tokens=bool(arguments.special_tokens),
             workers=arguments.workers or min(cores, _MOST_DEFAULT_WORKERS),
             skip_bad_lines=arguments.skip_bad_lines,
             overwrite=arguments.overwrite,

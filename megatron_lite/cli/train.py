@@ -24,7 +24,9 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     from megatron_lite.engine import hardware
     from megatron_lite.training.launch import run_job
 
-    hardware.tune_process(parsed.job.model.deterministic_mode)
+    job = parsed.job
+    rounds_sums = not job.training.disable_bf16_reduced_precision_matmul
+    hardware.tune_process(job.model.deterministic_mode, bf16_partial_sums=rounds_sums)
     run_job(parsed, exits_afterwards=True).close()
     return 0
 

@@ -16,6 +16,7 @@ _TOKENIZER_NEEDS = {
     "GPT2BPETokenizer": ("vocab_file", "merge_file"),
     "SentencePieceTokenizer": ("tokenizer_model",),
     "Llama2Tokenizer": ("tokenizer_model",),
+    "GPTSentencePieceTokenizer": ("tokenizer_model",),
 }
 TOKENIZER_TYPES = tuple(_TOKENIZER_NEEDS)
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import copy
 import re
 import shlex
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,17 +17,18 @@ from megatron_lite.architecture.config import TransformerConfig
 from megatron_lite.architecture.plugins import take_plugins
 from megatron_lite.config.counts import parse_count
 from megatron_lite.config.job import JobConfig, Phase
+from megatron_lite.config.megatron_flags import OTHER_NAMES, foreign_flag, is_on
 from megatron_lite.config.phases import check_phases
 from megatron_lite.config.python_values import describe_stray_attributes, settle_values
 from megatron_lite.config.settings import (
     KINDS_SECTION,
     ONE_VALUE_ONLY,
-    WITHOUT_EFFECT,
     Setting,
     all_settings,
     explain_unknown,
     spellings,
 )
+from megatron_lite.config.shorthands import settle_rope, settle_shorthands
 from megatron_lite.config.yaml_file import Entry, read_entries
 from megatron_lite.errors import ConfigError
 
@@ -43,6 +45,9 @@ _EXPANSIONS: dict[str, dict[str, tuple[Any, Any]]] = {
     "recompute_activations": {"recompute_granularity": ("selective", None)},
 }
 
+# Beside the lists. Megatron-LM's GPT-3 example lets the shell split its schedule of batches.
+_TAKE_SEVERAL_WORDS = {*ONE_VALUE_ONLY, "step-batch-size-schedule"}
+
 _RIVALS = (
     ("train_iters", "train_samples", "train_epochs"),
     ("lr_warmup_iters", "lr_warmup_samples", "lr_warmup_fraction"),
@@ -50,6 +55,7 @@ _RIVALS = (
     ("fp16", "bf16"),
     ("global_batch_size", "step_batch_size_schedule"),
     ("data_path", "data_args_path"),
+    ("pipeline_split", "pipeline_model_parallel_layout"),
 )
 
 
@@ -113,6 +119,22 @@ class Parser(argparse.ArgumentParser):
         raise ConfigError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
 
 
+@dataclass
+class _Remarks:
+    """What the reading of all sources has to say, so that the user hears it at once."""
+
+    ignored: list[str] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+    def raise_refusals(self) -> None:
+        refusals = list(dict.fromkeys(self.refusals))
+        if len(refusals) > 1:
+            raise ConfigError("\n  ".join([f"{len(refusals)} settings are refused:", *refusals]))
+        if refusals:
+            raise ConfigError(refusals[0])
+
+
 class _Record(argparse.Action):
     """Keeps every flag in order, as the words that a YAML entry would have."""
 
@@ -148,15 +170,32 @@ def _add_job_flags(parser: argparse.ArgumentParser) -> None:
         groups[setting.section].add_argument(
             f"--{name}",
             action=_Record,
-            nargs=0 if setting.is_switch else "+" if setting.many or name in ONE_VALUE_ONLY else None,
+            nargs=0 if setting.is_switch else "+" if setting.many or name in _TAKE_SEVERAL_WORDS else None,
             metavar="|".join(choices) or {int: "N", float: "X"}.get(setting.item_type, "VALUE"),
             help=describe(setting).replace("%", "%%") if listed else argparse.SUPPRESS,
             default=argparse.SUPPRESS,
         )
-    for name, takes_value in WITHOUT_EFFECT.items():
-        flags = [f"--{name}"] if takes_value else [f"--{name}", f"--no-{name}"]
-        nargs = None if takes_value else 0
-        parser.add_argument(*flags, action=_Record, nargs=nargs, help=argparse.SUPPRESS, default=argparse.SUPPRESS)
+
+
+def _add_megatron_flags(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
+    """Only those in `argv`, since adding all of the table's 800 would take longer than the rest of parsing."""
+    for name in {_flag_name(word) for word in argv if word.startswith("--")}:
+        nargs: Any
+        if name in OTHER_NAMES:
+            target, *implied = OTHER_NAMES[name]
+            nargs = 0 if implied or spellings()[target][0].is_switch else None
+        elif row := foreign_flag(name):
+            nargs = row.nargs
+        else:
+            continue
+        with contextlib.suppress(argparse.ArgumentError):  # A setting has that name, or the caller's own flag.
+            parser.add_argument(
+                f"--{name}", action=_Record, nargs=nargs, help=argparse.SUPPRESS, default=argparse.SUPPRESS
+            )
+
+
+def _flag_name(word: str) -> str:
+    return word.removeprefix("--").partition("=")[0]
 
 
 def parse_job(argv: Sequence[str], parser: Parser | None = None) -> ParsedJob:
@@ -164,38 +203,57 @@ def parse_job(argv: Sequence[str], parser: Parser | None = None) -> ParsedJob:
     parser = parser or Parser(prog="megatron-lite train")
     argv = take_plugins(argv)
     _add_job_flags(parser)
+    _add_megatron_flags(parser, argv)
     arguments, unknown = parser.parse_known_args(argv)
-    if unknown and unknown[0].startswith("--"):
-        raise ConfigError(explain_unknown(unknown[0].removeprefix("--").partition("=")[0]))
-    if unknown:
-        raise ConfigError(f"{unknown[0]!r} belongs to no flag. A switch takes no value: turn it off with --no-NAME.")
-    parsed = _merge_sources(vars(arguments).pop("entries"))
+    remarks = _Remarks()
+    # Any later word may be the value of an unknown flag.
+    if unknown and not unknown[0].startswith("--"):
+        remarks.refusals.append(
+            f"{unknown[0]!r} belongs to no flag. A switch takes no value: turn it off with --no-NAME."
+        )
+    remarks.refusals += [explain_unknown(_flag_name(word)) for word in unknown if word.startswith("--")]
+    parsed = _merge_sources(vars(arguments).pop("entries"), remarks)
     parsed.extras = vars(arguments)
     return parsed
 
 
-def _merge_sources(flags: Sequence[Entry]) -> ParsedJob:
-    ignored: list[str] = []
-    values = _read(flags, ignored)
+def _merge_sources(flags: Sequence[Entry], remarks: _Remarks) -> ParsedJob:
+    values = _read(flags, remarks)
     if values.get("config"):
-        in_file = _read_file(Path(values["config"]).expanduser(), ignored)
+        in_file = _read_file(Path(values["config"]).expanduser(), remarks)
         if in_file.get("config"):
             raise ConfigError(f"{values['config']} names another settings file. Merge the two into one.")
         values = _overlay(in_file, values)
     own = frozenset(values)
-    if values.get("preset"):
-        if values["preset"] not in preset_names():
-            raise ConfigError(f"There is no --preset {values['preset']}. Choose from {', '.join(preset_names())}.")
-        values = _overlay(_read(read_entries(_PRESETS / f"{values['preset']}.yaml"), ignored), values)
-    notices = [f"These flags are accepted but have no effect here: {' '.join(dict.fromkeys(ignored))}."] * bool(ignored)
+    if values.get("preset") in preset_names():
+        values = _overlay(_read(read_entries(_PRESETS / f"{values['preset']}.yaml"), remarks), values)
+    elif values.get("preset"):
+        remarks.refusals.append(f"There is no --preset {values['preset']}. Choose from {', '.join(preset_names())}.")
+    from_preset = values.keys() - own
+    remarks.refusals += _contradictions(values, remarks.ignored)
+    remarks.raise_refusals()
+    notices = remarks.notices
+    if ignored := " ".join(dict.fromkeys(remarks.ignored)):
+        notices.insert(0, f"These flags are accepted but have no effect here: {ignored}.")
+    before = dict(values)
     parsed = _build(values, notices)
-    parsed.from_preset = parsed.given - own
+    # What a shorthand has changed is no longer the preset's.
+    parsed.from_preset = frozenset(name for name in from_preset & parsed.given if values[name] == before[name])
     parsed.job.training.phases = values.get("phases", ())
     check_phases(parsed.job)
     return parsed
 
 
-def _read_file(path: Path, ignored: list[str]) -> dict[str, Any]:
+def _contradictions(values: Mapping[str, Any], ignored: Sequence[str]) -> Iterator[str]:
+    """Of flags that have no effect alone, but would have one beside a setting."""
+    if "--use-legacy-models" in ignored and values.get("num_moe_experts"):
+        yield "--use-legacy-models is not supported with experts, which it routes in another way. Remove it."
+    overrides = any(name.startswith("--override-opt") for name in ignored)
+    if overrides and values.get("use_checkpoint_opt_param_scheduler"):
+        yield "--override-opt-param-scheduler and --use-checkpoint-opt-param-scheduler contradict each other. Keep one."
+
+
+def _read_file(path: Path, remarks: _Remarks) -> dict[str, Any]:
     entries = []
     phases: dict[str, list[Entry]] = {}
     for entry in read_entries(path):
@@ -203,10 +261,10 @@ def _read_file(path: Path, ignored: list[str]) -> dict[str, Any]:
             phases.setdefault(found[1], []).append(entry._replace(name=found[2]))
         else:
             entries.append(entry)
-    return _read(entries, ignored) | {"phases": tuple(_read_phase(phase, ignored) for phase in phases.values())}
+    return _read(entries, remarks) | {"phases": tuple(_read_phase(phase, remarks) for phase in phases.values())}
 
 
-def _read_phase(entries: Sequence[Entry], ignored: list[str]) -> Phase:
+def _read_phase(entries: Sequence[Entry], remarks: _Remarks) -> Phase:
     starts = {}
     settings = []
     for entry in entries:
@@ -219,37 +277,59 @@ def _read_phase(entries: Sequence[Entry], ignored: list[str]) -> Phase:
             raise ConfigError(f"{entry.where}: {entry.name}: {error}.") from None
     if len(starts) != 1:
         raise ConfigError(f"{entries[0].where}: a phase needs one start: 'after-iteration: N' or 'after-tokens: N'.")
-    values = _read(settings, ignored)
+    values = _read(settings, remarks)
     values.pop("use_rope_scaling", None)  # It has set what it stands for.
+    settle_rope(values, remarks.notices)
     return Phase(settings=values, **starts)
 
 
-def _read(entries: Sequence[Entry], ignored: list[str]) -> dict[str, Any]:
+def _read(entries: Sequence[Entry], remarks: _Remarks) -> dict[str, Any]:
     """Field values by name. Of repeated entries the last wins."""
     values: dict[str, Any] = {}
-    for name, words, where in entries:
+    refused = {}
+    for entry in entries:
+        name, words, where = _under_our_name(entry)
         origin, dashes = (f"{where}: ", "") if where else ("", "--")
-        if name in WITHOUT_EFFECT or name.removeprefix("no-") in WITHOUT_EFFECT:
-            ignored.append(f"--{name}")
-            continue
-        if name not in spellings():
-            raise ConfigError(origin + explain_unknown(name, dashes))
-        if name == "plugin":
-            raise ConfigError(f"{origin}A settings file never loads code. Give --plugin on the command line.")
-        setting, negated = spellings()[name]
-        if words is None and setting.is_switch:
-            raise ConfigError(f"{origin}{name} is a switch. Write '{name}: true' or '{name}: false'.")
-        try:
-            value = setting.default if words is None else setting.read(words)
-        except ValueError as error:
-            raise ConfigError(f"{origin}{dashes}{name} cannot be {' '.join(words or [])[:200]!r}: {error}.") from None
-        if setting.details.repeatable:
-            value = values.get(setting.name, ()) + value
-        values[setting.name] = value != negated if setting.is_switch else value
-        for target, (on, off) in _EXPANSIONS.get(setting.name, {}).items():
-            if values[setting.name] or values.get(target, on) == on:
-                values[target] = on if values[setting.name] else off
+        refused.pop(name, None)
+        if name in spellings():
+            try:
+                _read_setting(name, words, dashes, values)
+            except ValueError as error:
+                remarks.refusals.append(f"{origin}{error}")
+        elif (row := foreign_flag(name)) and not row.is_refused(words):
+            remarks.ignored.append(f"--{name}")
+        else:
+            refused[name] = origin + explain_unknown(name, dashes)
+    remarks.refusals += refused.values()
     return values
+
+
+def _under_our_name(entry: Entry) -> Entry:
+    if entry.name in spellings() or entry.name not in OTHER_NAMES:
+        return entry
+    name, *implied = OTHER_NAMES[entry.name]
+    if not implied:
+        return entry._replace(name=name)
+    return entry._replace(name=name, words=implied if is_on(entry.words) else None)
+
+
+def _read_setting(name: str, words: Sequence[str] | None, dashes: str, values: dict[str, Any]) -> None:
+    """Add it to `values`, or raise a ValueError with the whole refusal."""
+    if name == "plugin":
+        raise ValueError("A settings file never loads code. Give --plugin on the command line.")
+    setting, negated = spellings()[name]
+    if words is None and setting.is_switch:
+        raise ValueError(f"{name} is a switch. Write '{name}: true' or '{name}: false'.")
+    try:
+        value = setting.default if words is None else setting.read(words)
+    except ValueError as error:
+        raise ValueError(f"{dashes}{name} cannot be {' '.join(words or [])[:200]!r}: {error}.") from None
+    if setting.details.repeatable:
+        value = values.get(setting.name, ()) + value
+    values[setting.name] = value != negated if setting.is_switch else value
+    for target, (on, off) in _EXPANSIONS.get(setting.name, {}).items():
+        if values[setting.name] or values.get(target, on) == on:
+            values[target] = on if values[setting.name] else off
 
 
 def _overlay(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
@@ -261,19 +341,7 @@ def _overlay(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
 
 
 def _build(values: dict[str, Any], notices: list[str]) -> ParsedJob:
-    if values.get("group_query_attention"):
-        values["num_query_groups"] = values.get("num_query_groups") or 1
-    elif values.pop("num_query_groups", None) and "group_query_attention" not in values:
-        notices.append("As in Megatron-LM, --num-query-groups has no effect without --group-query-attention.")
-    if values.get("multi_latent_attention") and values.get("kv_channels") and not values.get("mixer"):
-        notices.append("As in Megatron-LM, --kv-channels has no effect with --multi-latent-attention.")
-    if values.get("position_embedding") is False and values.get("position_embedding_type") != "rope":
-        values["position_embedding_type"] = "none"
-    if values.get("recompute_granularity") is None and (
-        values.get("recompute_method") or values.get("recompute_num_layers")
-    ):
-        notices.append("Nothing is recomputed without --recompute-granularity.")
-
+    settle_shorthands(values, notices)
     job = JobConfig()
     sections = job.sections()
     for setting in all_settings():

@@ -89,6 +89,9 @@ class TrainingConfig:
     pipeline_max_ctas: int = _tuning(
         PIPELINE_MAX_CTAS, "Thread blocks that NCCL may give a pipeline message; 0 for no cap.", minimum=0, below=65
     )
+    disable_bf16_reduced_precision_matmul: bool = _tuning(
+        False, "Keep cuBLAS from rounding a GEMM's partial sums to bf16."
+    )
     pipeline_late_receives: bool = _tuning(
         False, "Post each pipeline receive between two passes, so that it does not wait on the GPU during one."
     )
@@ -133,6 +136,10 @@ class CheckpointConfig:
     )
     add_weights: tuple[str, ...] = option(
         (), "Globs of tensors that the pretrained model lacks, such as '*.gate.*', to start from their initial values."
+    )
+    exit_on_missing_checkpoint: bool = option(False, "Refuse to start fresh, even if --load is --save and still empty.")
+    use_checkpoint_opt_param_scheduler: bool = option(
+        False, "On resume, keep the checkpoint's rates, their schedule and its weight decay, whatever the flags say."
     )
     moe_use_upcycling: bool = option(
         False, "Make the experts from the MLPs of the dense model that the run starts from. A rerun resumes --save."

@@ -41,8 +41,8 @@ class OptimizerConfig:
     lr_warmup_samples: int = option(0, "The same in samples, with --train-samples.", minimum=0)
     lr_warmup_fraction: float | None = option(None, "The same as a share of the decay length.", minimum=0, below=1)
     lr_warmup_init: float = option(0.0, "The rate at which warm-up starts.", minimum=0)
-    lr_wsd_decay_iters: int | None = option(None, "WSD: length of the final decay.", minimum=1)
-    lr_wsd_decay_samples: int | None = option(None, "The same in samples, with --train-samples.", minimum=1)
+    lr_wsd_decay_iters: int | None = option(None, "WSD: length of the final decay.", minimum=0)
+    lr_wsd_decay_samples: int | None = option(None, "The same in samples, with --train-samples.", minimum=0)
     lr_wsd_decay_style: str = option(
         "exponential", "WSD: shape of the final decay.", choices=("exponential", "linear", "cosine", "minus_sqrt")
     )
@@ -100,6 +100,10 @@ class OptimizerConfig:
         None, "Skip a step whose gradient norm is over this many times the usual one, such as 5.", minimum=1
     )
     spike_window: int = option(50, "The usual norm is the 90th percentile of this many last steps.", minimum=1)
+    apply_wd_to_qk_layernorm: bool = option(False, "Decay the norms of queries and keys too.", added=True)
+    lr_schedule_start: int = option(
+        0, "The schedule, warm-up included, begins after this iteration; with --train-samples, this sample.", minimum=0
+    )
 
     muon_momentum: float = option(0.9, "Decay of Muon's momentum.", minimum=0, below=1)
     muon_nesterov: bool = option(False, "Muon looks one step of momentum ahead.")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 
 from megatron_lite.config.flags import describe, preset_names
-from megatron_lite.config.settings import UNSUPPORTED, WITHOUT_EFFECT, all_settings
+from megatron_lite.config.megatron_flags import FOREIGN_FLAGS, OTHER_NAMES
+from megatron_lite.config.settings import all_settings
 from megatron_lite.config.yaml_file import MAX_BYTES, MAX_DEPTH
 
 _INTRODUCTION = f"""# Training flags
@@ -35,9 +36,21 @@ def flag_reference() -> str:
             kind = "" if section == "shorthands" else setting.details.kind
             meaning = describe(setting).replace("*", "\\*")
             lines.append(f"| `{setting.flag}` | {kind} | {meaning}{choices} |")
-    lines += ["", "## Accepted without effect", "", _code(sorted(WITHOUT_EFFECT), "--") + ".", "", "## Refused", ""]
-    lines += [f"- `--{name}`: {reason}." for name, reason in UNSUPPORTED.items()]
-    return "\n".join(lines)
+    return "\n".join(lines + _megatron_flags())
+
+
+def _megatron_flags() -> list[str]:
+    lines = ["", "## Megatron-LM's other names", ""]
+    lines += [f"- `--{name}` is `--{' '.join(meaning)}`." for name, meaning in OTHER_NAMES.items()]
+    lines += ["", "## Accepted without effect", ""]
+    refused = ["", "## Refused", "", "One that is shown with a value is accepted with that value.", ""]
+    for (missing, why), group in itertools.groupby(FOREIGN_FLAGS.items(), lambda item: (item[1].missing, item[1].why)):
+        flags = _code(sorted(f"{name} {row.neutral}" if row.neutral else name for name, row in group), "--")
+        if missing:
+            refused.append(f"- {flags}: {why}.")
+        else:
+            lines.append(f"- {why}. {flags}.")
+    return lines + refused
 
 
 if __name__ == "__main__":

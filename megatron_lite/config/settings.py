@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import types
 import typing
 from collections.abc import Sequence
-from dataclasses import Field, dataclass, fields, replace
+from dataclasses import KW_ONLY, Field, dataclass, fields, replace
 from functools import cache, lru_cache
 from typing import Any
 
@@ -15,6 +14,9 @@ from megatron_lite.architecture.option import Option, flag_of, option
 from megatron_lite.architecture.plugins import PLUGIN_HELP
 from megatron_lite.architecture.registry import Kind, all_kinds
 from megatron_lite.config.job import JobConfig
+from megatron_lite.config.megatron_flags import FOREIGN_FLAGS, OTHER_NAMES, foreign_flag
+from megatron_lite.config.misspelling import likely_meant
+from megatron_lite.config.pipeline_layout import PipelineLayout, parse_pipeline_layout
 from megatron_lite.errors import ConfigError
 
 
@@ -34,92 +36,29 @@ class Shorthands:
     use_rope_scaling: bool = option(False, "The same as --rope-scaling-type llama3.")
     position_embedding: bool = option(True, "--no-position-embedding turns the learned position table off.")
     recompute_activations: bool = option(False, "The same as --recompute-granularity selective.")
+    _: KW_ONLY
+    pipeline_model_parallel_layout: PipelineLayout | None = option(  # noqa: RUF009
+        None, "--pipeline-split in Megatron-LM's notation, such as 'Et*3|(tt|)*6mL'.", parse=parse_pipeline_layout
+    )
+    rotary_seq_len_interpolation_factor: float | None = option(
+        None, "The same as --rope-scaling-type linear --rope-scaling-factor X."
+    )
+    yarn_original_max_position_embeddings: int | None = option(
+        None,
+        "The length before stretching (default 4096) for --position-embedding-type yarn, which is RoPE with YaRN by "
+        "--rotary-scaling-factor, --mscale and --mscale-all-dim.",
+    )
+    moe_layer_recompute: bool = option(False, "Add moe to what selective recompute covers, and turn that on.")
+    null_tokenizer_eod_id: int | None = option(
+        None, "Give --vocab-size minus 1, and NullTokenizer has --vocab-size ids in all, the last of which is the eod."
+    )
 
 
 # Megatron-LM's flags that change no result here. Each maps to whether it takes a value.
-WITHOUT_EFFECT = {
-    **dict.fromkeys(
-        [
-            "accumulate-allreduce-grads-in-fp32",
-            "apply-query-key-layer-scaling",
-            "attention-softmax-in-fp32",
-            "bias-dropout-fusion",
-            "bias-gelu-fusion",
-            "bias-swiglu-fusion",
-            "calculate-per-token-loss",
-            "create-attention-mask-in-dataloader",
-            "cross-entropy-loss-fusion",
-            "exit-signal-handler",
-            "fp8-param-gather",
-            "gradient-accumulation-fusion",
-            "load-rng",
-            "log-memory-to-tensorboard",
-            "log-num-zeros-in-grad",
-            "log-timers-to-tensorboard",
-            "log-validation-ppl-to-tensorboard",
-            "log-world-size-to-tensorboard",
-            "manual-gc",
-            "masked-softmax-fusion",
-            "mmap-bin-files",
-            "moe-grouped-gemm",
-            "moe-permute-fusion",
-            "moe-shared-expert-overlap",
-            "overlap-cpu-optimizer-d2h-h2d",
-            "override-opt-param-scheduler",
-            "persist-layer-norm",
-            "rope-fusion",
-            "save-rng",
-            "use-flash-attn",
-            "use-mcore-models",
-            "use-precision-aware-optimizer",
-        ],
-        False,
-    ),
-    **dict.fromkeys(
-        [
-            "ckpt-format",
-            "cross-entropy-fusion-impl",
-            "dataloader-type",
-            "empty-unused-memory-level",
-            "fp8-amax-compute-algo",
-            "fp8-amax-history-len",
-            "fp8-margin",
-            "local-rank",
-            "manual-gc-interval",
-            "moe-token-dispatcher-type",
-            "num-workers",
-            "tensorboard-queue-size",
-            "tiktoken-pattern",
-            "timing-log-level",
-        ],
-        True,
-    ),
-}
+WITHOUT_EFFECT = {name: row.nargs != 0 for name, row in FOREIGN_FLAGS.items() if not row.missing}
 
 # Megatron-LM's flags that ask for something we do not do, with the way out.
-UNSUPPORTED = {
-    "hierarchical-context-parallel-sizes": "CP has one level here. Remove it, and use --cp-comm-type a2a or p2p",
-    "moe-expert-capacity-factor": "experts never drop tokens here. Remove it",
-    "moe-pad-expert-input-to-capacity": "experts never drop or pad tokens here. Remove it",
-    "mup-embedding-mult": "it is --embedding-multiplier here",
-    "mup-output-mult": "the logits are divided by the ratio of widths. For a further factor, use --logit-multiplier",
-    "mup-attn-scale-power": "give the scale of attention's scores itself, as --softmax-scale",
-    "muon-no-split-qkv": "Muon takes each logical matrix alone, and queries, keys and values are three. Remove it",
-    **dict.fromkeys(
-        ("qk-clip", "qk-clip-alpha", "qk-clip-threshold"),
-        "it needs each head's largest attention logit, which the fused attention kernels do not return. Bound the "
-        "logits with --qk-layernorm instead",
-    ),
-    **dict.fromkeys(
-        ("fine-grained-activation-offloading", "offload-modules", "min-offloaded-tensor-size"),
-        "activations are offloaded by whole layers here. Use --cpu-offloading-num-layers",
-    ),
-    **dict.fromkeys(
-        ("use-torch-optimizer-for-cpu-offload", "no-pin-cpu-grads", "no-pin-cpu-params"),
-        "--optimizer-cpu-offload updates on the device here, from pinned memory. Remove it",
-    ),
-    "use-checkpoint-opt-param-scheduler": "on resume, the command line's schedule applies. Repeat its flags",
-}
+UNSUPPORTED = {name: row.why for name, row in FOREIGN_FLAGS.items() if row.missing}
 
 # Megatron-LM's flags that take a list there, and one value here.
 ONE_VALUE_ONLY = dict.fromkeys(
@@ -130,7 +69,13 @@ ONE_VALUE_ONLY = dict.fromkeys(
 # Values of Megatron-LM's flags that ask for something we do not do, with the way out.
 UNSUPPORTED_VALUES = {
     ("cp-comm-type", "a2a+p2p"): "a2a+p2p is not supported: CP has one level here. Use a2a within a node, or else p2p",
+    ("moe-router-load-balancing-type", "sinkhorn"): "sinkhorn routing is not supported. Use seq_aux_loss or aux_loss",
+    ("tokenizer-type", "tiktokenizer"): "it is not supported. Give a Hugging Face --tokenizer-model, or --vocab-size",
+    ("optimizer", "dist_muon"): "it is --optimizer muon --use-distributed-optimizer here",
 }
+
+# Values that only the command line has. `settle_shorthands` replaces them.
+_SHORTHAND_VALUES = {"position_embedding_type": ("yarn",)}
 
 KINDS_SECTION = "kinds of layer"
 
@@ -176,9 +121,10 @@ class Setting:
         if self.item_type is str:
             if reason := UNSUPPORTED_VALUES.get((self.flag.removeprefix("--"), word.lower())):
                 raise ValueError(reason)
-            matches = [choice for choice in self.details.choices if choice.lower() == word.lower()]
-            if self.details.choices and not matches:
-                raise ValueError(f"the supported values are {', '.join(self.details.choices)}")
+            choices = (*self.details.choices, *_SHORTHAND_VALUES.get(self.name, ()))
+            matches = [choice for choice in choices if choice.lower() == word.lower()]
+            if choices and not matches:
+                raise ValueError(f"the supported values are {', '.join(choices)}")
             return matches[0] if matches else os.path.expanduser(word)
         try:
             number = float(word)
@@ -201,8 +147,8 @@ def spellings() -> dict[str, tuple[Setting, bool]]:
 
 
 def check_new_settings(kind: Kind) -> None:
-    """Refuse a kind whose settings cannot be flags."""
-    taken = {*_spellings_of(_job_settings()), *WITHOUT_EFFECT, *UNSUPPORTED, "help"}
+    """Refuse a kind whose settings cannot be flags. It may take over one of Megatron-LM's that is no setting here."""
+    taken = {*_spellings_of(_job_settings()), "help"}
     for name, (setting, _) in _spellings_of(_kind_settings((kind,))).items():
         where = f"{kind.spec.__name__}.{setting.name}"
         if name in taken or hasattr(JobConfig().model, setting.name):
@@ -263,8 +209,11 @@ def _spellings_of(settings: Sequence[Setting]) -> dict[str, tuple[Setting, bool]
 
 def explain_unknown(name: str, prefix: str = "--") -> str:
     """Why `name` is refused, and what to write instead."""
-    if name in UNSUPPORTED:
-        return f"{prefix}{name} is not supported: {UNSUPPORTED[name]}."
-    close = difflib.get_close_matches(name[:100], [*spellings(), *WITHOUT_EFFECT], n=1, cutoff=0.7)
-    hint = f"Did you mean {prefix}{close[0]}?" if close else "Remove it; --help lists the settings."
+    if row := foreign_flag(name):
+        if not row.missing:
+            return f"{prefix}{name} has no effect here."
+        neutral = f" Only {prefix}{name} {row.neutral} is accepted." if row.neutral else ""
+        return f"{prefix}{name} is not supported: {row.why}.{neutral}"
+    meant = likely_meant(name, [*spellings(), *OTHER_NAMES, *WITHOUT_EFFECT])
+    hint = f"Did you mean {prefix}{meant}?" if meant else "Remove it; --help lists the settings."
     return f"{prefix}{name[:100]} is unknown or not supported. {hint}"

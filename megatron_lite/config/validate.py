@@ -212,7 +212,7 @@ def _check_learning_rate(job: JobConfig) -> None:
         f"--lr-warmup-fraction and --lr-warmup-{unit} both give the warm-up. Keep one of them.",
     )
     require(
-        optimizer.lr_decay_style != "WSD" or getattr(optimizer, f"lr_wsd_decay_{unit}"),
+        optimizer.lr_decay_style != "WSD" or getattr(optimizer, f"lr_wsd_decay_{unit}") is not None,
         f"--lr-decay-style WSD needs --lr-wsd-decay-{unit}, the length of its final decay.",
     )
     require(

@@ -69,12 +69,14 @@ def use_expandable_segments() -> None:
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
 
 
-def tune_process(deterministic: bool) -> None:
+def tune_process(deterministic: bool, *, bf16_partial_sums: bool = True) -> None:
     """Process-wide settings, which the commands make and the library does not."""
     torch.set_flush_denormal(True)  # Subnormal floats make a CPU about twenty times slower.
     if not torch.cuda.is_available():
         keep_large_blocks()
     use_expandable_segments()
+    if not bf16_partial_sums:
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)

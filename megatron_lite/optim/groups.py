@@ -10,6 +10,7 @@ from megatron_lite.config.param_groups import parse_param_groups
 from megatron_lite.layout import ParamSpec, Part
 
 _ENDS = ("embedding.", "output_layer.", "head.", "score.")
+_QK_NORMS = (".q_layernorm.", ".k_layernorm.")
 
 
 class Treatment(NamedTuple):
@@ -64,7 +65,10 @@ class ParamGroups:
         rule = settings.get("optimizer", config.optimizer)
         if config.has_matrix_rule and not self._suits_a_matrix_rule(spec, part):
             rule = "adam"
-        weight_decay = settings.get("weight_decay", None if len(spec.parts[0].shape) > 1 else 0.0)
+        decays = len(spec.parts[0].shape) > 1
+        if config.apply_wd_to_qk_layernorm and any(norm in part.name for norm in _QK_NORMS):
+            decays = True
+        weight_decay = settings.get("weight_decay", None if decays else 0.0)
         treatment = Treatment(rule, spec.vocabulary, settings.get("lr_scale", 1.0), weight_decay)
         return self._under_mup(treatment, spec, part)
 

@@ -41,6 +41,7 @@ class LearningRate:
         if config.lr is None:
             raise ConfigError("Give the learning rate: --lr, or OptimizerConfig(lr=...).")
         clock = consumed_samples if self._batch is None else iteration * self._batch
+        clock = max(clock - config.lr_schedule_start * (self._batch or 1), 0)
         general = self._rate(clock, config.lr, config.min_lr)
         if config.decoupled_lr is None:
             return general, general
@@ -58,6 +59,8 @@ class LearningRate:
         if style == "inverse-square-root":
             return max(floor, peak * math.sqrt(max(self._warmup, 1) / max(clock, 1)))
         start = self._warmup
+        if style == "WSD" and not self._final:
+            return peak
         if style == "WSD":
             start, style = self._end - self._final, config.lr_wsd_decay_style
         return floor + (peak - floor) * _SHAPES[style](max(clock - start, 0) / (self._end - start))

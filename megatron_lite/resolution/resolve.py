@@ -22,6 +22,7 @@ from megatron_lite.resolution.datasets import settle_data
 from megatron_lite.resolution.globs import check_globs
 from megatron_lite.resolution.job import ResolvedJob
 from megatron_lite.resolution.resume import check_architecture, check_optimizer, with_architecture
+from megatron_lite.resolution.stored_schedule import keep_stored_schedule
 from megatron_lite.resolution.tokenizer import settle_vocabulary
 from megatron_lite.resolution.upcycling import find_upcycled_run, settle_upcycling
 from megatron_lite.resolution.weight_source import WeightSource
@@ -66,6 +67,8 @@ def resolve_job(
     if source and start.under_way:
         _keep_global_batch(job, source, world_size)
         job.training.resumed_samples = source.metadata.consumed_samples
+        if job.checkpoint.use_checkpoint_opt_param_scheduler and job.checkpoint.load_optim:
+            notices += keep_stored_schedule(job, source)
     if job.training.auto_parallel:
         job, notice = choose_layout(job, given, world_size)
         notices.append(notice)
@@ -95,6 +98,11 @@ def resolve_model(parsed: ParsedJob, *, tokenizer: Tokenizer | None = None) -> R
     validate_paths(job)
     source, resume = _find_source(job.checkpoint, notices, dry_run=job.training.dry_run)
     if job.checkpoint.load and not find_checkpoint(job.checkpoint.load):
+        if job.checkpoint.exit_on_missing_checkpoint and not source and not job.training.dry_run:
+            raise ConfigError(
+                f"--load {job.checkpoint.load} holds no checkpoint. Check the path, or drop "
+                "--exit-on-missing-checkpoint to start fresh."
+            )
         notices.append(f"--load {job.checkpoint.load} holds no checkpoint yet, so the run starts at iteration 0.")
     source, resume = settle_upcycling(job, source, parsed.given, resume=resume, notices=notices)
     if source:
@@ -201,6 +209,8 @@ def _likely_slips(
             f"--num-distributed-optimizer-instances {instances} leaves one rank in each group, so nothing is sharded. "
             "It counts the groups, not the ranks of one."
         )
+    if job.model.moe_router_force_load_balancing and job.model.num_moe_experts:
+        yield "--moe-router-force-load-balancing routes at random. The run is good for timing, and its weights are not."
     if not source and job.checkpoint.add_weights:
         yield "--add-weights changes nothing, since all weights are new. Did you mean to give --pretrained-checkpoint?"
     if not source and job.model.lora_rank:

@@ -15,7 +15,13 @@ from megatron_lite.resolution.weight_source import WeightSource
 
 _PROBE = "The quick brown fox, 1234 times."
 # For a dry run of a script whose tokenizer is on the cluster only.
-_USUAL_SIZES = {"GPT2BPETokenizer": 50257, "Llama2Tokenizer": 32000, "SentencePieceTokenizer": 32000}
+_USUAL_SIZES = {
+    "GPT2BPETokenizer": 50257,
+    "Llama2Tokenizer": 32000,
+    "SentencePieceTokenizer": 32000,
+    "GPTSentencePieceTokenizer": 32000,
+    "HuggingFaceTokenizer": 128256,
+}
 
 
 def settle_vocabulary(

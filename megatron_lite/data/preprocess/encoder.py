@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -44,6 +44,9 @@ class Encoder:
     tokenizer: Tokenizer
     num_keys: int
     eod: int | None
+    _: KW_ONLY
+    before: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
 
     def __call__(self, batch: Sequence[Item | BadRecord]) -> Encoded:
         try:
@@ -70,18 +73,22 @@ class Encoder:
         encoded = iter(self.tokenizer.encode_batch([item.context + text for item in items for text in item.texts[key]]))
         sequences: list[list[int]] = []
         document_ends, empty = [], 0
+        ending = self.after if self.eod is None else (*self.after, self.eod)
         for item in items:
             own = list(islice(encoded, len(item.texts[key])))
             if item.context:
                 own = [self._without_context(own[0], item.context, item.texts[key][0])]
             own = [ids for ids in own if ids]
+            if self.before and not item.context and (own or item.continued):
+                own = own or [[]]
+                own[0][:0] = self.before
             if not item.continued:
                 # As in Megatron-LM, an empty document keeps its place in the index, with no sequence and no eod.
                 if not own and not item.context:
                     empty += 1
-                elif self.eod is not None:
+                elif ending:
                     own = own or [[]]
-                    own[-1].append(self.eod)
+                    own[-1] += ending
                 document_ends.append(len(sequences) + len(own))
             sequences += own
         lengths = list(map(len, sequences))

@@ -67,6 +67,8 @@ def preprocess(
     keys: Sequence[str] = ("text",),
     options: ReadOptions | None = None,
     append_eod: bool = False,
+    prepend_bos: bool = False,
+    special_tokens: bool = False,
     workers: int = 1,
     skip_bad_lines: bool = False,
     overwrite: bool = False,
@@ -74,17 +76,28 @@ def preprocess(
 ) -> Summary:
     """Write `PREFIX_KEY_document.bin` and `.idx` for each key, or nothing at all.
 
-    A record that is skipped is skipped for every key, so the datasets' documents stay aligned.
+    A record that is skipped is skipped for every key, so the datasets' documents stay aligned. With
+    `prepend_bos` each document starts with the tokenizer's start token. With `special_tokens` it gets whatever the
+    tokenizer's own library puts around a text.
     """
     if append_eod and tokenizer.eod is None:
         raise ConfigError(
             "--append-eod needs an end-of-document token, and this tokenizer has none. Drop the flag, or set "
             "eos_token in the tokenizer's tokenizer_config.json."
         )
+    before, after = tokenizer.usual_ends() if special_tokens else ((), ())
+    if prepend_bos:
+        if tokenizer.bos is None:
+            raise ConfigError(
+                "--prepend-bos needs a start token, and this tokenizer has none. Drop the flag, or set bos_token in "
+                "the tokenizer's tokenizer_config.json."
+            )
+        if tokenizer.bos not in before:
+            before = (tokenizer.bos, *before)
     summary = Summary([Output(name) for name in output_prefixes(prefix, keys, overwrite)])
     options = replace(options or ReadOptions(), keys=tuple(keys))
     items = (_select(record, keys) for path in files for record in read_records(path, options, progress))
-    encoder = Encoder(tokenizer, len(keys), tokenizer.eod if append_eod else None)
+    encoder = Encoder(tokenizer, len(keys), tokenizer.eod if append_eod else None, before=before, after=after)
     with ExitStack() as stack:
         writers = [stack.enter_context(IndexedDatasetWriter(o.prefix, tokenizer.vocab_size)) for o in summary.outputs]
         batches = _batches(items, stop_at_fault=not skip_bad_lines)

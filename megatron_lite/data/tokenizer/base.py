@@ -48,6 +48,15 @@ class Tokenizer(ABC):
         """The ids that end generation: the eod, and what ends a reply if a chat template was installed."""
         return () if self.eod is None else (self.eod,)
 
+    @property
+    def bos(self) -> int | None:
+        """The id that starts a document, if there is one."""
+        return None
+
+    def usual_ends(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The ids that the tokenizer's own library puts before and after a text, which `encode` leaves out."""
+        return (), ()
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a copy that `load_tokenizer` reads without the original files or the network."""
         description = {

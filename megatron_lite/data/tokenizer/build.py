@@ -49,7 +49,7 @@ def build_tokenizer(config: DataConfig, vocab_size: int | None) -> Tokenizer | N
             return HuggingFaceTokenizer.from_pretrained(model)
         case "GPT2BPETokenizer":
             return GPT2BPETokenizer.from_files(_on_this_machine(config.vocab_file), _on_this_machine(config.merge_file))
-        case "SentencePieceTokenizer" | "Llama2Tokenizer":
+        case "SentencePieceTokenizer" | "Llama2Tokenizer" | "GPTSentencePieceTokenizer":
             return SentencePieceTokenizer.from_file(model)
     return None
 

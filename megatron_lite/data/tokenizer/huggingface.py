@@ -56,7 +56,8 @@ class HuggingFaceTokenizer(Tokenizer):
         self._backend.no_truncation()
         self._backend.no_padding()
         self._backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
-        # No special tokens are ever added, so all that is left to it is to trim spaces off the offsets.
+        # `encode` adds no special tokens, so all that is left to it is to trim spaces off the offsets.
+        self._post_processor = self._backend.post_processor
         self._backend.post_processor = None
         self.settings: Mapping[str, Any] = settings
 
@@ -67,6 +68,25 @@ class HuggingFaceTokenizer(Tokenizer):
     @property
     def stop_tokens(self) -> tuple[int, ...]:
         return tuple(dict.fromkeys((*super().stop_tokens, *self._stop_tokens)))
+
+    @property
+    def bos(self) -> int | None:
+        name = self.settings.get("bos_token")
+        name = name.get("content") if isinstance(name, dict) else name
+        if isinstance(name, str):
+            return self._backend.token_to_id(name)
+        return next(iter(self.usual_ends()[0]), None)
+
+    def usual_ends(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        if self._post_processor is None:
+            return (), ()
+        # Any token of the vocabulary will do for a text, while a word may be unknown to it.
+        text = self._backend.encode(self.decode([self.vocab_size - 1]), add_special_tokens=False)
+        framed = self._post_processor.process(text)
+        own = [place for place, is_added in enumerate(framed.special_tokens_mask) if not is_added]
+        if not own:
+            return tuple(framed.ids), ()
+        return tuple(framed.ids[: own[0]]), tuple(framed.ids[own[-1] + 1 :])
 
     @property
     def added_tokens(self) -> dict[str, int]:

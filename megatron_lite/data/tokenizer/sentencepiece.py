@@ -39,6 +39,10 @@ class SentencePieceTokenizer(Tokenizer):
             path /= MODEL_FILE
         return cls({MODEL_FILE: read_file(path, "--tokenizer-model")}, f"--tokenizer-model {path}")
 
+    @property
+    def bos(self) -> int | None:
+        return self._backend.bos_id() if self._backend.bos_id() >= 0 else None
+
     def encode(self, text: str) -> list[int]:
         return self._backend.encode(utf8(text))
 

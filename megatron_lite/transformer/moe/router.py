@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
+from megatron_lite import rng
 from megatron_lite.architecture.kinds.moe import RouterSpec
 from megatron_lite.architecture.mup import hidden_std
 from megatron_lite.config import TransformerConfig
@@ -46,6 +47,7 @@ class Router(ShardedModule):
         self.balancing = config.moe_router_load_balancing_type
         self.balancing_weight = config.moe_aux_loss_coeff if self.balancing != "none" else 0.0
         self.z_weight = config.moe_z_loss_coeff or 0.0
+        self.routes_at_random = config.moe_router_force_load_balancing
         self.sequence_group = scope.context.group("tp", "cp")
 
         init = init_rule(config.init_method, hidden_std(config))
@@ -66,6 +68,8 @@ class Router(ShardedModule):
         logits = router_logits(x, self.use("weight") if self.adapter is None else self.adapter(self.weight))
         if self.bias is not None:
             logits = logits + self.use("bias")
+        if self.routes_at_random and self.training:
+            logits = self._random_logits(logits, frame)
         experts = choose_experts(logits, self.expert_bias, self.topk, sigmoid=self.sigmoid, limit=self.group_limit)
         scoring = Scoring(sigmoid=self.sigmoid, pre_softmax=self.pre_softmax, scale=self.scaling_factor or 1.0)
         if not self.training:
@@ -82,6 +86,13 @@ class Router(ShardedModule):
         assert values is not None
         frame.routing[self.layer_number - 1] = RouterReport(load, *values.unbind())
         return weights, experts
+
+    def _random_logits(self, logits: Tensor, frame: Frame) -> Tensor:
+        """Normal values that follow each token's place in the step. Their gradient goes to `logits` unchanged."""
+        key = rng.derive_key(frame.key, self.scope.qualify("random_logits"))
+        rows = frame.shard(frame.rows, sequence_parallel=True)
+        drawn = rng.normal(key, rows, torch.arange(self.num_experts, device=logits.device))
+        return drawn.to(logits.dtype) + (logits - logits.detach())
 
     def _padding(self, frame: Frame, dtype: torch.dtype) -> Padding | None:
         lengths = frame.lengths

@@ -58,6 +58,8 @@ class Answers:
             return _finite_step(values, facts["names"])
         if what == "step results":
             return [_finite_step(row, facts["names"]) for row in values]
+        if what == "chosen tokens":
+            return [_CONSTANTS["chosen token"]] * len(values)
         if what == "expert loads":
             return np.ones(np.shape(values), dtype=int).tolist()
         if what in ("gradient norms", "norms by layer"):

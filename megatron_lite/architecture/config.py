@@ -328,6 +328,9 @@ class TransformerConfig:
     )
 
     # Post-training
+    moe_enable_routing_replay: bool = option(
+        False, "For RL scripts: a batch's routed_experts take the place of the routers' choices.", added=True
+    )
     reward_head: bool = _added(False, "A reward model: the head gives each token one score, in place of logits.")
 
     # Multi-token prediction

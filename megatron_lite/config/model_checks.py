@@ -43,6 +43,10 @@ def validate_model(model: TransformerConfig, layout: Layout) -> None:
     _check_positions(model)
     _check_patterns(model)
     _check_reward_head(model)
+    require(
+        model.num_moe_experts or not model.moe_enable_routing_replay,
+        "--moe-enable-routing-replay is set, but the model has no experts. Drop it.",
+    )
     _check_nothing_is_idle(model)
     _check_kind_settings(model)
     require(

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_lite.architecture.model import model_spec
 from megatron_lite.comm import ParallelContext
 from megatron_lite.config import TransformerConfig, validate_sequence
 from megatron_lite.data import Dataset
@@ -20,6 +21,7 @@ from megatron_lite.layout import context_spans
 from megatron_lite.tensor_parallel.cross_entropy import IGNORE_INDEX
 
 _ID_KEYS = ("tokens", "labels", "position_ids")
+ROUTED_EXPERTS = "routed_experts"
 
 
 class SampleSequence(Protocol):
@@ -81,7 +83,7 @@ class LocalBatch:
 
     def check_all_used(self) -> None:
         """Without a custom loss to read it, another key is a mistake that would go unnoticed."""
-        if unused := sorted(self.tensors.keys() - {*_ID_KEYS, "loss_mask"}):
+        if unused := sorted(self.tensors.keys() - {*_ID_KEYS, "loss_mask", ROUTED_EXPERTS}):
             raise DataError(
                 f"Nothing reads the batch's {unused[0]!r}. Remove it: mark padding with labels of {IGNORE_INDEX} or a "
                 "'loss_mask', and limit attention with 'document_ids'. Or name it in an Objective's token_fields."
@@ -134,6 +136,8 @@ def load_batch(
         lengths = torch.from_numpy(ends).view(-1, micro_batch_size)
     arrays["labels"] = np.where(labels == IGNORE_INDEX, 0, labels)
     _check_ids(arrays, model)
+    if ROUTED_EXPERTS in arrays:
+        _check_routed_experts(arrays[ROUTED_EXPERTS], model)
     documents = None
     if (document_ids := arrays.pop("document_ids", None)) is not None:
         bounds = [(0, *(np.flatnonzero(np.diff(row)) + 1).tolist(), seq_length) for row in document_ids]
@@ -187,7 +191,7 @@ def _not_a_batch(found: str) -> DataError:
     )
 
 
-def _to_numpy(values: Any) -> np.ndarray:
+def to_numpy(values: Any) -> np.ndarray:
     if not isinstance(values, Tensor):
         try:
             return np.asarray(values)
@@ -200,7 +204,7 @@ def _to_numpy(values: Any) -> np.ndarray:
 
 
 def _rows(batch: Mapping[str, Any], sample_fields: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:
-    arrays = {key: _to_numpy(values) for key, values in batch.items()}
+    arrays = {key: to_numpy(values) for key, values in batch.items()}
     too_flat = any(array.ndim < (1 if key in sample_fields else 2) for key, array in arrays.items())
     if too_flat or len({array.shape[:1] for array in arrays.values()}) > 1:
         shapes = {key: list(array.shape) for key, array in arrays.items()}
@@ -214,7 +218,7 @@ def stack_samples(samples: list[Mapping[str, Any]], *, sample_fields: Sequence[s
     for sample in samples:
         if not hasattr(sample, "items"):
             raise _not_a_batch(f"a sample is a {type(sample).__name__}")
-    rows = [{key: _to_numpy(values) for key, values in sample.items()} for sample in samples]
+    rows = [{key: to_numpy(values) for key, values in sample.items()} for sample in samples]
     if not {"tokens", "labels"} <= rows[0].keys():
         raise DataError(f"A sample needs 'tokens' and 'labels' (the next tokens), but has {sorted(rows[0])}.")
     length = rows[0]["tokens"].shape
@@ -242,6 +246,28 @@ def _check_values(arrays: dict[str, np.ndarray]) -> None:
             raise DataError(f"A batch's {key!r} must be numbers, but are {array.dtype}. Convert or remove them.")
         if array.ndim > 2 and key in (*_ID_KEYS, "loss_mask", "document_ids"):
             raise DataError(f"A batch's {key!r} must be [batch, sequence], but has {array.ndim} dimensions.")
+
+
+def expert_layers(model: TransformerConfig) -> list[int]:
+    """The layers that a batch's routed experts are for. Those of multi-token prediction always choose their own."""
+    return [layer for layer in model_spec(model).moe_layers if layer < model.num_layers]
+
+
+def _check_routed_experts(experts: np.ndarray, model: TransformerConfig) -> None:
+    if not model.moe_enable_routing_replay:
+        raise DataError(f"The batch has {ROUTED_EXPERTS!r}. Add --moe-enable-routing-replay, or remove them.")
+    shape = (len(expert_layers(model)), model.moe_router_topk)
+    if experts.shape[2:] != shape or experts.dtype.kind not in "iu":
+        raise DataError(
+            f"A batch's {ROUTED_EXPERTS!r} must be integers of the shape [batch, sequence, {shape[0]} MoE layers, "
+            f"{shape[1]} experts], but are {experts.dtype} of {list(experts.shape)}."
+        )
+    given = np.sort(experts[(experts != -1).any(-1)], axis=-1)
+    if (given < 0).any() or (given >= model.num_moe_experts).any() or (given[:, 1:] == given[:, :-1]).any():
+        raise DataError(
+            f"A token's {ROUTED_EXPERTS!r} must be distinct, and from 0 to {(model.num_moe_experts or 0) - 1}. "
+            "To let the router choose, make them all -1."
+        )
 
 
 def _check_ids(arrays: dict[str, np.ndarray], model: TransformerConfig) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from megatron_lite.comm import ParallelContext
 from megatron_lite.config import TransformerConfig
-from megatron_lite.engine.batch import LocalBatch
+from megatron_lite.engine.batch import ROUTED_EXPERTS, LocalBatch, expert_layers
 from megatron_lite.engine.load_history import LoadHistory
 from megatron_lite.engine.result import StepResult
 from megatron_lite.errors import ConfigError
@@ -181,6 +181,9 @@ class StepPasses:
 
     def _frame(self, microbatch: int, inputs: dict[str, Tensor]) -> Frame:
         batch = self._batch
+        replayed = {}
+        if ROUTED_EXPERTS in inputs:
+            replayed = dict(zip(expert_layers(self._config), inputs[ROUTED_EXPERTS].permute(2, 1, 0, 3), strict=True))
         return Frame(
             self._context,
             self._context.device,
@@ -194,6 +197,7 @@ class StepPasses:
             documents=batch.documents[microbatch] if batch.documents else None,
             lengths=None if batch.lengths is None else batch.lengths[microbatch],
             balancing_costs=self._balancing_costs,
+            replayed_experts=replayed,
         )
 
     def _count_routing(self, frame: Frame) -> None:

@@ -94,7 +94,9 @@ class RankEngine:
         self.run_record: dict[str, Any] = {}
         self._digests = resolved.digests
         self._has_stepped = False
+        self._has_custom_head = head is not None
         self._adapters_are_off = False
+        self._is_on_host = False
         layout = context.layout
         device = context.device
 
@@ -205,11 +207,12 @@ class RankEngine:
 
     def synchronize(self) -> None:
         """Finish the weight gathers that the last step left running behind the next forward."""
+        self._check_is_on_device()
         self.optimizer.wait_for()
 
     def close(self) -> None:
         """Finish what is in flight, on all ranks."""
-        self.synchronize()
+        self.optimizer.wait_for()
         self.saver.finish()
         self.context.world.barrier()
 
@@ -238,7 +241,12 @@ class RankEngine:
         finally:
             self._adapters_are_off = were_off
 
+    def _check_is_on_device(self) -> None:
+        if self._is_on_host:
+            raise ConfigError("The engine's state is in the host's memory. Call to_device() first.")
+
     def _check_can_train(self) -> None:
+        self._check_is_on_device()
         if not self.trainable:
             raise ConfigError("This engine holds weights only. To train it, build it without trainable=False.")
         if self._adapters_are_off:
@@ -369,6 +377,7 @@ class RankEngine:
         return passes.result
 
     def _get_ready(self, *, training: bool) -> None:
+        self._check_is_on_device()
         if self._model.training != training:
             self._model.train(training)
         self.optimizer.wait_for(self._outside_layers)
@@ -399,6 +408,7 @@ class RankEngine:
 
     def gradients(self) -> dict[str, Tensor]:
         """Every logical gradient, whole, on every rank. Call it right after `compute_gradients`."""
+        self._check_is_on_device()
         whole = self.state.gather(self.state.gradients(unique=True))
         return {name: gradient.div_(self._loss_scale.value) for name, gradient in whole.items()}
 
@@ -479,6 +489,7 @@ class RankEngine:
             self._announce_changes()
 
     def _load(self, source: WeightSource, *, progress: bool, optimizer: bool) -> None:
+        self._check_is_on_device()
         optimizer = optimizer and self.trainable
         self._follow_the_model()
         self._notify(*load_state(self.state, self._tensors, self.job, source, resume=progress, optimizer=optimizer))

@@ -18,7 +18,7 @@ from megatron_lite.inference.model import InferenceModel, as_list, check_count, 
 from megatron_lite.inference.sampling import Sampling
 from megatron_lite.models.output_layer import OutputLayer
 
-_NOT_FINITE = -1
+NOT_FINITE = -1
 
 
 class Decoder:
@@ -91,9 +91,9 @@ def generate(
         logits = decoder.feed(pending)
         if logits is not None and context.rank == chooser:
             logits = logits[:vocab_size]
-            chosen[0] = torch.where(logits.isfinite().all(), sampling.choose(logits, step), _NOT_FINITE)
+            chosen[0] = torch.where(logits.isfinite().all(), sampling.choose(logits, step), NOT_FINITE)
         context.world.broadcast(chosen, chooser)
-        if (token := readback.read(chosen[0], "chosen token")) == _NOT_FINITE:
+        if (token := readback.read(chosen[0], "chosen token")) == NOT_FINITE:
             raise model.not_finite("logit")
         yield token
         if token in stop_tokens:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from numbers import Integral
@@ -112,7 +112,8 @@ class InferenceModel:
     @torch.no_grad()
     def run(self, ids: Tensor, head: Head, cache: KeyValueCache | None = None) -> list[Tensor]:
         """Pass micro-batches of ids `[m, b, s]` down the pipeline. Returns `head`'s results, on the last stage."""
-        layout, passes = self.context.layout, _ForwardPasses(self.chunk, ids.to(self.context.device), head, cache)
+        layout = self.context.layout
+        passes = ForwardPasses({self.context.coordinates.pp: self.chunk}, ids.to(self.context.device), head, cache)
         program = _program("1f1b", layout.pp, len(ids), forward_only=True)[self.context.coordinates.pp]
         run_program(program, passes, self.context.group("pp", channel="pipeline"))
         return passes.results
@@ -123,15 +124,19 @@ class InferenceModel:
         return CheckpointError(f"{self.checkpoint.path} gives a {what} that is not finite. {advice}")
 
 
-class _ForwardPasses:
+class ForwardPasses:
     """An MoE layer splits its tokens over TP, so the sequence is padded until that divides.
 
     The padding comes last, where causal attention hides it from every real token.
     """
 
-    def __init__(self, chunk: GPTModel, ids: Tensor, head: Head, cache: KeyValueCache | None) -> None:
-        self._chunk, self._head, self._context = chunk, head, chunk.scope.context
-        self.num_stages = self._context.layout.pp
+    def __init__(self, chunks: Mapping[int, GPTModel], ids: Tensor, head: Head, cache: KeyValueCache | None) -> None:
+        chunk = next(iter(chunks.values()))
+        self._chunks = chunks
+        self._config = chunk.config
+        self._head = head
+        self._context = chunk.scope.context
+        self.num_stages = len(chunks) * self._context.layout.pp
         self.num_microbatches, batch_size, self._length = ids.shape
         self.results: list[Tensor] = []
 
@@ -153,14 +158,15 @@ class _ForwardPasses:
         )
 
     def new_buffer(self) -> Tensor:
-        frame, config = self._frame, self._chunk.config
+        frame, config = self._frame, self._config
         shape = (frame.seq_length, frame.batch_size, config.hidden_size)
         return torch.empty(shape, dtype=residual_dtype(config), device=frame.device)
 
     def forward(self, stage: int, microbatch: int, received: Tensor | None) -> Tensor:
-        hidden = self._chunk.hidden_states(self._ids[microbatch] if received is None else received, self._frame)
-        if self._chunk.output_layer is not None:
-            self.results.append(self._head(microbatch, self._chunk.output_layer, hidden[: self._length]))
+        chunk = self._chunks[stage]
+        hidden = chunk.hidden_states(self._ids[microbatch] if received is None else received, self._frame)
+        if chunk.output_layer is not None:
+            self.results.append(self._head(microbatch, chunk.output_layer, hidden[: self._length]))
         return hidden
 
     def backward_pass(self, last: bool, deferred: list[Callable[[], object]] | None) -> AbstractContextManager[None]:

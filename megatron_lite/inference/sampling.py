@@ -38,11 +38,28 @@ class Sampling:
         """
         if self.temperature == 0:
             return logits.argmax()
-        scores = (logits.double() - logits.max()) / self.temperature
-        if self.top_p < 1:
-            shares, order = scores.softmax(0).sort(descending=True, stable=True)
-            beyond = shares.cumsum(0) - shares >= self.top_p
-            scores = scores.masked_fill(torch.empty_like(beyond).scatter_(0, order, beyond), -torch.inf)
+        scores = self._scores(logits)
         generator = torch.Generator().manual_seed(rng.derive_key(self.seed, "sampling", step))
         uniform = torch.rand(len(scores), generator=generator, dtype=torch.float64).to(scores.device)
         return (scores - (-uniform.log()).log()).argmax()
+
+    def choose_by_draws(self, logits: Tensor, draws: Tensor) -> Tensor:
+        """`[b, V] -> [b]`: each row's token at which the summed probability reaches 1 minus its uniform draw.
+
+        For a batch, noise for every token would cost more than the model's pass.
+        """
+        if self.temperature == 0:
+            return logits.argmax(1)
+        sums = self._scores(logits).exp_().cumsum_(1)
+        # A level above 0 and at most the total never lands on a token that has no probability.
+        levels = (1 - draws.unsqueeze(1)).clamp(min=2**-53) * sums[:, -1:]
+        return torch.searchsorted(sums, levels).squeeze(1)
+
+    def _scores(self, logits: Tensor) -> Tensor:
+        """In float64, with a largest of 0, and -inf beyond `top_p`."""
+        scores = (logits.double() - logits.amax(-1, keepdim=True)) / self.temperature
+        if self.top_p == 1:
+            return scores
+        shares, order = scores.softmax(-1).sort(descending=True, stable=True)
+        beyond = shares.cumsum(-1) - shares >= self.top_p
+        return scores.masked_fill(torch.empty_like(beyond).scatter_(-1, order, beyond), -torch.inf)

@@ -129,6 +129,10 @@ class Residency:
             for unit in units:
                 self._add(unit)
 
+    def release_all(self) -> None:
+        """Undo `gather_all`."""
+        self._hold([])
+
     def most_whole_bytes(self) -> int:
         """A bound on the memory that comes and goes: that of two neighbouring units."""
         sizes = [

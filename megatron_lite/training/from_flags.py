@@ -12,7 +12,7 @@ from megatron_lite.config import JobConfig, JobLike, as_parsed
 from megatron_lite.data import Tokenizer
 from megatron_lite.engine.objective import Objective
 from megatron_lite.engine.passes import HeadBuilder, Loss
-from megatron_lite.engine.rank import RankEngine
+from megatron_lite.engine.rollouts import RolloutEngine
 from megatron_lite.errors import ConfigError
 from megatron_lite.notices import notify
 from megatron_lite.resolution.job import ResolvedJob
@@ -23,7 +23,7 @@ from megatron_lite.training.setup import Setup
 _open_engines: set[object] = set()
 
 
-class Engine(RankEngine):
+class Engine(RolloutEngine):
     """Every rank builds one from the same config, and calls its methods together with the same batches.
 
     It starts from the config's --load or --pretrained-checkpoint, if that has one.

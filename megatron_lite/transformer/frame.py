@@ -70,6 +70,8 @@ class Frame:
         lengths: `[b]`: where each sample's padding starts, if any has some.
         tokens_so_far: In inference, the number of real tokens up to this pass's last.
         balancing_costs: For `global_aux_loss`, by layer, `[1, E]`: the loss for each unit of a real token's score.
+        replayed_experts: By layer, `[s/cp, b, k]`: the experts to use. Where they are -1, the router chooses.
+        recorded_experts: If it is there, the routers put their choices in it by layer, as `[s/cp/tp, b, k]`.
     """
 
     context: ParallelContext
@@ -89,6 +91,8 @@ class Frame:
     lengths: Tensor | None = field(default=None, kw_only=True)
     tokens_so_far: int | None = field(default=None, kw_only=True)
     balancing_costs: Mapping[int, Tensor] | None = field(default=None, kw_only=True)
+    replayed_experts: Mapping[int, Tensor] = field(default_factory=dict, kw_only=True)
+    recorded_experts: dict[int, Tensor] | None = field(default=None, kw_only=True)
 
     @property
     def text_length(self) -> int:

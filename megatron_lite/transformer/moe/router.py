@@ -71,6 +71,8 @@ class Router(ShardedModule):
         if self.routes_at_random and self.training:
             logits = self._random_logits(logits, frame)
         experts = choose_experts(logits, self.expert_bias, self.topk, sigmoid=self.sigmoid, limit=self.group_limit)
+        if self.config.moe_enable_routing_replay:
+            experts = self._replay_and_record(experts, frame)
         scoring = Scoring(sigmoid=self.sigmoid, pre_softmax=self.pre_softmax, scale=self.scaling_factor or 1.0)
         if not self.training:
             weights, _ = weigh_experts(logits, experts, scoring, None)
@@ -93,6 +95,16 @@ class Router(ShardedModule):
         rows = frame.shard(frame.rows, sequence_parallel=True)
         drawn = rng.normal(key, rows, torch.arange(self.num_experts, device=logits.device))
         return drawn.to(logits.dtype) + (logits - logits.detach())
+
+    def _replay_and_record(self, experts: Tensor, frame: Frame) -> Tensor:
+        """Only the choice is replayed. Its weights come from today's logits, so the router still learns."""
+        layer = self.layer_number - 1
+        if layer in frame.replayed_experts:
+            replayed = frame.shard(frame.replayed_experts[layer], sequence_parallel=True)
+            experts = torch.where(replayed < 0, experts, replayed.to(experts.dtype)).contiguous()
+        if frame.recorded_experts is not None:
+            frame.recorded_experts[layer] = experts
+        return experts
 
     def _padding(self, frame: Frame, dtype: torch.dtype) -> Padding | None:
         lengths = frame.lengths

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, Field, dataclass, field
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 from megatron_lite.architecture.derived import derive_fields
@@ -171,12 +172,14 @@ class TransformerConfig:
     )
     fp8: str | None = option(
         None,
-        "Multiply in FP8, with Transformer Engine. hybrid has E5M2 gradients.",
+        "Multiply in FP8, with Transformer Engine if it is installed. hybrid has E5M2 gradients.",
         flag="fp8-format",
         choices=("e4m3", "hybrid"),
     )
     fp8_recipe: str = option(
-        "tensorwise", "Current scaling, which has no history for a checkpoint to hold.", choices=("tensorwise",)
+        "tensorwise",
+        "A scale for each rank's tensor, or for each tile of 128, which the layout does not change.",
+        choices=("tensorwise", "blockwise"),
     )
     use_apex: bool = option(False, "Use apex's fused Adam, norms and weight-gradient accumulation.")
     compile: bool = option(False, "Run each layer's stretches between collectives through torch.compile.")
@@ -394,7 +397,9 @@ class TransformerConfig:
 
     @property
     def uses_transformer_engine(self) -> bool:
-        return self.transformer_impl == "transformer_engine" or self.fp8 is not None
+        if self.transformer_impl == "transformer_engine":
+            return True
+        return self.fp8 is not None and self.fp8_recipe == "tensorwise" and find_spec("transformer_engine") is not None
 
     def is_moe_layer(self, index: int) -> bool:
         if self.feed_forward:

@@ -292,13 +292,20 @@ def _check_lora(model: TransformerConfig) -> None:
 
 def _check_back_ends(model: TransformerConfig, spec: ModelSpec, layout: Layout) -> None:
     require(
-        not (model.compile and (model.uses_transformer_engine or model.use_apex)),
+        not (model.compile and (model.uses_transformer_engine or model.fp8 or model.use_apex)),
         "--compile makes kernels of its own, so it cannot go with --transformer-impl transformer_engine, "
         "--fp8-format or --use-apex. Keep one of them.",
     )
     if not model.fp8:
+        require(model.fp8_recipe == "tensorwise", "--fp8-recipe blockwise needs --fp8-format e4m3. Add it.")
         return
-    require(model.dtype_name in ("bfloat16", "float16"), "--fp8-format needs 16-bit weights. Add --bf16.")
+    require(
+        model.fp8_recipe == "tensorwise" or model.fp8 == "e4m3",
+        "--fp8-recipe blockwise has E4M3 gradients too, whose small tiles give them the range. Use --fp8-format e4m3.",
+    )
+    # Only blockwise FP8 can be compared between layouts, which takes float64.
+    dtypes = ("bfloat16", "float16", "float64") if model.fp8_recipe == "blockwise" else ("bfloat16", "float16")
+    require(model.dtype_name in dtypes, "--fp8-format needs 16-bit weights. Add --bf16.")
     widths = {"--hidden-size": model.hidden_size}
     for branch in spec.distinct_branches:
         widths |= branch.sublayer.matrix_widths(layout)

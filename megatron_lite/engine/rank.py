@@ -29,11 +29,11 @@ from megatron_lite.engine.replicas import check_replicas
 from megatron_lite.engine.result import StepResult
 from megatron_lite.engine.spike_guard import GRADIENT_NORMS, SpikeGuard, load_spike_guard
 from megatron_lite.engine.state import TrainingState
-from megatron_lite.engine.tensor_checks import check_no_new_parameters, check_tensors
+from megatron_lite.engine.tensor_checks import check_no_new_parameters, check_tensors, fp8_tile_notices
 from megatron_lite.engine.thawing import FIRST_STEPS, first_steps
 from megatron_lite.engine.warm_up import warm_up
 from megatron_lite.errors import ConfigError
-from megatron_lite.kernels.vendor.fp8_weights import steady_weights
+from megatron_lite.kernels.fp8.weights import steady_weights
 from megatron_lite.layout import ParamSpec
 from megatron_lite.models.build import build_stages
 from megatron_lite.models.distribution import distribute
@@ -113,6 +113,7 @@ class RankEngine:
             self._model.requires_grad_(False)
         tensors = [pair for chunk in self._chunks.values() for pair in sharded_tensors(chunk)]
         check_tensors(list(self._chunks.values()), tensors, context)
+        self._notify(*fp8_tile_notices(job.model, (spec for spec, _ in tensors), layout))
         distribution = distribute(self._chunks, context, settings)
         buckets = distribution.buckets
         wire_dtype = torch.bfloat16 if settings.grad_reduce_in_bf16 else None

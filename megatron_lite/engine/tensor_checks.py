@@ -7,16 +7,18 @@ assumes of its tensors is checked here.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from megatron_lite import readback
 from megatron_lite.comm import FakeProcessGroup, Group, ParallelContext, together
+from megatron_lite.config import TransformerConfig
 from megatron_lite.engine.replicas import find_differing_replica
 from megatron_lite.errors import ConfigError
-from megatron_lite.layout import ParamSpec
+from megatron_lite.kernels.operands import FP8_TILE
+from megatron_lite.layout import Layout, ParamSpec
 from megatron_lite.models import GPTModel
 from megatron_lite.models.omissions import describe_names
 from megatron_lite.tensor_parallel import sharded_tensors
@@ -109,3 +111,20 @@ class _FirstGradientCheck:
                 f"The tensor-parallel ranks compute different gradients of {name}, so it sees only some heads or "
                 f"tokens, or each rank draws its own random numbers. {_DECLARE}"
             )
+
+
+def fp8_tile_notices(model: TransformerConfig, specs: Iterable[ParamSpec], layout: Layout) -> list[str]:
+    """Blockwise FP8 rounds as one process does only if every rank's share of a matrix is made of whole tiles."""
+    if not model.fp8 or model.fp8_recipe != "blockwise":
+        return []
+    for spec in specs:
+        ranks = layout.size(spec.tensor_axis)
+        if spec.split_dim is None or spec.vocabulary or ranks == 1:
+            continue
+        for part in spec.parts:
+            if len(part.shape) == 2 and part.shape[spec.split_dim] % (ranks * FP8_TILE) and "lora" not in part.name:
+                return [
+                    f"{ranks} ranks do not split {part.name} into whole FP8 tiles of {FP8_TILE}, so this layout rounds "
+                    "some values in another way than one process does."
+                ]
+    return []

@@ -1,7 +1,9 @@
 """The arguments of kernels that are more than a tensor. Both a kernel's front and its back ends need them."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
 
@@ -99,3 +101,44 @@ class RowGroups:
             if size:
                 yield expert, slice(start, start + size)
             start += size
+
+
+FP8_TILE = 128
+# cuBLAS reads rows in groups, and each row of a weight's scales from a boundary of 16 bytes.
+_FP8_ROWS = 16
+_FP8_SCALES_IN_A_ROW = 4
+
+
+class Fp8Scaling(Enum):
+    """What one scale covers: everything, 128 values of a row, or 128 values of each of 128 rows."""
+
+    TENSOR = auto()
+    ROW_TILES = auto()
+    SQUARE_TILES = auto()
+
+
+class Fp8Matrix(NamedTuple):
+    """It stands for `values` times the scale of each one's tile. Both are laid out as cuBLAS reads them.
+
+    Attributes:
+        values: With rows of zeros, up to a multiple of 16.
+        scales: Powers of two in fp32, `[tiles down, tiles across]`. Those of square tiles have unused columns.
+    """
+
+    values: Tensor
+    scales: Tensor
+    scaling: Fp8Scaling
+
+    @classmethod
+    def empty(cls, like: Tensor, dtype: torch.dtype, scaling: Fp8Scaling) -> "Fp8Matrix":
+        rows, width = like.shape
+        rows += -rows % _FP8_ROWS
+        across = math.ceil(width / FP8_TILE)
+        if scaling is Fp8Scaling.TENSOR:
+            scales = like.new_empty((1, 1), dtype=torch.float32)
+        elif scaling is Fp8Scaling.ROW_TILES:
+            scales = like.new_empty_strided((rows, across), (1, rows), dtype=torch.float32)
+        else:
+            shape = math.ceil(rows / FP8_TILE), across + -across % _FP8_SCALES_IN_A_ROW
+            scales = like.new_empty(shape, dtype=torch.float32)
+        return cls(like.new_empty((rows, width), dtype=dtype), scales, scaling)

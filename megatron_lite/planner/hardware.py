@@ -19,7 +19,7 @@ _LATENCY_PER_STEP = 0.15
 _KERNELS_OF_A_DENSE_LAYER = 32
 HOST_TIMES = ("host_dense_layer_us", "host_moe_layer_us", "host_collective_us")
 _LATENCIES = ("kernel_latency_us", "intra_node_latency_us", "inter_node_latency_us")
-_MAY_BE_ZERO = ("overlap", "dropout_ns", *_LATENCIES, *HOST_TIMES)
+_MAY_BE_ZERO = ("overlap", "dropout_ns", "fp8_tflops", *_LATENCIES, *HOST_TIMES)
 _SHARES = ("overlap", "gemm_efficiency", "attention_efficiency")
 
 
@@ -38,6 +38,7 @@ class Hardware:
             forward and backward. A GPU can be no faster than that. On a CPU, `kernel_latency_us` covers it.
         host_collective_us: What the host takes more for each collective of the layer.
         offload_gb_per_s: Between the device and its host's pinned memory, in each direction at once.
+        fp8_tflops: For FP8 operands. With 0, they count as 16-bit ones.
     """
 
     name: str
@@ -62,6 +63,7 @@ class Hardware:
     host_moe_layer_us: float = 3300.0
     host_collective_us: float = 80.0
     offload_gb_per_s: float = 45.0
+    fp8_tflops: float = 0.0
 
     @property
     def memory_bytes(self) -> int:
@@ -73,6 +75,8 @@ class Hardware:
         return self.host_dense_layer_us / _KERNELS_OF_A_DENSE_LAYER if self.device == "cuda" else 0.0
 
     def peak_flops(self, itemsize: int) -> float:
+        if itemsize == 1 and self.fp8_tflops:
+            return self.fp8_tflops * 1e12
         return (self.peak_tflops if itemsize <= 2 else self.fp32_tflops) * 1e12
 
     def memory_seconds(self, nbytes: float, kernels: float = 1) -> float:
@@ -81,7 +85,7 @@ class Hardware:
 
     def gemm_seconds(self, m: float, k: float, n: float, itemsize: int, accumulate: bool = False) -> float:
         """`[m, k] @ [k, n]`. With `accumulate` the result is added to an fp32 matrix."""
-        nbytes = (m + n) * k * itemsize + m * n * (2 * max(itemsize, 4) if accumulate else itemsize)
+        nbytes = (m + n) * k * itemsize + m * n * (2 * max(itemsize, 4) if accumulate else max(itemsize, 2))
         return 2 * m * k * n / (self.peak_flops(itemsize) * self.gemm_efficiency) + self.memory_seconds(nbytes)
 
     def transfer_seconds(self, op: str, nbytes: float, size: int, stride: int = 1) -> float:

@@ -125,7 +125,7 @@ def loss_costs(timing: Timing) -> PartCosts:
     rows = shapes.tokens / chunks
     row_bytes = shapes.vocabulary * shapes.size
     work = Work()
-    work.add("GEMMs", chunks * sum(timing.linear(rows, shapes.model.hidden_size, shapes.vocabulary)))
+    work.add("GEMMs", chunks * sum(timing.linear(rows, shapes.model.hidden_size, shapes.vocabulary, is_head=True)))
     work.add("elementwise", chunks * hardware.memory_seconds(_LOGIT_PASSES[hardware.device] * rows * row_bytes, 4))
     statistics = hardware.transfer_seconds("all_gather", 12 * rows * shapes.tp, shapes.tp)
     work.add("TP", chunks * statistics + sum(timing.row_collectives()))

@@ -77,14 +77,27 @@ class Timing:
             work.add("elementwise", seconds, seconds)
         return work
 
-    def linear(self, rows: float, inputs: int, outputs: int, pieces: int = 1) -> tuple[float, float, float]:
-        """Its three products."""
+    def linear(
+        self, rows: float, inputs: int, outputs: int, pieces: int = 1, *, is_head: bool = False
+    ) -> tuple[float, float, float]:
+        """Its three products. The head is never in FP8."""
         gemm = self.hardware.gemm_seconds
         size = self.shapes.size
-        forward = pieces * gemm(rows / pieces, inputs, outputs, size)
-        backward = pieces * gemm(rows / pieces, outputs, inputs, size)
+        if self.shapes.model.fp8 and not is_head:
+            transposing = self.hardware.memory_seconds(2 * inputs * outputs)
+            forward = pieces * self._fp8_product(rows / pieces, inputs, outputs)
+            backward = pieces * (self._fp8_product(rows / pieces, outputs, inputs) + transposing)
+        else:
+            forward = pieces * gemm(rows / pieces, inputs, outputs, size)
+            backward = pieces * gemm(rows / pieces, outputs, inputs, size)
         weight = 0.0 if self.shapes.model.lora_rank else gemm(outputs, rows, inputs, size, accumulate=True)
         return forward, backward, weight
+
+    def _fp8_product(self, rows: float, inputs: int, outputs: int) -> float:
+        """With the cast of its rows. To find one scale for all of them takes a pass of its own."""
+        reads = 1 if self.shapes.model.fp8_recipe == "blockwise" else 2
+        cast = self.hardware.memory_seconds(rows * inputs * (reads * self.shapes.size + 1), kernels=reads)
+        return cast + self.hardware.gemm_seconds(rows, inputs, outputs, itemsize=1)
 
     def row_collectives(self) -> tuple[float, float]:
         """After a row-parallel layer, forward and backward."""

@@ -74,6 +74,9 @@ olmo-like-tp: {launches: 2049, nccl_calls: 145}
 mla: {launches: 887, nccl_calls: 0}
 mla-packed-cp: {launches: 1307, nccl_calls: 171}
 mla-lora-compile: {launches: 1056, nccl_calls: 0}
+fp8: {launches: 1262, nccl_calls: 0}
+fp8-fp16-biases: {launches: 1748, nccl_calls: 367}
+fp8-every-axis: {launches: 519, nccl_calls: 126}
 compile: {launches: 867, nccl_calls: 0}
 compile-sp: {launches: 988, nccl_calls: 186}
 1f1b/first: {launches: 515, nccl_calls: 9}

@@ -73,6 +73,7 @@ ZERO_2 = "--data-parallel-sharding-strategy optim_grads"
 ZERO_3 = "--data-parallel-sharding-strategy optim_grads_params"
 FULL = "--recompute-granularity full --recompute-num-layers 1 --recompute-method"
 SELECTIVE = "--recompute-granularity selective --recompute-modules"
+BLOCKWISE_FP8 = "--fp8-format e4m3 --fp8-recipe blockwise"
 PACKED = "--reset-attention-mask --reset-position-ids --eod-mask-loss --tokenizer-model bytes"
 
 
@@ -135,6 +136,9 @@ def features():
         "mla": Job(DEEPSEEK),
         "mla-packed-cp": Job(f"{DEEPSEEK} {TP} {CP} {PACKED} --attention-dropout 0.1", 4, 1),
         "mla-lora-compile": Job(f"{DEEPSEEK} --lora-rank 16 --compile"),
+        "fp8": Job(f"{LLAMA} --fp8-format hybrid"),
+        "fp8-fp16-biases": Job(f"{GPT2} --fp16 {BLOCKWISE_FP8} {SP} --tp-comm-overlap {FULL} uniform", 2, 1),
+        "fp8-every-axis": Job(f"{MIXTRAL} {BLOCKWISE_FP8} {SP} {CP} {PP} {EP} {ZERO_3}", 16, 13),
         "compile": Job(f"{LLAMA} --compile"),
         "compile-sp": Job(f"{LLAMA} --compile {SP}", 2, 1),
     }

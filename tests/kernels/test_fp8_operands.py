@@ -12,7 +12,8 @@ import torch
 
 from megatron_lite.comm import ParallelContext
 from megatron_lite.kernels import Library
-from megatron_lite.kernels.vendor import fp8_weights, transformer_engine
+from megatron_lite.kernels.fp8 import weights as fp8_weights
+from megatron_lite.kernels.vendor import transformer_engine
 from megatron_lite.training import Engine
 from tests import jobs
 
@@ -67,7 +68,7 @@ def engine_of(*flags):
 
 
 def test_each_operand_is_quantised_once_and_each_weight_once_a_step(counts):
-    engine, linears = engine_of(jobs.LLAMA, "--fp8-format hybrid"), 4 * LAYERS
+    engine, linears = engine_of(jobs.LLAMA, "--fp8-format hybrid --transformer-impl transformer_engine"), 4 * LAYERS
     for step in (1, 2):
         engine.train_step(jobs.batch(MICROBATCHES))
         assert counts == {"value": step * linears * (1 + MICROBATCHES), "gradient": step * linears * MICROBATCHES}
@@ -91,7 +92,7 @@ def test_gradients_follow_the_weights_through_updates_and_edits(counts, model):
         engine.compute_gradients(jobs.batch(MICROBATCHES))
         return torch.cat([gradient.flatten() for gradient in engine.gradients().values()])
 
-    ours, plain = gradients("--fp8-format hybrid"), gradients()
+    ours, plain = gradients("--fp8-format hybrid --transformer-impl transformer_engine"), gradients()
     assert counts["gradient"]
     assert (ours - plain).norm() < 3e-2 * plain.norm()  # bf16's rounding.
 

@@ -25,7 +25,9 @@ from megatron_lite.kernels.delta_rule.convolution import causal_convolution
 from megatron_lite.kernels.delta_rule.documents import Documents
 from megatron_lite.kernels.delta_rule.gated_norm import gated_norm
 from megatron_lite.kernels.delta_rule.rule import gated_delta_rule
+from megatron_lite.kernels.fp8.products import widened
 from megatron_lite.kernels.latent_heads import rotate_tails, split_keys_and_values
+from megatron_lite.kernels.operands import Fp8Scaling
 from megatron_lite.rng import Dropout, derive_key
 
 triton = pytest.importorskip("triton")
@@ -225,6 +227,19 @@ def delta_rule_case(make, length, key_width, value_width):
     return gated_delta_rule(q, k, make.leaf(length, 1, 2, value_width), -log_decay / 20, beta, state=state)
 
 
+def fp8_case(make, rows, width, scaling, dtype=torch.float8_e4m3fn):
+    # The interpreter rounds ties, carries and subnormal values its own way, so its values are exact in FP8.
+    x = make.constant(rows, width)
+    if make.device == "cpu":
+        x = (x.sign() * (x.abs() + 1).to(dtype).to(x.dtype)) * 2.0 ** make.constant(rows, 1).round()
+    backend = backend_for(x)
+    casts = [backend.cast_to_fp8(x, dtype=dtype, scaling=scaling)]
+    if scaling is not Fp8Scaling.ROW_TILES:
+        casts.append(backend.transpose_fp8(casts[0]))
+    stored = [cast.values.view(torch.uint8) for cast in casts]
+    return [*stored, *(widened(cast, torch.float32) for cast in casts)]
+
+
 def case(function, *args, **kwargs):
     words = [*(getattr(arg, "__name__", arg) for arg in args), *(f"{k}={v}" for k, v in kwargs.items())]
     name = "-".join(map(str, [function.__name__.removesuffix("_case"), *words])).replace(" ", "")
@@ -334,6 +349,9 @@ CASES = [
     case(convolution_case, 2, 5, 3),
     case(gated_norm_case, 30, 3, 130),
     case(delta_rule_case, 40, 11, 35),
+    case(fp8_case, 37, 144, Fp8Scaling.ROW_TILES),
+    case(fp8_case, 144, 272, Fp8Scaling.SQUARE_TILES),
+    case(fp8_case, 48, 144, Fp8Scaling.TENSOR, torch.float8_e5m2),
 ]
 
 
@@ -502,6 +520,8 @@ def training_step():
     yield partial(convolution_case, length=8, channels=8192, taps=4, packed=True)
     yield partial(gated_norm_case, length=2, heads=32, width=128)
     yield partial(delta_rule_case, length=8, key_width=128, value_width=128)
+    for scaling in Fp8Scaling:
+        yield partial(fp8_case, rows=128, width=4096, scaling=scaling)
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ WIDE = "--hidden-size 128 --ffn-hidden-size 256 --moe-ffn-hidden-size 64 --seq-l
 
 @pytest.mark.parametrize(
     ("flag", "way_out"),
-    [(TE, r"transformer_engine\[pytorch\]"), (FP8, "pip install"), (APEX, "NVIDIA/apex.*unrelated")],
+    [(TE, r"transformer_engine\[pytorch\]"), (APEX, "NVIDIA/apex.*unrelated")],
 )
 def test_a_missing_library_is_an_error_that_says_how_to_install_it(flag, way_out):
     if importlib.util.find_spec(PACKAGES[flag]):

@@ -15,6 +15,7 @@ from megatron_lite.kernels.triton_backend.delta_rule import (
     scan_chunks,
 )
 from megatron_lite.kernels.triton_backend.dropout import bias_dropout_add_forward, dropout_backward
+from megatron_lite.kernels.triton_backend.fp8 import cast_to_fp8, transpose_fp8
 from megatron_lite.kernels.triton_backend.grouped_gemm import (
     accumulate_grouped_bias_grad,
     accumulate_grouped_weight_grad,
@@ -44,6 +45,7 @@ __all__ = [
     "activation_backward",
     "activation_forward",
     "bias_dropout_add_forward",
+    "cast_to_fp8",
     "choose_experts",
     "combine_backward",
     "combine_forward",
@@ -72,6 +74,7 @@ __all__ = [
     "split_heads_first",
     "split_keys_and_values",
     "split_qkv_backward",
+    "transpose_fp8",
     "weigh_backward",
     "weigh_forward",
 ]

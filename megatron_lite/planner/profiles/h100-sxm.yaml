@@ -3,6 +3,7 @@
 name: H100 SXM
 memory_gib: 72  # Of 79.2: CUDA's context and NCCL take about 3, and the allocator's gaps the rest.
 peak_tflops: 989
+fp8_tflops: 1979
 fp32_tflops: 67
 gemm_efficiency: 0.7
 attention_efficiency: 0.48

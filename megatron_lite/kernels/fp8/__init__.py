@@ -1,0 +1,1 @@
+"""Linear layers in FP8, on torch's scaled matrix product."""

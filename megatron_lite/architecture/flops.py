@@ -24,7 +24,7 @@ def flops_by_layer(model: TransformerConfig, seq_length: int) -> list[int]:
 
 
 def layer_flops(model: TransformerConfig, index: int, seq_length: int) -> int:
-    return sum(branch_flops(model, branch, seq_length) for branch in model_spec(model).layers[index].branches)
+    return flops_by_layer(model, seq_length)[index]
 
 
 def branch_flops(model: TransformerConfig, branch: BranchSpec, seq_length: int) -> int:
@@ -50,7 +50,7 @@ def mtp_flops(model: TransformerConfig, seq_length: int) -> int:
     if not model.mtp_num_layers:
         return 0
     projection = _linear_flops(AdapterSpec.of(model), "eh_proj", 2 * model.hidden_size, model.hidden_size)
-    layer = layer_flops(model, model.num_layers - 1, seq_length)
+    layer = flops_by_layer(model, seq_length)[-1]
     return model.mtp_num_layers * (projection + layer + head_flops(model))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from megatron_lite.architecture.config import TransformerConfig
 from megatron_lite.architecture.kinds.attention import AttentionSpec
+from megatron_lite.architecture.kinds.gated_delta_net import GatedDeltaNetSpec
 from megatron_lite.architecture.kinds.latent_attention import LatentAttentionSpec
 from megatron_lite.architecture.kinds.mlp import MLPSpec
 from megatron_lite.architecture.kinds.moe import MoESpec
@@ -63,3 +64,22 @@ def _is_unread(model: TransformerConfig, name: str, default: Any) -> bool:
         return model_spec(without) == model_spec(model)
     except ConfigError:
         return False
+
+
+def idle_recompute_modules(model: TransformerConfig) -> list[str]:
+    """The values of --recompute-modules that name a part which no layer has."""
+    sublayers = [branch.sublayer for branch in model_spec(model).distinct_branches]
+    experts = [sublayer for sublayer in sublayers if isinstance(sublayer, MoESpec)]
+    shared = any(moe.shared for moe in experts)
+    has_delta_net = any(isinstance(sublayer, GatedDeltaNetSpec) for sublayer in sublayers)
+    has = {
+        "mlp": not all(layer.feed_forward.sublayer.has_experts for layer in model_spec(model).distinct_layers),
+        "mlp_act": shared or any(isinstance(sublayer, MLPSpec) for sublayer in sublayers),
+        "moe": bool(experts),
+        "moe_act": bool(experts),
+        "shared_experts": shared,
+        "gdn": has_delta_net,
+        "gdn_norm_out": has_delta_net,
+        "mla_up_proj": any(isinstance(sublayer, LatentAttentionSpec) for sublayer in sublayers),
+    }
+    return [name for name in model.recompute_modules or () if not has.get(name, True)]

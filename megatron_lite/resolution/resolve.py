@@ -9,7 +9,7 @@ from pathlib import Path
 
 from megatron_lite.architecture.config import TransformerConfig
 from megatron_lite.architecture.option import flag_of
-from megatron_lite.architecture.unread import unread_settings
+from megatron_lite.architecture.unread import idle_recompute_modules, unread_settings
 from megatron_lite.checkpoint import find_checkpoint
 from megatron_lite.config import BatchSchedule, CheckpointConfig, JobConfig, ParsedJob, validate_job
 from megatron_lite.config.communicators import communicator_settings
@@ -75,6 +75,8 @@ def resolve_job(
     _settle_layout(job, world_size)
     notices += check_globs(job)
     notices += _describe_unread_settings(job.model, given)
+    if "recompute_modules" in given and (idle := idle_recompute_modules(job.model)):
+        notices.append(f"--recompute-modules {' '.join(idle)}: no layer of this model has that, so it saves nothing.")
 
     if source:
         changes = check_architecture(job.model, source, start.resume, add_weights=job.checkpoint.add_weights)

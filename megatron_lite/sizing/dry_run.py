@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from megatron_lite.architecture.flops import embedding_flops, head_flops, layer_flops, mtp_flops
+from megatron_lite.architecture.flops import embedding_flops, flops_by_layer, head_flops, mtp_flops
 from megatron_lite.architecture.model import model_spec
 from megatron_lite.comm import ParallelContext
 from megatron_lite.config import BatchSchedule, JobConfig, ParsedJob, PipelinePlan, plan_pipeline, validate_run
@@ -145,7 +145,8 @@ def _try_to_open_data(job: JobConfig, tokenizer: Tokenizer | None, notices: list
 
 
 def _stage_costs(job: JobConfig, plan: PipelinePlan) -> list[Costs]:
-    flops = [sum(layer_flops(job.model, n, job.training.seq_length or 0) for n in stage) for stage in plan.stages]
+    by_layer = flops_by_layer(job.model, job.training.seq_length or 0)
+    flops = [sum(by_layer[layer] for layer in stage) for stage in plan.stages]
     flops[0] += embedding_flops(job.model)
     depths = job.model.mtp_num_layers or 0
     flops[-1] += mtp_flops(job.model, job.training.seq_length or 0) - depths * head_flops(job.model)

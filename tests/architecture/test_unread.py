@@ -40,3 +40,16 @@ def test_a_preset_has_none(preset):
 def test_a_run_lists_them(capsys):
     Engine(f"{SMALL} --mixer convolution --window-size 3,0 --attention-dropout 0.2")
     assert "do not read them: --window-size, --attention-dropout." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "idle"),
+    [
+        ("", "moe shared_experts gdn mla_up_proj"),
+        ("--num-experts 2 --mixer gated_delta_net", "mlp shared_experts mla_up_proj"),
+    ],
+)
+def test_a_run_lists_the_recomputed_parts_that_it_lacks(flags, idle, capsys):
+    modules = "core_attn mlp moe shared_experts gdn mla_up_proj"
+    Engine(f"{SMALL} {flags} --lr 1e-3 --train-iters 1 --recompute-activations --recompute-modules {modules}")
+    assert f"--recompute-modules {idle}: no layer" in capsys.readouterr().err

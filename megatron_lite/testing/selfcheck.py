@@ -27,9 +27,10 @@ from megatron_lite.config.param_groups import parse_param_groups
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
 from megatron_lite.models import count_parameters
+from megatron_lite.models.freezing import trained_sizes
 from megatron_lite.models.inventory import parameter_sizes
 from megatron_lite.resolution.job import ResolvedJob
-from megatron_lite.resolution.new_weights import matching
+from megatron_lite.resolution.new_weights import matching, without_numbers
 from megatron_lite.resolution.resolve import resolve_job
 from megatron_lite.sizing.auto_parallel import choose_layout
 from megatron_lite.testing.trace import Difference, Trace, random_batches, single_process_job, trace_steps
@@ -79,7 +80,7 @@ def selfcheck(config: JobLike, world: Group, say: Callable[[str], None]) -> Verd
     training.rampup_batch_size = ()
     if shrunk := not _fits(job, world.device):
         _shrink(job, layout)
-    _drop_idle_globs(job)
+    _fit_globs(job, resolved.job)
 
     say(f"Comparing two steps of {count_parameters(model):,} parameters{' (shrunk)' * shrunk} with one process.")
     for _ in range(_MOE_ATTEMPTS if model.num_moe_experts else 1):
@@ -124,15 +125,21 @@ def _steady_optimizer(settings: OptimizerConfig) -> OptimizerConfig:
     return steady
 
 
-def _drop_idle_globs(job: JobConfig) -> None:
-    """A shrunk model has fewer layers, so a glob may now match nothing, or leave nothing to train."""
+def _fit_globs(job: JobConfig, whole: JobConfig) -> None:
+    """A shrunk model has fewer layers, so a glob may now match nothing, or all the layers that are left.
+
+    Each sort of tensor that trains in the `whole` job must train here too, or its backward pass would go unchecked.
+    """
     settings = job.optimizer
     if not settings.freeze and not settings.param_group:
         return
     names = list(parameter_sizes(job.model))
     settings.freeze = tuple(glob for glob in settings.freeze if matching(names, [glob]))
-    trainable = list(parameter_sizes(job.model, trainable_only=True))
-    if matching(trainable, settings.freeze) == trainable:
+    wanted = set(without_numbers(trained_sizes(whole.model, whole.optimizer.freeze)))
+    lost = wanted - set(without_numbers(trained_sizes(job.model, settings.freeze)))
+    thawed = [name for name in names if without_numbers([name])[0] in lost]
+    settings.freeze = tuple(glob for glob in settings.freeze if not matching(thawed, [glob]))
+    if not trained_sizes(job.model, settings.freeze):
         settings.freeze = ()
     settings.param_group = tuple(
         f"{group.glob} {key}={value}"
@@ -186,7 +193,7 @@ def _shrink(job: JobConfig, layout: Layout) -> None:
 
 _AXES = {
     "data parallelism": (),
-    "the distributed optimizer": ("use_distributed_optimizer",),
+    "the distributed optimizer": ("use_distributed_optimizer", "num_distributed_optimizer_instances"),
     "the sharding strategy": ("data_parallel_sharding_strategy", "num_distributed_optimizer_instances"),
     "--use-megatron-fsdp": ("use_megatron_fsdp", "num_distributed_optimizer_instances"),
     "--use-torch-fsdp2": ("use_torch_fsdp2", "num_distributed_optimizer_instances"),

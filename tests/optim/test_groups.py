@@ -215,3 +215,18 @@ def test_selfcheck_keeps_the_rule_the_groups_and_mup():
         --mup-base-hidden-size 8 --param-group *.up.* lr_scale=2"""
     verdict = run_ranks(lambda world: selfcheck(flags, world, lambda _: None), 2)[0]
     assert not verdict.failures
+
+
+def test_selfcheck_trains_layers_though_shrinking_leaves_only_frozen_ones(monkeypatch):
+    frozen = []
+    compute_gradients = Engine.compute_gradients
+
+    def note(engine, batch):
+        frozen.append(engine.job.optimizer.freeze)
+        return compute_gradients(engine, batch)
+
+    monkeypatch.setattr(Engine, "compute_gradients", note)
+    flags = "--preset llama3-8b --freeze embedding.* decoder.layers.[0-9].* *.key.*"
+    verdict = run_ranks(lambda world: selfcheck(flags, world, lambda _: None), 1)[0]
+    assert verdict.shrunk
+    assert set(frozen) == {("embedding.*", "*.key.*")}

@@ -48,7 +48,9 @@ class Entry:
     def __init__(self, path: Path) -> None:
         self._file = MappedFile(path)
         end = self._file.size - _FOOTER.size
-        length, checksum = _FOOTER.unpack(self._file.read(_BYTE, end, _FOOTER.size)) if end > 0 else (1, 0)
+        if end <= 0:
+            raise ValueError(f"{path} is damaged")
+        length, checksum = _FOOTER.unpack(self._file.read(_BYTE, end, _FOOTER.size).tobytes())
         text = self._file.read(_BYTE, end - length, length).tobytes() if length <= end else b""
         if xxhash.xxh3_64_intdigest(text) != checksum:
             raise ValueError(f"{path} is damaged")

@@ -100,6 +100,7 @@ class CachedCorpus(Corpus):
                 if number < len(self):
                     ids, weights = self[number]
                     bits, uneven = encoded_weights(weights)
-                    checksum = zlib.crc32({"trained_bits": bits, "tokens": ids, "weights": uneven}[name], checksum)
+                    kept = {"trained_bits": bits, "tokens": ids, "weights": uneven}[name]
+                    checksum = zlib.crc32(kept.tobytes(), checksum)
                     position = starts[number + 1]
         return checksum

@@ -21,6 +21,11 @@ GPT_OSS = f"""{GPT} --quick-geglu --glu-linear-offset 1 --activation-func-clamp-
     --rope-original-max-position-embeddings 64 --no-yarn-correction-range-round-to-int
     --untie-embeddings-and-output-weights --num-experts 4 --add-router-bias"""
 LATENT = "--kv-lora-rank 7 --qk-head-dim 5 --qk-pos-emb-head-dim 4 --v-head-dim 6"
+# For distillation: of other sizes and kinds than any model above, with the same vocabulary.
+TEACHERS = {
+    "dense": f"{GPT} --num-layers 4 --hidden-size 32 --final-logit-softcapping 3",
+    "moe": f"{MOE} --num-layers 2 --hidden-size 24 --num-experts 8",
+}
 NO_DROPOUT = "--hidden-dropout 0 --attention-dropout 0"
 ZERO = "--use-distributed-optimizer --overlap-param-gather"
 ZERO_2 = "--data-parallel-sharding-strategy optim_grads"

@@ -49,8 +49,8 @@ def validate_model(model: TransformerConfig, layout: Layout) -> None:
     )
     _check_nothing_is_idle(model)
     _check_kind_settings(model)
-    require(
-        model.num_moe_experts or layout.ep == 1,
+    require(  # A dense model may share the ranks of an MoE, as its teacher does.
+        model.num_moe_experts or 1 in (layout.ep, model.expert_model_parallel_size),
         f"--expert-model-parallel-size is {layout.ep}. Add --num-experts, or drop it.",
     )
     spec = model_spec(model)

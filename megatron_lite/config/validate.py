@@ -10,9 +10,11 @@ from megatron_lite.architecture.requirements import TP_FLAG, require
 from megatron_lite.config.batches import BatchSchedule
 from megatron_lite.config.job import JobConfig
 from megatron_lite.config.model_checks import validate_model as validate_model
+from megatron_lite.config.objective_checks import check_objective_fits_run, validate_objective
 from megatron_lite.config.optimizer import OptimizerConfig
 from megatron_lite.config.param_groups import parse_param_groups
 from megatron_lite.config.phases import later_phases
+from megatron_lite.config.second_model import second_model
 from megatron_lite.config.update_rules import BUILT_IN_RULES
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
@@ -38,6 +40,20 @@ def validate_sequence(model: TransformerConfig, layout: Layout, seq_length: int)
         f"--seq-length {seq_length} exceeds --max-position-embeddings {longest}, the length of the position "
         "table. Shorten the samples or lengthen the table.",
     )
+
+
+def validate_second_model(job: JobConfig, first: TransformerConfig, layout: Layout) -> None:
+    """Whether the job's reference or teacher, if one has been found, can run beside the `first` under `layout`."""
+    found = job.objective.second_model
+    if found is None or found.architecture is None:
+        return
+    model = second_model(first, found.architecture)
+    try:
+        validate_model(model, layout)
+        if job.training.seq_length is not None:
+            validate_sequence(model, layout, job.training.seq_length)
+    except ConfigError as error:
+        raise ConfigError(f"The {job.objective.second_role} must suit the run's flags too. For it, {error}") from None
 
 
 def validate_batch(global_batch: int, micro_batch: int, dp: int, name: str = "--global-batch-size") -> None:
@@ -90,8 +106,9 @@ def validate_job(job: JobConfig, world_size: int | None) -> Layout:
 
 
 def _validate_phase(job: JobConfig, world_size: int | None) -> Layout:
-    for section in (job.optimizer, job.training, job.checkpoint, job.logging, job.objective):
+    for section in (job.optimizer, job.training, job.checkpoint, job.logging):
         check_ranges(section)
+    validate_objective(job)
     job.data.validate()
     model, training = job.model, job.training
     layout = model.layout(world_size)
@@ -102,6 +119,7 @@ def _validate_phase(job: JobConfig, world_size: int | None) -> Layout:
         not job.logging.profile or max(job.logging.profile_ranks, default=0) < layout.world_size,
         f"--profile-ranks names a rank beyond the job's {layout.world_size}. Ranks count from 0.",
     )
+    validate_second_model(job, model, layout)
     validate_sharding(job.optimizer, layout)
     _check_update_rule(job)
     _check_offload(job.optimizer)
@@ -110,8 +128,10 @@ def _validate_phase(job: JobConfig, world_size: int | None) -> Layout:
     return layout
 
 
-def validate_run(job: JobConfig) -> None:
+def validate_run(job: JobConfig, *, has_own_loss: bool = False) -> None:
     """What a whole training run needs beyond a valid job."""
+    if not has_own_loss:
+        check_objective_fits_run(job)
     training, saving = job.training, job.checkpoint
     require(training.seq_length, "Give --seq-length, the number of tokens in a sample.")
     require(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -59,11 +60,12 @@ def build_datasets(
     tokenizer: Tokenizer | None = None,
     notify: Callable[[str], None] | None = None,
     scores_last_token: bool = False,
+    mock_pairs: bool = False,
 ) -> Splits:
     """Open and check the data. Every rank gets the same datasets, or the same error, with no traffic.
 
     Conversations need the `tokenizer`. `notify` is told what was used, dropped or cut.
-    `scores_last_token` marks pairs for a reward model.
+    `scores_last_token` marks pairs for a reward model. With `mock_pairs`, each sample of mock data is a pair.
     """
     settle_values(config, "data")
     config.validate()
@@ -75,7 +77,7 @@ def build_datasets(
     form = _sample_format(config, seq_length, vocab_size, eod)
     keys = [derive_key(seed, "data", name) for name in Splits._fields]
     if config.mock_data:
-        return Splits(*(MockDataset(form, key) for key in keys))
+        return Splits(*(MockDataset(replace(form, as_pair=mock_pairs), key) for key in keys))
     if config.sft_data_path:
         packed, *held_out = build_chat_datasets(config, tokenizer, form, keys, notify)
         assert packed is not None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -48,6 +48,8 @@ class SampleFormat:
     eod_mask_loss: bool = False
     reset_position_ids: bool = False
     reset_attention_mask: bool = False
+    as_pair: bool = field(default=False, kw_only=True)
+    """For made-up data: the two halves of a sample stand for a chosen and a rejected text."""
 
     def sample(self, window: np.ndarray) -> Sample:
         """The sample of `seq_length + 1` tokens. An eod token belongs to the document that it ends."""
@@ -62,4 +64,10 @@ class SampleFormat:
                 sample["position_ids"] = positions - np.maximum.accumulate(positions * starts_document)
             if self.reset_attention_mask:
                 sample["document_ids"] = np.cumsum(starts_document, dtype=np.int64)
+        if self.as_pair:
+            places = np.arange(len(tokens), dtype=np.int64)
+            half = len(tokens) // 2
+            sample["document_ids"] = (places >= half).astype(np.int64)
+            sample["position_ids"] = places - half * sample["document_ids"]
+            sample["loss_mask"] = (sample["position_ids"] >= half // 2).astype(np.float32)  # After a prompt.
         return sample

@@ -77,6 +77,22 @@ class LocalBatch:
         whole = {key: tensor.to(device, non_blocking=True) for key, tensor in self.whole.items()}
         return replace(self, tensors=tensors, lengths=lengths, lookahead=lookahead, whole=whole)
 
+    def without_routed_experts(self) -> LocalBatch:
+        """For another model, whose routers make their own choices."""
+        return replace(self, tensors={key: tensor for key, tensor in self.tensors.items() if key != ROUTED_EXPERTS})
+
+    def only(self, index: int) -> LocalBatch:
+        """One of the micro-batches, at its place in the step, for a forward pass of its own."""
+        part = slice(index, index + 1)
+        return LocalBatch(
+            self.size,
+            self.seq_length,
+            self.first_samples[part],
+            {key: tensor[part] for key, tensor in self.tensors.items()},
+            None if self.documents is None else self.documents[part],
+            lengths=None if self.lengths is None else self.lengths[part],
+        )
+
     def real_samples(self, index: int) -> int:
         """How many of a micro-batch's samples, from the first, are not there only to fill it up."""
         return min(max(self.size - self.first_samples[index], 0), self.tensors["tokens"].shape[1])

@@ -83,8 +83,8 @@ class Objective(ABC):
         """The "loss" and each metric, summed over this micro-batch. A metric may be a pair, (sum, its own count).
 
         Args:
-            outputs: "log_probs", and whatever else was asked for. Each is `[b, s]` in at least fp32, and is 0 where
-                the loss mask is 0.
+            outputs: "log_probs" and any "entropy", or from a reward model "scores". Each is `[b, s]` in at least
+                fp32, and is 0 where the loss mask is 0.
             batch: The same samples, on the model's device.
         """
 

@@ -19,6 +19,7 @@ from megatron_lite.engine.passes import StepPasses
 from megatron_lite.errors import ConfigError, DataError
 from megatron_lite.layout import context_spans
 from megatron_lite.models import GPTModel
+from megatron_lite.models.reward_head import no_logits
 
 # The head scores a multiple of this many tokens. GEMM libraries keep a plan, and memory, for each shape they see.
 _SCORED_UNIT = 64
@@ -32,11 +33,14 @@ class _ScoringPasses(StepPasses):
         assert chunk.output_layer is not None
         inputs = self._batch.microbatch(microbatch)
         is_masked = inputs["loss_mask"].t() == 0
-        targets = int(self._host_batch.tensors["loss_mask"][microbatch].count_nonzero())
-        scored = is_masked.flatten().argsort(stable=True)[: max(-(-targets // _SCORED_UNIT), 1) * _SCORED_UNIT]
-        outputs = chunk.output_layer.log_probs(
-            hidden, inputs["labels"].t(), scored, temperature=temperature, with_entropy=with_entropy
-        )
+        if self._config.reward_head:
+            outputs = {"scores": chunk.scores(hidden)}
+        else:
+            targets = int(self._host_batch.tensors["loss_mask"][microbatch].count_nonzero())
+            scored = is_masked.flatten().argsort(stable=True)[: max(-(-targets // _SCORED_UNIT), 1) * _SCORED_UNIT]
+            outputs = chunk.output_layer.log_probs(
+                hidden, inputs["labels"].t(), scored, temperature=temperature, with_entropy=with_entropy
+            )
         return {name: self._whole_sequences(local.masked_fill(is_masked, 0)) for name, local in outputs.items()}
 
     def _whole_sequences(self, local: Tensor) -> Tensor:
@@ -60,6 +64,8 @@ class LogProbPasses(_ScoringPasses):
 
     def __init__(self, *args: Any, temperature: float, **options: Any) -> None:
         super().__init__(*args, **options)
+        if self._config.reward_head:
+            raise no_logits("The engine's model")
         self._temperature = temperature
         self.log_probs: dict[int, Tensor] = {}
 
@@ -86,7 +92,10 @@ class LogProbPasses(_ScoringPasses):
 
 
 class ObjectivePasses(_ScoringPasses):
-    """The loss is the sum of the objective's, over the sum of its counts on all ranks."""
+    """The loss is the sum of the objective's, over the sum of its counts on all ranks.
+
+    `reference` is another model's `LogProbPasses.log_probs` of the same batch, which the objective gets too.
+    """
 
     def __init__(
         self,
@@ -95,9 +104,11 @@ class ObjectivePasses(_ScoringPasses):
         batch: LocalBatch,
         *,
         objective: Objective,
+        reference: Mapping[int, Tensor] | None = None,
         **options: Any,
     ) -> None:
         self._objective = objective
+        self._reference = reference
         self._name = type(objective).__name__
         if missing := sorted({*objective.token_fields, *objective.sample_fields} - batch.whole.keys()):
             raise DataError(f"{self._name} reads the batch's {missing[0]!r}, but the batch has none. Add it.")
@@ -128,6 +139,8 @@ class ObjectivePasses(_ScoringPasses):
         )
         # Backward must run on all ranks, also where the loss is a constant or there is no real sample.
         nothing = next(iter(outputs.values()))[:0].sum()
+        if self._reference is not None:
+            outputs["reference_log_probs"] = self._reference[microbatch]
         count = self._batch.real_samples(microbatch)
         if not count:
             return nothing

@@ -6,6 +6,7 @@ import copy
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ from megatron_lite.checkpoint import DamagedCheckpointError, Saver, Shard
 from megatron_lite.comm import ParallelContext
 from megatron_lite.config import BatchSchedule, plan_pipeline, validate_batch
 from megatron_lite.engine.batch import GlobalBatch, LocalBatch, load_batch
+from megatron_lite.engine.distillation import DistillationPasses, TeacherPasses
 from megatron_lite.engine.load_history import EXPERT_LOADS, LoadHistory, load_history
 from megatron_lite.engine.loading import load_state
 from megatron_lite.engine.objective import Objective, check_temperature
@@ -47,6 +49,7 @@ from megatron_lite.pipeline import run_program
 from megatron_lite.resolution.changes import DATASETS, changed_settings, run_settings
 from megatron_lite.resolution.globs import check_globs
 from megatron_lite.resolution.job import ResolvedJob
+from megatron_lite.resolution.second_model import describe_record, resolve_second_job
 from megatron_lite.resolution.weight_source import WeightSource
 from megatron_lite.schedule.lowering import rank_program
 from megatron_lite.tensor_parallel import sharded_tensors
@@ -65,6 +68,7 @@ class RankEngine:
             `job.optimizer.clip_grad`, between two steps.
         residency: Under ZeRO-2 and -3, what gathers and frees the layers' buckets.
         run_record: Is saved as `Metadata.run`.
+        second: The frozen engine of DPO's reference or of a teacher, if the objective needs one.
         source: What the weights were last loaded from.
         trainable: False if it holds weights only, with no gradients and no optimizer state.
         votes: Asked on each rank in each step. `StepResult.votes` gives all ranks the counts, for no extra collective.
@@ -141,6 +145,8 @@ class RankEngine:
             self._load_newest_whole(resolved.source, resume=resolved.resume)
         if job.checkpoint.async_save and device.type != "meta":
             self.saver.reserve(self._shards(optimizer=job.checkpoint.save_optim))
+        second = resolve_second_job(job, with_weights=device.type != "meta")
+        self.second = None if second is None else RankEngine(second, context=context, trainable=False)
 
     def _freeze(self, *, has_custom_head: bool) -> None:
         settings = self.job.optimizer
@@ -352,9 +358,26 @@ class RankEngine:
 
     def passes(self, batch: LocalBatch) -> StepPasses:
         """The passes of the next step, for running one by one."""
+        settings = self.job.objective
+        if settings.objective == "distill":
+            assert self.second is not None
+            run_teacher = partial(self.second.forward_passes, TeacherPasses)
+            return self._passes(DistillationPasses, batch, settings=settings, run_teacher=run_teacher)
         if self._objective is not None:
-            return self._passes(ObjectivePasses, batch, objective=self._objective)
-        return self._passes(StepPasses, batch, loss=self._loss, z_loss_coeff=self.job.objective.z_loss_coeff)
+            reference = (
+                self._reference_log_probs(batch.without_routed_experts()) if settings.objective == "dpo" else None
+            )
+            return self._passes(ObjectivePasses, batch, objective=self._objective, reference=reference)
+        return self._passes(StepPasses, batch, loss=self._loss, z_loss_coeff=settings.z_loss_coeff)
+
+    def _reference_log_probs(self, batch: LocalBatch) -> dict[int, Tensor]:
+        if self.second is not None:
+            return self.second.forward_passes(LogProbPasses, batch, temperature=1.0).log_probs
+        training = self._model.training
+        with self.adapters_off():
+            passes = self.forward_passes(LogProbPasses, batch, temperature=1.0)
+        self._get_ready(training=training)
+        return passes.log_probs
 
     def _passes(self, kind: type[SomePasses], batch: LocalBatch, **options: Any) -> SomePasses:
         key = rng.derive_key(self.job.training.seed, "step", self.iteration)
@@ -488,6 +511,8 @@ class RankEngine:
         self._load(source, progress=progress, optimizer=optimizer)
         if progress:
             self._announce_changes()
+        if self.second is not None and (found := self.job.objective.second_model):
+            self._notify(f"The {self.job.objective.second_role} is still {describe_record(found.record)}.")
 
     def _load(self, source: WeightSource, *, progress: bool, optimizer: bool) -> None:
         self._check_is_on_device()

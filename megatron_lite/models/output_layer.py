@@ -11,6 +11,7 @@ from megatron_lite.config import TransformerConfig
 from megatron_lite.models.embedding import Embedding, vocabulary_padding
 from megatron_lite.tensor_parallel import Scope, ShardedModule
 from megatron_lite.tensor_parallel.cross_entropy import ChunkLoss, CrossEntropy, VocabularyShard, fused_head_loss
+from megatron_lite.tensor_parallel.distillation import TeacherLogits
 from megatron_lite.tensor_parallel.embedding import vocabulary_spec
 from megatron_lite.tensor_parallel.log_probs import linear_log_probs
 from megatron_lite.tensor_parallel.matmul import parallel_matmul
@@ -86,6 +87,13 @@ class OutputLayer(ShardedModule):
             group=self.tp_group,
             sequence_parallel=self.sequence_parallel,
         )
+
+    def as_teacher(self, hidden: Tensor) -> TeacherLogits:
+        """What another model's head needs to make these logits, a chunk at a time."""
+        hidden = self._multiplied(hidden)
+        if self.sequence_parallel:
+            hidden = autograd.gathered(hidden, self.tp_group)
+        return TeacherLogits(hidden.reshape(-1, hidden.shape[-1]), self._adapted_weight(), self.spec.softcap)
 
     def log_probs(
         self, hidden: Tensor, labels: Tensor, scored: Tensor, *, temperature: float, with_entropy: bool

@@ -12,7 +12,7 @@ from typing import Any
 from megatron_lite.config import JobConfig, TransformerConfig, validate_batch, validate_model, validate_sequence
 from megatron_lite.config.optimizer import SHARDING_STRATEGIES
 from megatron_lite.config.settings import all_settings
-from megatron_lite.config.validate import validate_sharding
+from megatron_lite.config.validate import validate_second_model, validate_sharding
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
 from megatron_lite.planner.hardware import Hardware
@@ -92,6 +92,7 @@ class Choices:
                     # The pipeline's size is chosen later, and may yet take the ranks that are now replicas.
                     validate_model(trial, trial.layout())
                     validate_sequence(trial, layout, length)
+                    validate_second_model(self._job, trial, trial.layout())
                 except ConfigError as error:
                     self.refused(error)
                     continue

@@ -21,6 +21,7 @@ from megatron_lite.layout import Layout
 from megatron_lite.models.frozen_flops import frozen_flops_per_token
 from megatron_lite.planner.hardware import Hardware, load_hardware
 from megatron_lite.planner.parameters import Inventory, State, exact_state, rough_state
+from megatron_lite.planner.second_model import SecondModelCosts
 from megatron_lite.planner.stages import Parts, Stage
 from megatron_lite.planner.timing import Timing, Work
 from megatron_lite.schedule import Costs, Timeline, generate, simulate
@@ -33,7 +34,7 @@ _GAPS_UNDER_V = 0.03
 
 
 class Memory(NamedTuple):
-    """Bytes on one rank of a pipeline stage, at its peak."""
+    """Bytes on one rank of a pipeline stage, at its peak. The weights include a reference's or a teacher's."""
 
     weights: int
     gradients: int
@@ -128,7 +129,14 @@ def as_built(model: TransformerConfig, layout: Layout) -> TransformerConfig:
     return model
 
 
-def predict(job: JobConfig, gpus: int, hardware: Hardware | str, inventory: Inventory | None = None) -> Plan:
+def predict(
+    job: JobConfig,
+    gpus: int,
+    hardware: Hardware | str,
+    inventory: Inventory | None = None,
+    *,
+    second: SecondModelCosts | None = None,
+) -> Plan:
     """The plan of a job whose layout is settled. Raises what training would raise, if it cannot run."""
     hardware, layout = load_hardware(hardware), validate_job(job, gpus)
     model, training = as_built(job.model, layout), job.training
@@ -162,6 +170,7 @@ def predict(job: JobConfig, gpus: int, hardware: Hardware | str, inventory: Inve
     )
     peaks = tuple(peak * whole_step / simulated_part for peak in peaks)
 
+    added = (second or SecondModelCosts(job, hardware)).by_rank(job, parts, layout, microbatches)
     states: dict[tuple[int, ...], State] = {}
     memory, loads, tails = [], [], []
     offloaded = 0
@@ -189,7 +198,8 @@ def predict(job: JobConfig, gpus: int, hardware: Hardware | str, inventory: Inve
             # The copies on the wire pile up as the last backward pass frees its activations.
             scratch = max(scratch, state.gradients // 2 - round(peaks[rank]))
         scratch = max(scratch, state.update_scratch - round(peaks[rank]))
-        memory.append(Memory(*state[:3], round(peaks[rank]), scratch))
+        scratch = max(scratch + added[rank].beside_activations, added[rank].scratch - round(peaks[rank]))
+        memory.append(Memory(state.weights + added[rank].weights, *state[1:3], round(peaks[rank]), scratch))
 
     busiest = max(loads, key=lambda load: load.total)
     causes = Counter({cause: microbatches * seconds for cause, seconds in busiest.causes.items()})
@@ -197,6 +207,8 @@ def predict(job: JobConfig, gpus: int, hardware: Hardware | str, inventory: Inve
     data_parallel += hardware.transfer_seconds("all_reduce", 0, min(gpus, 64), max(gpus // 64, 1))  # The norm's.
     data_parallel += causes["DP"]
     extras = {"bubble": timeline.makespan - simulated * busiest.total, "DP": data_parallel, "optimizer": update}
+    # Its passes go through the pipeline before the trained model's.
+    extras["second model"] = (microbatches + (layout.pp - 1) / pipeline.chunks) * max(one.seconds for one in added)
     seconds = {cause: value for cause, value in {**causes, **extras}.items() if value > 1e-12}
     return Plan(
         job,

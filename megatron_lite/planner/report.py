@@ -12,7 +12,7 @@ from megatron_lite.planner.prediction import Memory, Plan
 from megatron_lite.schedule import Pass
 
 _COMPUTE = ("GEMMs", "attention", "elementwise")
-_CAUSES = ("host", "recompute", "offload", "TP", "CP", "EP", "PP", "bubble", "DP", "optimizer")
+_CAUSES = ("host", "recompute", "offload", "TP", "CP", "EP", "PP", "bubble", "DP", "optimizer", "second model")
 _COLOURS = {
     Pass.FORWARD: "tab:blue",
     Pass.BACKWARD: "tab:green",

@@ -23,6 +23,7 @@ from megatron_lite.planner.hardware import Hardware, load_hardware
 from megatron_lite.planner.layers import CostModel
 from megatron_lite.planner.parameters import Inventory, State, rough_state
 from megatron_lite.planner.prediction import Plan, as_built, exposed_data_parallel, exposed_in_passes, predict
+from megatron_lite.planner.second_model import SecondModelCosts
 from megatron_lite.planner.stages import Parts, Stage
 
 MAX_GPUS = 1 << 20
@@ -98,6 +99,7 @@ class _Search:
             raise self._no_layout()
         self._choices.first_error = None  # The grids that it refused are not why the rest may fail.
         self._inventory = Inventory(job.model, job.optimizer)
+        self._second = SecondModelCosts(job, hardware)
         self._costs = CostModel(job.model, rough=True)
         self._whole = Stage.all_of(job.model, [range(job.model.num_layers)])[0]
         self._pipelines: dict[tuple[object, ...], tuple[PipelinePlan, list[_Rank]] | None] = {}
@@ -292,13 +294,17 @@ class _Search:
             held = self._inventory.under(layout, sequence_parallel, ends_meet=ends_meet)
             parts = list(zip(held, self._inventory.counts(total.counts), strict=True))
             job = replace(self._job, optimizer=changed(self._job.optimizer, optimizer))
-            self._states[key] = rough_state(parts, job, layout, self._hardware)
+            state = rough_state(parts, job, layout, self._hardware)
+            second = self._second.mean_weights(job, layout, sequence_parallel=sequence_parallel)
+            self._states[key] = state._replace(weights=state.weights + second)
         return self._states[key]
 
     def _plan(self, settings: Settings) -> Plan | None:
         free = {name: value for name, value in settings.items() if name not in self._given and value is not None}
         try:
-            plan = predict(with_settings(self._job, free), self._gpus, self._hardware, self._inventory)
+            plan = predict(
+                with_settings(self._job, free), self._gpus, self._hardware, self._inventory, second=self._second
+            )
         except ConfigError as error:
             self._choices.refused(error)
             return None

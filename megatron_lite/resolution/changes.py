@@ -15,6 +15,8 @@ from megatron_lite.models.stored import Metadata
 # Beside the flags, a checkpoint's settings hold these two: a line of text, and a list of `Digest`s.
 _FINGERPRINT = "the training data"
 DATASETS = "the datasets"
+# And `SecondModel.record`, if the objective has such a model.
+SECOND_MODEL = "the second model"
 _VALUE_LENGTH = 200
 _EDITS_SHOWN = 5
 
@@ -29,6 +31,8 @@ def run_settings(job: JobConfig) -> dict[str, Any]:
                 found[flag_of(name, details)] = list(value) if isinstance(value, tuple) else value
     if job.data.fingerprint:
         found[_FINGERPRINT] = job.data.fingerprint
+    if job.objective.second_model is not None:
+        found[SECOND_MODEL] = job.objective.second_model.record
     return found
 
 
@@ -36,7 +40,7 @@ def changed_settings(job: JobConfig, metadata: Metadata, *, with_data: bool = Tr
     """One short line for each. A caller who makes its own batches has no use for the data's settings."""
     now = run_settings(job)
     stored = dict(metadata.settings)
-    for key in (DATASETS, *(() if with_data else _data_keys(job)), *({_FINGERPRINT} - now.keys())):
+    for key in (DATASETS, SECOND_MODEL, *(() if with_data else _data_keys(job)), *({_FINGERPRINT} - now.keys())):
         stored.pop(key, None)
     return [
         f"{flag[:_VALUE_LENGTH]}: {_describe_change(old, now.get(flag, 'no setting of this release'))}"

@@ -23,6 +23,7 @@ def open_named_data(job: JobConfig, tokenizer: Tokenizer | None, notices: list[s
         tokenizer=tokenizer,
         notify=notices.append,
         scores_last_token=job.model.reward_head,
+        mock_pairs=job.objective.reads_pairs,
     )
     if job.training.train_epochs is not None and splits.train.samples_per_epoch is None:
         raise ConfigError("Mock data has no end, so --train-epochs has no meaning. Use --train-iters.")

@@ -13,6 +13,7 @@ from megatron_lite.architecture.unread import idle_recompute_modules, unread_set
 from megatron_lite.checkpoint import find_checkpoint
 from megatron_lite.config import BatchSchedule, CheckpointConfig, JobConfig, ParsedJob, validate_job
 from megatron_lite.config.communicators import communicator_settings
+from megatron_lite.config.objective_checks import validate_objective
 from megatron_lite.config.validate import validate_paths
 from megatron_lite.data import Splits, Tokenizer
 from megatron_lite.errors import ConfigError
@@ -22,6 +23,7 @@ from megatron_lite.resolution.datasets import settle_data
 from megatron_lite.resolution.globs import check_globs
 from megatron_lite.resolution.job import ResolvedJob
 from megatron_lite.resolution.resume import check_architecture, check_optimizer, with_architecture
+from megatron_lite.resolution.second_model import settle_second_model
 from megatron_lite.resolution.stored_schedule import keep_stored_schedule
 from megatron_lite.resolution.tokenizer import settle_vocabulary
 from megatron_lite.resolution.upcycling import find_upcycled_run, settle_upcycling
@@ -110,8 +112,11 @@ def resolve_model(parsed: ParsedJob, *, tokenizer: Tokenizer | None = None) -> R
     if source:
         job = _adopt_architecture(job, source, parsed.given)
     job.model.max_position_embeddings = job.model.max_position_embeddings or job.training.seq_length
+    job.model.reward_head |= job.objective.objective == "reward"
+    validate_objective(job)
     under_way = bool(source and resume and source.iteration)
     tokenizer = settle_vocabulary(job, source, parsed.given, under_way=under_way, notices=notices, own=tokenizer)
+    settle_second_model(job, source, tokenizer, notices, resume=resume)
     return ResolvedJob(job, tokenizer=tokenizer, source=source, resume=resume, notices=tuple(notices))
 
 

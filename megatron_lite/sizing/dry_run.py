@@ -12,7 +12,9 @@ from megatron_lite.architecture.flops import embedding_flops, flops_by_layer, he
 from megatron_lite.architecture.model import model_spec
 from megatron_lite.comm import ParallelContext
 from megatron_lite.config import BatchSchedule, JobConfig, ParsedJob, PipelinePlan, plan_pipeline, validate_run
-from megatron_lite.data import Splits, Tokenizer
+from megatron_lite.config.objective import ObjectiveConfig
+from megatron_lite.config.second_model import second_job
+from megatron_lite.data import SampleFormat, Splits, Tokenizer
 from megatron_lite.display import format_bytes, format_table
 from megatron_lite.engine.rank import RankEngine
 from megatron_lite.errors import ConfigError, UserError
@@ -34,6 +36,7 @@ class RankMemory:
     """One rank of a pipeline stage. `activations` is one micro-batch's bytes, by virtual stage.
 
     Under ZeRO-2 and -3, `whole_layers` is the most that layers hold beyond the shares while they run.
+    `second_weights` are those of DPO's reference or of a teacher.
     """
 
     parameters: int
@@ -42,6 +45,7 @@ class RankMemory:
     optimizer: int
     activations: dict[int, int]
     whole_layers: int = field(default=0, kw_only=True)
+    second_weights: int = field(default=0, kw_only=True)
 
 
 def measure_rank(job: JobConfig, layout: Layout, pp_rank: int) -> RankMemory:
@@ -50,9 +54,15 @@ def measure_rank(job: JobConfig, layout: Layout, pp_rank: int) -> RankMemory:
     if job.model.fused_attention:
         job.model.attention_dropout = 0.0  # On a GPU it stays inside the fused kernel, and saves nothing.
     context = ParallelContext.fake(layout, layout.rank_at(pp=pp_rank), torch.device("meta"))
+    second_weights = 0
+    if second := second_job(job):
+        second_weights, _, _ = RankEngine(ResolvedJob(second), context=context, trainable=False).state.bytes_held()
+    if job.objective.second_role:  # A frozen model saves nothing for backward, so it need not run.
+        job.objective = ObjectiveConfig()
     engine = RankEngine(ResolvedJob(job), context=context)
-    ids = np.zeros(job.training.seq_length or 0, dtype=np.int64)
-    passes = engine.passes(engine.load_batch([{"tokens": ids, "labels": ids}]))
+    length = job.training.seq_length or 0
+    form = SampleFormat(length, job.model.vocab_size, as_pair=job.objective.reads_pairs)
+    passes = engine.passes(engine.load_batch([form.sample(np.zeros(length + 1, dtype=np.int64))]))
     estimates = None if _runs_without_values(job) else _planned_activations(job, layout)
     activations = {}
     for stage in engine.plan.stages_of(pp_rank):
@@ -64,7 +74,9 @@ def measure_rank(job: JobConfig, layout: Layout, pp_rank: int) -> RankMemory:
             activations[stage] = live.current - output.nbytes
     parameters = sum(param.numel() for param in engine.model.parameters())
     whole_layers = 0 if engine.residency is None else engine.residency.most_whole_bytes()
-    return RankMemory(parameters, *engine.state.bytes_held(), activations, whole_layers=whole_layers)
+    return RankMemory(
+        parameters, *engine.state.bytes_held(), activations, whole_layers=whole_layers, second_weights=second_weights
+    )
 
 
 def _runs_without_values(job: JobConfig) -> bool:
@@ -97,10 +109,15 @@ def describe_job(parsed: ParsedJob, world_size: int | None) -> tuple[str, list[s
     is_sharded = job.optimizer.zero_level >= 2
     if is_sharded:
         rows[0].insert(-1, "whole layers")
+    has_second = second_job(job) is not None
+    if has_second:
+        rows[0].insert(-1, str(job.objective.second_role))
     for pp_rank, (rank, peak) in enumerate(zip(ranks, peaks, strict=True)):
         sizes = [rank.weights, rank.gradients, rank.optimizer, peak]
         if is_sharded:
             sizes.append(rank.whole_layers)
+        if has_second:
+            sizes.append(rank.second_weights)
         layers = ", ".join(_describe_stage(plan, stage) for stage in plan.stages_of(pp_rank))
         if job.model.mtp_num_layers and len(plan.stages) - 1 in plan.stages_of(pp_rank):
             layers += "+MTP"

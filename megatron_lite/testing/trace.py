@@ -101,6 +101,7 @@ def random_batches(job: JobConfig, batch_size: int, steps: int) -> list[list[Sam
     form = SampleFormat(
         length, vocabulary, vocabulary - 1, data.eod_mask_loss, data.reset_position_ids, data.reset_attention_mask
     )
+    form = replace(form, as_pair=job.objective.reads_pairs)
     windows = generator.integers(vocabulary, size=(steps, batch_size, length + 1))
     windows[generator.random(windows.shape) < 2 / length] = vocabulary - 1
     return [[form.sample(window) for window in batch] for batch in windows]

@@ -21,7 +21,7 @@ from megatron_lite.training.from_flags import Engine, check_own_parts
 from megatron_lite.training.loop import Loop
 from megatron_lite.training.own_data import TOKENIZER_SETTINGS, OwnData, OwnDataset
 from megatron_lite.training.placement import find_ranks, is_last_rank, resolve_on_ranks
-from megatron_lite.training.report import Reporter
+from megatron_lite.training.report import RECORD_KEYS, Reporter
 from megatron_lite.training.save_folder import (
     check_save_folder,
     check_shared,
@@ -75,6 +75,8 @@ def train(
     check_own_parts(loss=loss, head=head, tokenizer=tokenizer)
     if tokenizer is not None and any(getattr(parsed.job.data, name) for name in TOKENIZER_SETTINGS):
         raise ConfigError("`tokenizer` is given, and the flags name one too. Drop one of the two.")
+    if taken := set(getattr(objective, "metrics", ())) & set(RECORD_KEYS):
+        raise ConfigError(f"The run logs {min(taken)!r} itself. Give the objective's metric another name.")
     data = OwnData(
         train=train_dataset,
         valid=valid_dataset,
@@ -131,7 +133,7 @@ def run_job(
                     check_space(folder, resolved.job)
 
         def open_data(job: JobConfig, tokenizer: Tokenizer | None, notices: list[str]) -> Splits:
-            validate_run(job)
+            validate_run(job, has_own_loss=loss is not None or objective is not None)
             watch.layout = job.model.layout(world.size())  # From here on, one node alone may meet an error.
             return own_data.open(job, tokenizer, notices)
 

@@ -16,7 +16,7 @@ from megatron_lite.config import BatchSchedule
 from megatron_lite.data import Dataset, Splits
 from megatron_lite.engine import hardware
 from megatron_lite.engine.batch import LocalBatch, Samples
-from megatron_lite.engine.result import StepResult
+from megatron_lite.engine.result import StepResult, pooled_loss, pooled_metrics
 from megatron_lite.errors import JobError
 from megatron_lite.models import count_parameters
 from megatron_lite.models.freezing import trained_sizes
@@ -274,8 +274,10 @@ class Loop:
                 if self._stop_reason:  # The grace period is for the save.
                     return
             StepResult.fetch(results)
-            loss = sum(r.loss * r.tokens for r in results) / (sum(r.tokens for r in results) or 1)
-            self._reporter.evaluation(name, loss, self._engine.iteration, self._engine.consumed_samples)
+            loss = pooled_loss(results)
+            self._reporter.evaluation(
+                name, loss, self._engine.iteration, self._engine.consumed_samples, metrics=pooled_metrics(results)
+            )
             self._callbacks.after_evaluation(name, loss)
 
     def _save(self, *, background: bool) -> None:

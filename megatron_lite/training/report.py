@@ -6,14 +6,14 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from megatron_lite.config import JobConfig, flops_per_token
-from megatron_lite.engine.result import StepResult
+from megatron_lite.engine.result import StepResult, pooled_metrics
 from megatron_lite.errors import ConfigError
 from megatron_lite.models.frozen_flops import frozen_flops_per_token
 from megatron_lite.notices import notify
@@ -106,6 +106,7 @@ class Reporter:
         finite = [result for result in results if math.isfinite(result.loss)] or results
         loss = fmean(result.loss for result in finite)
         mtp_losses = [fmean(losses) for losses in zip(*(result.mtp_loss for result in finite), strict=True)]
+        interval = replace(interval, own_metrics={**pooled_metrics(finite), **interval.own_metrics})
         step_seconds = interval.seconds / len(results)
         skipped = sum(r.skipped for r in results)
         spikes = sum(r.spike_limit is not None for r in results)
@@ -153,19 +154,26 @@ class Reporter:
         )
         self._plot(lambda: self._points(interval, step_seconds, rank_flops), iteration)
 
-    def evaluation(self, split: str, loss: float, iteration: int, consumed_samples: int) -> None:
-        """`split` is "validation" or "test"."""
+    def evaluation(
+        self,
+        split: str,
+        loss: float,
+        iteration: int,
+        consumed_samples: int,
+        *,
+        metrics: Mapping[str, float] | None = None,
+    ) -> None:
+        """`split` is "validation" or "test". `metrics` are the objective's."""
         if not self._active:
             return
         perplexity = math.exp(min(20, loss))
         where = " on test set" if split == "test" else ""
-        _print(
-            f" validation loss at iteration {iteration}{where} | lm loss value: {loss:.6E} | "
-            f"lm loss PPL: {perplexity:.6E} |",
-        )
-        key = "valid_loss" if split == "validation" else "test_loss"
-        self._record(iteration=iteration, **{key: loss}, consumed_samples=consumed_samples)
-        values = {f"lm loss {split}": loss, f"lm loss {split} ppl": perplexity}
+        fields = [f"lm loss value: {loss:.6E}", f"lm loss PPL: {perplexity:.6E}", *_console_fields(metrics or {})]
+        _print(f" validation loss at iteration {iteration}{where} | {' | '.join(fields)} |")
+        prefix = "valid" if split == "validation" else "test"
+        own = {f"{prefix}_{name}": value for name, value in (metrics or {}).items()}
+        self._record(iteration=iteration, **{f"{prefix}_loss": loss}, **own, consumed_samples=consumed_samples)
+        values = {f"lm loss {split}": loss, f"lm loss {split} ppl": perplexity, **own}
         self._plot(lambda: [Point(iteration, values, consumed_samples)], iteration)
 
     def own_metrics(self, metrics: Mapping[str, float], iteration: int, consumed_samples: int) -> None:

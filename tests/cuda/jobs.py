@@ -139,6 +139,9 @@ def features():
         "fp8": Job(f"{LLAMA} --fp8-format hybrid"),
         "fp8-fp16-biases": Job(f"{GPT2} --fp16 {BLOCKWISE_FP8} {SP} --tp-comm-overlap {FULL} uniform", 2, 1),
         "fp8-every-axis": Job(f"{MIXTRAL} {BLOCKWISE_FP8} {SP} {CP} {PP} {EP} {ZERO_3}", 16, 13),
+        "z-loss": Job(f"{LLAMA} --z-loss-coeff 1e-4"),
+        "dpo-lora": Job(f"{LLAMA} --objective dpo --lora-rank 16"),
+        "dpo-every-axis": Job(f"{LLAMA} --objective dpo {SP} {CP} {PP} {ZERO}", 8, 7),
         "compile": Job(f"{LLAMA} --compile"),
         "compile-sp": Job(f"{LLAMA} --compile {SP}", 2, 1),
     }

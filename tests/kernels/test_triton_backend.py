@@ -25,6 +25,7 @@ from megatron_lite.kernels.delta_rule.convolution import causal_convolution
 from megatron_lite.kernels.delta_rule.documents import Documents
 from megatron_lite.kernels.delta_rule.gated_norm import gated_norm
 from megatron_lite.kernels.delta_rule.rule import gated_delta_rule
+from megatron_lite.kernels.divergence import Softening, divergence_grad_, divergence_stats
 from megatron_lite.kernels.fp8.products import widened
 from megatron_lite.kernels.latent_heads import rotate_tails, split_keys_and_values
 from megatron_lite.kernels.operands import Fp8Scaling
@@ -132,6 +133,15 @@ def entropy_case(make, rows, width, valid, softcap=None):
     scale, terms = make.constant(rows, dtype=torch.float32), make.constant(2, rows, dtype=torch.float32)
     options = {"softcap": softcap, "softmax_terms": terms}
     return [*stats, kernels.cross_entropy_grad_(logits, labels, 100, valid, stats[0] + 0.5, scale, **options)]
+
+
+def divergence_case(make, rows, width, valid, softcaps=(None, None)):
+    student, teacher = 3 * make.constant(rows, width), 3 * make.constant(rows, width)
+    student[:, valid:] = teacher[:, valid:] = torch.nan
+    softening = Softening(1.5, *softcaps)
+    stats = divergence_stats(student, teacher, valid, softening)
+    scale = make.constant(rows, dtype=torch.float32)
+    return [*stats, divergence_grad_(student, teacher, valid, softening, stats[:2] + 0.5, scale, out=teacher)]
 
 
 def cross_entropy_case(make, rows, width, valid, smooth=False, softcap=None):
@@ -313,6 +323,9 @@ CASES = [
     case(entropy_case, 3, 9000, 8500),
     case(entropy_case, 9, 13, 11, softcap=2.5),
     case(entropy_case, 3, 8, 0),
+    case(divergence_case, 3, 5000, 4500),
+    case(divergence_case, 9, 13, 11, softcaps=(2.5, 4.0)),
+    case(divergence_case, 3, 8, 0),
     *(
         variant
         for shape in [(0, 2, 8), (1, 1, 1), (70, 1, 37), (9, 3, 2100)]
@@ -504,6 +517,7 @@ def training_step():
     yield partial(cross_entropy_case, rows=4, width=50304, valid=50257, smooth=True)
     yield partial(cross_entropy_case, rows=4, width=50304, valid=50257, softcap=30.0)
     yield partial(entropy_case, rows=4, width=50304, valid=50257)
+    yield partial(divergence_case, rows=4, width=50304, valid=50257, softcaps=(30.0, None))
     yield partial(activation_case, shape=(4, 2 * 2880), kind="quick_gelu", gated=True, clamp=7.0, offset=1.0)
     yield partial(sinks_case, length=4, batch=1, heads=8, size=64)
     yield partial(permute_case, tokens=4, copies=8, width=7168)

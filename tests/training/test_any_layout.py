@@ -107,7 +107,21 @@ def draw_optimizer(random, mixers, moe):
     return flags
 
 
-def draw_job(random, moe):
+def draw_objective(random, flags, teachers):
+    """Some of the `flags` belong to the cross-entropy, and only what keeps that can go with them."""
+    keeps_cross_entropy = any("--mtp-num-layers" in flag or "--label-smoothing" in flag for flag in flags)
+    teacher = f"--teacher-checkpoint {teachers / random.choice(list(jobs.TEACHERS))} --distill-temperature 2"
+    choices = [
+        "",
+        "--z-loss-coeff 0.1",
+        f"--objective distill {teacher} --distill-alpha {0.6 if keeps_cross_entropy else 1}",
+    ]
+    if not keeps_cross_entropy:
+        choices += ["--objective dpo --dpo-beta 0.5", "--objective reward"]
+    return random.choice(choices)
+
+
+def draw_job(random, moe, teachers=None):
     """Uniform draws: hypothesis's own strategies favour the first choice, which is no parallelism."""
     while True:
         tp, cp, dp, pp = (random.choice(sizes) for sizes in ([1, 2, 4], [1, 1, 2, 4], [1, 2, 3], [1, 2, 3, 4]))
@@ -155,17 +169,19 @@ def draw_job(random, moe):
     longest_stage = max(map(len, plan_pipeline(model, pp).stages))
     if longest_stage > (model.recompute_num_layers or 1) and random.random() < 0.6:
         flags.append(f"--cpu-offloading-num-layers {random.choice([1, 2, 4])}")
+    if teachers is not None:
+        flags.append(draw_objective(random, flags, teachers))
     return " ".join(" ".join(flags).split()), tp * cp * dp * pp
 
 
 @pytest.mark.parametrize("shard", range(2))
 @pytest.mark.parametrize("moe", [False, True], ids=["dense", "moe"])
-def test_a_generated_layout_matches_one_process(moe, shard):
+def test_a_generated_layout_matches_one_process(moe, shard, teachers):
     @seed(shard + 2 * moe)
     @settings(max_examples=EXAMPLES, phases=["generate"])
     @given(st.randoms(use_true_random=True))
     def check(random):
-        flags, world_size = draw_job(random, moe)
+        flags, world_size = draw_job(random, moe, teachers)
         note(f"{world_size} ranks: {flags}")
         assert_matches_single_process(flags, world_size, steps=2)
 

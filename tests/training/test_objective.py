@@ -131,7 +131,7 @@ def objective_with(**changes):
     [
         ("--micro-batch-size 1", {}, "groups of 2 samples in one micro-batch"),
         ("--z-loss-coeff 1", {}, "--z-loss-coeff belongs"),
-        ("--label-smoothing 0.1", {}, "reads no --label-smoothing"),
+        ("--label-smoothing 0.1", {}, "--label-smoothing belongs"),
         ("--mtp-num-layers 1", {}, "--mtp-num-layers 0"),
         ("", {"loss": print}, "Pass one of them"),
         ("", {"objective": Everything}, "must be an instance"),

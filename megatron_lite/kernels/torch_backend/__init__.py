@@ -14,6 +14,7 @@ from megatron_lite.kernels.torch_backend.delta_rule import (
     invert_unit_lower,
     scan_chunks,
 )
+from megatron_lite.kernels.torch_backend.divergence import divergence_grad_, divergence_stats
 from megatron_lite.kernels.torch_backend.dropout import bias_dropout_add_forward, dropout_backward
 from megatron_lite.kernels.torch_backend.fp8 import cast_to_fp8, transpose_fp8
 from megatron_lite.kernels.torch_backend.grouped_gemm import (
@@ -50,6 +51,8 @@ __all__ = [
     "count_by_sample",
     "cross_entropy_grad_",
     "cross_entropy_stats",
+    "divergence_grad_",
+    "divergence_stats",
     "dropout_backward",
     "gated_norm_backward",
     "gated_norm_forward",

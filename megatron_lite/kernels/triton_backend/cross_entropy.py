@@ -13,11 +13,11 @@ from megatron_lite.kernels.triton_backend.launch import launch
 from megatron_lite.kernels.triton_backend.tiles import load, tile, tiling
 
 _STATS_COLUMNS = 4096
-_LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
+LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 
 @triton.jit
-def _soft_cap(x: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
+def soft_cap(x: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
     if SOFTCAP is not None:
         # Triton has no tanh of its own. This form cannot overflow, and it keeps a NaN.
         decay = tl.exp(tl.abs(x) * (-2.0 / SOFTCAP))
@@ -43,12 +43,12 @@ def _cross_entropy_stats_kernel(
     row = tl.program_id(0).to(tl.int64)
     logits += row * width
     # Each lane keeps its own running logsumexp, as peak + log(mass), so the loop needs no reduction.
-    peak = tl.full([COLUMNS], _LOWEST, tl.float32)
+    peak = tl.full([COLUMNS], LOWEST, tl.float32)
     mass = tl.zeros([COLUMNS], tl.float32)
     total = tl.zeros([COLUMNS], tl.float32)
     for block in range(tl.cdiv(valid, COLUMNS)):
         column = block * COLUMNS + tl.arange(0, COLUMNS)
-        x = _soft_cap(load(logits + column, column < width), SOFTCAP)
+        x = soft_cap(load(logits + column, column < width), SOFTCAP)
         if WITH_SUM:
             total += tl.where(column < valid, x, 0.0)
         term = tl.where(column < valid, x, 0.0)
@@ -65,7 +65,7 @@ def _cross_entropy_stats_kernel(
     if WITH_EXPECTATION:  # The mass is at least 1, unless there is no column.
         total *= tl.exp(peak - top) / tl.maximum(whole_mass, 1.0)
     tl.store(stats + row, top + tl.log(whole_mass))
-    tl.store(stats + row + rows, _soft_cap(load(logits + label, (label >= 0) & (label < valid)), SOFTCAP))
+    tl.store(stats + row + rows, soft_cap(load(logits + label, (label >= 0) & (label < valid)), SOFTCAP))
     tl.store(stats + row + 2 * rows, tl.sum(total, axis=0))
 
 
@@ -92,7 +92,7 @@ def _cross_entropy_grad_kernel(
     row, column, mask = tile(rows, width, ROWS, COLUMNS)
     at = logits + row[:, None] * width + column
     label = tl.load(labels + row, mask=row < rows, other=0)[:, None] - vocab_start
-    x = _soft_cap(load(at, mask), SOFTCAP)
+    x = soft_cap(load(at, mask), SOFTCAP)
     log_softmax = x - load(logsumexp + row, row < rows)[:, None]
     softmax = tl.exp(log_softmax)
     grad = (softmax - tl.where(column == label, hit, 0.0) - spread) * load(scale + row, row < rows)[:, None]

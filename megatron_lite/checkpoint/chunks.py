@@ -12,8 +12,8 @@ from torch import Tensor
 
 from megatron_lite.layout import Box
 
-# A reader hashes a whole chunk to use any of it, which argues for small ones. Every rank parses
-# the list of all chunks, which argues for large ones: a terabyte makes 65,536 of this size.
+# A reader hashes a whole chunk to use any of it, which argues for small ones. Each takes a row
+# of the index and, on an object store, a request, which argues for large ones.
 CHUNK_BYTES = 16 << 20
 
 # The manifest's name for each dtype, and the safetensors header's.

@@ -1,7 +1,9 @@
 """Writes a safetensors file one tensor at a time, which the `safetensors` library cannot do."""
 
 import json
+import math
 import os
+from collections.abc import Iterable, Sequence
 from typing import BinaryIO
 
 import torch
@@ -34,22 +36,13 @@ class TensorFile:
         self._data_start = HEADER_ROOM
         self._data_bytes = 0
         self._staging = torch.empty(0, dtype=torch.uint8, device="cpu")
-        file.seek(self._data_start)
+        self._begin()
 
     def append(self, key: str, tensor: Tensor) -> tuple[int, str]:
         """Write a tensor. Returns its offset from the end of the header, and its checksum."""
         data = memory_of(self._on_host(tensor))
         offset = self._data_bytes
-        entry = {
-            "dtype": SAFETENSORS_CODES[DTYPE_NAMES[tensor.dtype]],
-            "shape": list(tensor.shape),
-            "data_offsets": [offset, offset + len(data)],
-        }
-        self._header += f",{json.dumps(key)}:{json.dumps(entry, separators=(',', ':'))}".encode()
-        if (needed := self._room_needed()) > MAX_HEADER_BYTES:
-            raise FormatError(f"one rank has more chunks than fit a header of {MAX_HEADER_BYTES:,} bytes")
-        if needed > self._data_start:
-            self._move_data(min(16 * needed, MAX_HEADER_BYTES))
+        self._announce(key, tensor)
         self._file.write(data)
         self._data_bytes += len(data)
         return offset, checksum(data)
@@ -58,8 +51,7 @@ class TensorFile:
         """Write the header and make the file durable. Returns its entry for the manifest."""
         if self._data_bytes <= SMALL_FILE_BYTES:
             self._move_data(self._room_needed())
-        length = self._data_start - _LENGTH_BYTES
-        header = length.to_bytes(_LENGTH_BYTES, "little") + (self._header + b"}").ljust(length)
+        header = self._padded_header()
         size = len(header) + self._data_bytes
         self._file.seek(0)
         self._file.write(header)
@@ -67,6 +59,27 @@ class TensorFile:
         self._file.truncate(size)
         os.fsync(self._file.fileno())
         return {"size": size, "header_size": len(header), "checksum": checksum(header)}
+
+    def _begin(self) -> None:
+        self._file.seek(self._data_start)
+
+    def _announce(self, key: str, tensor: Tensor) -> None:
+        self._add_to_header(key, tensor.dtype, tensor.shape, self._data_bytes)
+        if (needed := self._room_needed()) > self._data_start:
+            self._move_data(min(16 * needed, MAX_HEADER_BYTES))
+
+    def _add_to_header(self, key: str, dtype: torch.dtype, shape: Sequence[int], offset: int) -> int:
+        """Returns the offset of the next tensor."""
+        end = offset + math.prod(shape) * dtype.itemsize
+        entry = {"dtype": SAFETENSORS_CODES[DTYPE_NAMES[dtype]], "shape": list(shape), "data_offsets": [offset, end]}
+        self._header += f",{json.dumps(key)}:{json.dumps(entry, separators=(',', ':'))}".encode()
+        if self._room_needed() > MAX_HEADER_BYTES:
+            raise FormatError(f"one rank has more chunks than fit a header of {MAX_HEADER_BYTES:,} bytes")
+        return end
+
+    def _padded_header(self) -> bytes:
+        length = self._data_start - _LENGTH_BYTES
+        return length.to_bytes(_LENGTH_BYTES, "little") + (self._header + b"}").ljust(length)
 
     def _on_host(self, tensor: Tensor) -> Tensor:
         if tensor.is_cpu and tensor.is_contiguous():
@@ -88,3 +101,25 @@ class TensorFile:
             self._file.write(block)
         self._data_start = start
         self._file.seek(start + self._data_bytes)
+
+
+class StreamedTensorFile(TensorFile):
+    """For an upload, which cannot seek. It is told each tensor's key, dtype and shape beforehand, in order."""
+
+    def __init__(self, file: BinaryIO, planned: Iterable[tuple[str, torch.dtype, Sequence[int]]]) -> None:
+        self._planned = planned
+        super().__init__(file)
+
+    def finish(self) -> JSON:
+        header = self._padded_header()
+        return {"size": len(header) + self._data_bytes, "header_size": len(header), "checksum": checksum(header)}
+
+    def _begin(self) -> None:
+        offset = 0
+        for key, dtype, shape in self._planned:
+            offset = self._add_to_header(key, dtype, shape, offset)
+        self._data_start = self._room_needed()
+        self._file.write(self._padded_header())
+
+    def _announce(self, key: str, tensor: Tensor) -> None:
+        """The header has been sent."""

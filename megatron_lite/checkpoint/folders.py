@@ -1,4 +1,9 @@
-"""The folders under a `--save` root: their names, which are checkpoints, and how one is swapped in."""
+"""The folders under a `--save` root: their names, which are checkpoints, and how one is swapped in or deleted.
+
+Whatever changes a checkpoint first makes a `temporary_folder`, which tells the next job what a kill has left undone.
+On a file system the files lie in it, and are renamed. An object store has no rename. There a save writes to
+`iter_N/data_TOKEN/`, the manifest's arrival commits it, and the temporary folder is only a marker.
+"""
 
 from __future__ import annotations
 
@@ -8,22 +13,36 @@ import os
 import re
 import secrets
 import shutil
-import tempfile
 import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
-from megatron_lite.checkpoint.manifest import MANIFEST
+from megatron_lite import storage
+from megatron_lite.checkpoint.manifest import MANIFEST, MAX_MANIFEST_BYTES
 from megatron_lite.errors import CheckpointError
+from megatron_lite.storage import Location, StrLocation, Url
+from megatron_lite.storage import make_folder as make_folder
+from megatron_lite.storage import sync_folder as sync_folder
 
 StrPath: TypeAlias = str | os.PathLike[str]
+Place = TypeVar("Place", Path, Url, Location)
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# In a store, the file in a temporary folder that says what it marks.
+SAVING = "saving"
+_DELETING = "deleting"
 
 _REPLACED = ".replaced"
 _COMMITTED = re.compile(r"iter_([0-9]{7}|[1-9][0-9]{7,})(\.replaced)?")
 _TEMPORARY = re.compile(r"\.iter_[0-9]{7,}\.[0-9a-f]+\.tmp")
+_TENSOR_DATA = re.compile(r"rank_[0-9]+\.safetensors|data_[0-9a-f]{16}")
+_REQUESTS_AT_ONCE = 16
 
 
-def iteration_folder(root: Path, iteration: int) -> Path:
+def iteration_folder(root: Place, iteration: int) -> Place:
     return root / f"iter_{iteration:07d}"
 
 
@@ -31,47 +50,85 @@ def tensor_file_name(rank: int) -> str:
     return f"rank_{rank:05d}.safetensors"
 
 
-def temporary_folder(final: Path, token: str | None = None) -> Path:
+def data_folder_name(token: str) -> str:
+    return f"data_{token}"
+
+
+def temporary_folder(final: Place, token: str | None = None) -> Place:
     """A name that is never taken for a checkpoint. Without a token it is a new one."""
     return final.with_name(f".{final.name}.{token or secrets.token_hex(8)}.tmp")
 
 
-def list_checkpoints(root: StrPath) -> dict[int, Path]:
+def side_by_side(request: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """`map`, for many small requests, whose time is mostly the store's delay."""
+    if len(items) <= 4:
+        return [request(item) for item in items]
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(request, items))
+
+
+def list_checkpoints(root: StrLocation) -> dict[int, Location]:
     """The committed checkpoints in a `--save` folder by iteration, oldest first."""
-    found: dict[int, Path] = {}
-    for iteration, folder in _iteration_folders(Path(root)):
+    folders = _iteration_folders(storage.locate(root))
+    are_committed = side_by_side(has_manifest, [folder for _, folder in folders])
+    found: dict[int, Location] = {}
+    for (iteration, folder), is_committed in zip(folders, are_committed, strict=True):
         # A folder sorts before its ".replaced" twin, which therefore counts only in its absence.
-        if MANIFEST in _names_in(folder):
+        if is_committed:
             found.setdefault(iteration, folder)
     return found
 
 
-def list_incomplete(root: StrPath) -> dict[int, Path]:
+def list_incomplete(root: StrLocation) -> dict[int, Location]:
     """By iteration, the folders that have tensor files but have lost their manifest. No save leaves such a one."""
-    folders = _iteration_folders(Path(root))
-    return {n: folder for n, folder in folders if _has_tensor_files(folder) and MANIFEST not in _names_in(folder)}
+    folders = _iteration_folders(storage.locate(root))
+    return {iteration: folder for iteration, folder in folders if not has_manifest(folder) and _is_incomplete(folder)}
 
 
-def find_checkpoint(path: StrPath) -> Path | None:
+def find_checkpoint(path: StrLocation) -> Location | None:
     """The newest committed checkpoint in a `--save` folder, or `path` if it is a checkpoint itself."""
-    path = Path(path)
-    if _TEMPORARY.fullmatch(os.path.basename(os.path.realpath(path))):
+    path = storage.locate(path)
+    if _is_temporary(path):
         return None
     for _, folder in sorted(_iteration_folders(path), key=lambda found: -found[0]):
-        if MANIFEST in _names_in(folder):
+        if has_manifest(folder):
             return folder
-        if _has_tensor_files(folder):
+        if _is_incomplete(folder):
             warnings.warn(f"Passing over {folder}: it has no {MANIFEST}. Was a copy cut short?", stacklevel=2)
     candidates = [path, _replaced(path)] if _COMMITTED.fullmatch(path.name) else [path]
-    return next((folder for folder in candidates if MANIFEST in _names_in(folder)), None)
+    return next(filter(has_manifest, candidates), None)
 
 
-def explain_absence(path: Path) -> str:
+def is_committed_iteration(folder: Location) -> bool:
+    """Unlike `find_checkpoint`, this does not list a folder that may hold a file for every rank."""
+    return bool(_COMMITTED.fullmatch(folder.name)) and not _is_temporary(folder) and has_manifest(folder)
+
+
+def has_manifest(folder: Location) -> bool:
+    """One that is no regular file counts, so that opening reports it."""
+    with _reading(folder):
+        try:
+            storage.size(folder / MANIFEST)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError as error:
+            if not is_special_file_error(error):
+                raise
+    return True
+
+
+def is_special_file_error(error: OSError) -> bool:
+    """The store refuses a pipe or a device, since reading one might never end."""
+    return isinstance(error, storage.StoreError) and error.strerror == "it is not a regular file"
+
+
+def explain_absence(path: Location) -> str:
     """Why `find_checkpoint` found nothing, and what to do."""
     wanted = "Give a folder that --save wrote, or one iter_* folder inside it."
-    if not os.path.isdir(path):
-        return f"{path} {'is not a folder' if os.path.exists(path) else 'does not exist'}. {wanted}"
-    if _TEMPORARY.fullmatch(path.resolve().name):
+    with _reading(path):
+        if not storage.is_folder(path):
+            return f"{path} {'is not a folder' if storage.exists(path) else 'does not exist'}. {wanted}"
+    if _is_temporary(path):
         return f"{path} belongs to a save that did not finish. {wanted}"
     folders = [path, *(folder for _, folder in _iteration_folders(path)[-1:])]
     names = {name for folder in folders for name in _names_in(folder)}
@@ -84,86 +141,84 @@ def explain_absence(path: Path) -> str:
         return f"{path} is a quantised folder, for transformers and vLLM. Give the checkpoint that it was made from."
     if "config.json" in names:
         return f"{path} looks like a Hugging Face model. {convert}"
-    if incomplete := next(filter(_has_tensor_files, folders), None):
+    if incomplete := next(filter(_is_incomplete, folders), None):
         return f"{incomplete} has tensor files but no {MANIFEST}. If it is a copy, copy it again."
     return f"{path} holds no checkpoint. {wanted}"
 
 
-def check_writable(root: StrPath) -> None:
+def check_writable(root: StrLocation) -> None:
     """Create `root` and prove that a save can write there, so that a run fails at its start instead."""
-    root = Path(root)
+    root = storage.locate(root)
     try:
-        make_folder(root)
-        with tempfile.TemporaryFile(dir=root, buffering=0) as probe:
-            probe.write(bytes(4096))
-            os.fsync(probe.fileno())
+        storage.check_writable(root)
     except OSError as error:
         raise write_error(root, error) from error
-    for _, folder in _iteration_folders(root):
-        check_replaceable(folder)
+    side_by_side(check_replaceable, [folder for _, folder in _iteration_folders(root)])
 
 
-def check_replaceable(folder: Path) -> None:
+def check_replaceable(folder: Location) -> None:
     """Megatron-LM names its folders as we do, and a save must not delete one of those."""
+    if has_manifest(folder):
+        return
     names = _names_in(folder)
-    empty = not names and (os.path.isdir(folder) or not os.path.lexists(folder))
-    if not (empty or MANIFEST in names or _has_tensor_files(folder)):
+    is_no_folder = isinstance(folder, Path) and os.path.lexists(folder) and not os.path.isdir(folder)
+    if is_no_folder or (names and not any(map(_TENSOR_DATA.fullmatch, names))):
         raise CheckpointError(
             f"{folder} is not a megatron-lite checkpoint, and a save must not replace it. "
             f"Move it away, or save to another folder."
         )
 
 
-def write_error(path: Path, error: OSError) -> CheckpointError:
+def write_error(path: Location, error: OSError) -> CheckpointError:
     full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-    way_out = "Free some space" if full else "Check the path and its permissions"
+    way_out = "Free some space" if full else what_to_check(path)
     where = "" if error.filename in (None, str(path)) else f" ({error.filename})"
     cause = error.strerror or error
     return CheckpointError(f"Cannot write {path}: {cause}{where}. {way_out}, or save elsewhere.")
 
 
-def make_folder(path: Path) -> list[Path]:
-    """Create a folder and its parents durably. Returns those that were missing, innermost first."""
-    missing = [folder for folder in (path, *path.parents) if not folder.exists()]
-    path.mkdir(parents=True, exist_ok=True)
-    for folder in missing:
-        sync_folder(folder.parent)
-    return missing
+def what_to_check(path: Location) -> str:
+    if isinstance(path, Url):
+        return "Check the URL, the endpoint and the credentials"
+    return "Check the path and its permissions"
 
 
-def sync_folder(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        # Some network file systems cannot sync a folder.
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-            raise
-    finally:
-        os.close(descriptor)
+def clear_leftovers(final: Location) -> None:
+    """Tidy up after a save or a deletion of this iteration, whether it ended or was killed."""
+    if isinstance(final, Path):
+        _settle_replacement(final)
+    for leftover in _temporary_folders(final):
+        clear_temporary(final, leftover)
 
 
-def clear_leftovers(final: Path) -> None:
-    """Tidy up after a save of this iteration, whether it ended or was killed."""
-    replaced = _replaced(final)
-    if os.path.lexists(replaced):
-        if MANIFEST in _names_in(final):
-            # Renamed first, since a half-deleted folder must not have a checkpoint's name.
-            os.rename(replaced, temporary_folder(final))
+def clear_temporary(final: Location, temporary: Location) -> None:
+    """Remove one of the temporary folders of `final`, and in a store what it marks."""
+    if isinstance(temporary, Path):
+        if temporary.is_symlink():
+            temporary.unlink()
         else:
-            if os.path.lexists(final):
-                os.rename(final, temporary_folder(final))
-            os.rename(replaced, final)
-    for name in _names_in(final.parent):
-        if name.startswith(f".{final.name}.") and _TEMPORARY.fullmatch(name):
-            if (leftover := final.with_name(name)).is_symlink():
-                leftover.unlink()
-            else:
-                shutil.rmtree(leftover, ignore_errors=True)
+            shutil.rmtree(temporary, ignore_errors=True)
+        return
+    marks = storage.files(temporary)
+    if not marks:
+        return
+    data = _data_folder_of(temporary)
+    is_committed = has_manifest(final)
+    if not is_committed and _DELETING in marks:
+        storage.delete_tree(final)
+    elif is_committed and data.encode() in storage.read(final / MANIFEST, 0, MAX_MANIFEST_BYTES):
+        # The save arrived, so all else is the checkpoint that it replaced.
+        if set(storage.names(final)) - {MANIFEST, data}:
+            older = [name for name in storage.files(final) if name.partition("/")[0] not in (MANIFEST, data)]
+            storage.delete(*(final / name for name in older))
+    else:
+        storage.delete_tree(final / data)
+    storage.delete(*(temporary / name for name in marks))
 
 
-def clear_all_leftovers(root: Path) -> None:
+def clear_all_leftovers(root: StrLocation) -> None:
     """Tidy up after every save or deletion that was killed. The caller must hold the folder's lock."""
+    root = storage.locate(root)
     names = [name for name in _names_in(root) if _TEMPORARY.fullmatch(name) or name.endswith(_REPLACED)]
     try:
         for final in {match[0] for name in names if (match := re.match(r"iter_[0-9]+", name.lstrip(".")))}:
@@ -172,18 +227,27 @@ def clear_all_leftovers(root: Path) -> None:
         raise write_error(root, error) from error
 
 
-def surplus_checkpoints(root: Path, keep: int, *, retain_interval: int | None = None) -> list[Path]:
+def surplus_checkpoints(root: Location, keep: int, *, retain_interval: int | None = None) -> list[Location]:
     """The committed checkpoints before the newest `keep`, but for those at a multiple of `retain_interval`."""
     older = list(list_checkpoints(root).items())[:-keep]
     return [folder for iteration, folder in older if not retain_interval or iteration % retain_interval]
 
 
-def prune_checkpoints(root: Path, keep: int, *, retain_interval: int | None = None) -> None:
+def prune_checkpoints(root: Location, keep: int, *, retain_interval: int | None = None) -> None:
     """Delete the `surplus_checkpoints`."""
     for folder in surplus_checkpoints(root, keep, retain_interval=retain_interval):
-        # Renamed first, since a half-deleted folder must not have a checkpoint's name.
-        os.rename(folder, temporary_folder(folder.with_suffix("")))
-        clear_leftovers(folder.with_suffix(""))
+        delete_checkpoint(folder)
+
+
+def delete_checkpoint(folder: Location) -> None:
+    """Delete an `iter_*` folder. It stops being a checkpoint in one step, so a kill leaves it whole or a leftover."""
+    final = folder.with_name(folder.name.removesuffix(_REPLACED))
+    if isinstance(final, Url):
+        storage.put(temporary_folder(final) / _DELETING, b"")
+        storage.delete(folder / MANIFEST)
+    else:
+        os.rename(str(folder), temporary_folder(final))
+    clear_leftovers(final)
 
 
 def publish(temporary: Path, final: Path) -> None:
@@ -206,24 +270,67 @@ def publish(temporary: Path, final: Path) -> None:
         clear_leftovers(final)
 
 
-def _replaced(final: Path) -> Path:
+def _settle_replacement(final: Path) -> None:
+    replaced = _replaced(final)
+    if not os.path.lexists(replaced):
+        return
+    if has_manifest(final):
+        # Renamed first, since a half-deleted folder must not have a checkpoint's name.
+        os.rename(replaced, temporary_folder(final))
+    else:
+        if os.path.lexists(final):
+            os.rename(final, temporary_folder(final))
+        os.rename(replaced, final)
+
+
+def _replaced(final: Place) -> Place:
     return final.with_name(final.name + _REPLACED)
 
 
-def _has_tensor_files(folder: Path) -> bool:
-    return any(re.fullmatch(r"rank_[0-9]+\.safetensors", name) for name in _names_in(folder))
+def _is_temporary(path: Location) -> bool:
+    name = path.name if isinstance(path, Url) else os.path.basename(os.path.realpath(path))
+    return bool(_TEMPORARY.fullmatch(name))
 
 
-def _iteration_folders(root: Path) -> list[tuple[int, Path]]:
-    matches = filter(None, map(_COMMITTED.fullmatch, _names_in(root)))
-    return sorted((int(match[1]), root / match[0]) for match in matches)
+def _temporary_folders(final: Location) -> list[Location]:
+    names = filter(_TEMPORARY.fullmatch, _names_in(final.parent))
+    return [final.with_name(name) for name in names if name.startswith(f".{final.name}.")]
 
 
-def _names_in(folder: Path) -> list[str]:
+def _is_incomplete(folder: Location) -> bool:
+    """Of a folder with no manifest. In a store, the files of a save or a deletion that is marked do not count."""
+    names = set(filter(_TENSOR_DATA.fullmatch, _names_in(folder)))
+    if names and isinstance(folder, Url):
+        for temporary in _temporary_folders(folder):
+            marks = _names_in(temporary)
+            if _DELETING in marks:
+                return False
+            if marks:
+                names.discard(_data_folder_of(temporary))
+        # Some stores go on listing a folder whose files have all gone.
+        with _reading(folder):
+            return any(not name.startswith("data_") or storage.files(folder / name) for name in names)
+    return bool(names)
+
+
+def _data_folder_of(temporary: Location) -> str:
+    return data_folder_name(temporary.name.split(".")[2])
+
+
+def _iteration_folders(root: Location) -> list[tuple[int, Location]]:
+    matches = filter(None, map(_COMMITTED.fullmatch, sorted(_names_in(root))))
+    return sorted(((int(match[1]), root / match[0]) for match in matches), key=lambda found: found[0])
+
+
+def _names_in(folder: Location) -> list[str]:
+    with _reading(folder):
+        return storage.names(folder)
+
+
+@contextlib.contextmanager
+def _reading(folder: Location) -> Iterator[None]:
     try:
-        return os.listdir(folder)
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+        yield
     except OSError as error:
         # To call an unreadable folder empty would restart a run from scratch.
-        raise CheckpointError(f"Cannot read {folder}: {error.strerror}. Check the path and its permissions.") from error
+        raise CheckpointError(f"Cannot read {folder}: {error.strerror}. {what_to_check(folder)}.") from error

@@ -1,4 +1,4 @@
-"""The manifest: its encoding, and the checks that it passes both before a commit and on loading."""
+"""The manifest's encoding, and the limits and checks that hold in every version of the format."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from megatron_lite.layout import Box
 
 MANIFEST = "manifest.json"
 FORMAT = "megatron-lite"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 MAX_MANIFEST_BYTES = 1 << 30
 MAX_METADATA_BYTES = 16 << 20
@@ -76,6 +76,8 @@ class FileInfo:
 
 @dataclass(frozen=True)
 class Manifest:
+    """All that a checkpoint lists. In version 1 the manifest holds it; in version 2 most of it is in the index."""
+
     iteration: int
     metadata: dict[str, JSON]
     files: dict[str, FileInfo]
@@ -84,48 +86,68 @@ class Manifest:
 
 
 def encode(iteration: int, metadata: JSON, files: JSON, extras: JSON, tensors: JSON) -> bytes:
-    """The manifest's bytes, with one line for each entry, so that `grep` finds a tensor."""
-    members = [f'"format":"{FORMAT}"', f'"format_version":{FORMAT_VERSION}', f'"iteration":{iteration}']
-    compact = json.JSONEncoder(separators=(",", ":")).encode
+    """A manifest of version 1."""
     sections = {"metadata": metadata, "files": files, "extras": extras, "tensors": tensors}
-    for title, section in sections.items():
-        lines = ",".join(f"\n {compact(key)}:{compact(value)}" for key, value in section.items())
+    return dump({"format_version": 1, "iteration": iteration}, sections)
+
+
+def dump(fields: Mapping[str, JSON], sections: Mapping[str, JSON]) -> bytes:
+    """A manifest's bytes, with one line for each field and each entry of a section, so that `grep` finds it."""
+    compact = json.JSONEncoder(separators=(",", ":")).encode
+    members = [f'"{title}":{compact(value)}' for title, value in {"format": FORMAT, **fields}.items()]
+    for title, entries in sections.items():
+        lines = ",".join(f"\n {compact(key)}:{compact(value)}" for key, value in entries.items())
         members.append(f'"{title}":{{{lines}\n}}')
     body = (",\n".join(members) + "}\n").encode()
     return f'{{"checksum":"{checksum(body)}",\n'.encode() + body
 
 
-def decode(data: bytes) -> Manifest:
+def parse(data: bytes) -> dict[str, JSON]:
+    """The JSON object of a manifest whose version this release reads."""
     check_manifest_size(len(data))
-    try:
-        document = json.loads(data.decode())
-    except RecursionError:
-        raise FormatError(f"it nests deeper than the limit of {MAX_METADATA_DEPTH} levels") from None
-    except ValueError as error:
-        raise FormatError(f"it is not valid JSON ({error})") from None
+    document = load_json(data)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise FormatError(f"it is not a {FORMAT} manifest")
     version = check_integer(document.get("format_version"), "the format version", least=1)
     if version > FORMAT_VERSION:
-        raise NewerFormatError(f"it has format version {version}, and this release reads {FORMAT_VERSION}")
+        raise NewerFormatError(f"it has format version {version}, and this release reads up to {FORMAT_VERSION}")
+    return document
 
-    def section(title: str) -> dict[str, Any]:
-        return _typed(document.get(title), dict, f'"{title}"')
 
-    files = {name: _file(name, entry, "header_size") for name, entry in section("files").items()}
+def decode(data: bytes, *, document: dict[str, JSON] | None = None) -> Manifest:
+    """A manifest of version 1. Give its `document` if that has been parsed."""
+    document = document or parse(data)
+    files = decode_files(section(document, "files"), "header_size")
     tilings: dict[object, list[Box]] = {}
     manifest = Manifest(
         iteration=check_integer(document.get("iteration"), "the iteration"),
-        metadata=plain_metadata(section("metadata")),
+        metadata=plain_metadata(section(document, "metadata")),
         files=files,
-        extras={name: _file(name, entry, "size") for name, entry in section("extras").items()},
-        tensors={name: _tensor(name, entry, files, tilings) for name, entry in section("tensors").items()},
+        extras=decode_files(section(document, "extras"), "size"),
+        tensors={name: _tensor(name, entry, files, tilings) for name, entry in section(document, "tensors").items()},
     )
-    _check_offsets(manifest)
-    # This comes last because the checks above can say what is wrong, and it cannot.
+    check_offsets(files, manifest.tensors)
+    check_own_checksum(data, document)
+    return manifest
+
+
+def check_own_checksum(data: bytes, document: Mapping[str, JSON]) -> None:
+    """Call this last, because the other checks can say what is wrong, and it cannot."""
     if document.get("checksum", "") not in (None, checksum(memoryview(data)[data.find(b"\n") + 1 :])):
         raise FormatError('it fails its own checksum (after a deliberate edit, set "checksum" to null)')
-    return manifest
+
+
+def load_json(data: bytes) -> JSON:
+    try:
+        return json.loads(data.decode())
+    except RecursionError:
+        raise FormatError(f"it nests deeper than the limit of {MAX_METADATA_DEPTH} levels") from None
+    except ValueError as error:
+        raise FormatError(f"it is not valid JSON ({error})") from None
+
+
+def section(document: Mapping[str, JSON], title: str) -> dict[str, JSON]:
+    return check_type(document.get(title), dict, f'"{title}"')
 
 
 def check_manifest_size(size: int) -> None:
@@ -178,40 +200,53 @@ def plain_metadata(metadata: Mapping[str, JSON]) -> dict[str, JSON]:
     return plain
 
 
-def _typed(value: Any, kind: type, what: str) -> Any:
+def check_type(value: Any, kind: type, what: str) -> Any:
     if type(value) is not kind:
         raise FormatError(f"{what} is {reprlib.repr(value)}, not {_KINDS[kind]}")
     return value
 
 
-def _checksum(value: Any, owner: str) -> str:
+def check_checksum(value: Any, owner: str) -> str:
     if type(value) is not str or not _CHECKSUM.fullmatch(value):
         raise FormatError(f"a checksum of {owner} is {reprlib.repr(value)}, not 16 hexadecimal digits")
     return value
 
 
-def _file(name: str, entry: Any, checked: str) -> FileInfo:
+def check_path(name: Any) -> None:
     check_name(name)
     if "\\" in name or {"", ".", ".."} & set(name.split("/")):
         raise FormatError(f"the path {name!r} is not a plain path inside the checkpoint's folder")
-    _typed(entry, dict, f"the entry for {name}")
+
+
+def decode_files(entries: Mapping[str, JSON], checked: str) -> dict[str, FileInfo]:
+    """`checked` names the field that says how many bytes a file's checksum covers."""
+    return {name: _file(name, entry, checked) for name, entry in entries.items()}
+
+
+def _file(name: str, entry: Any, checked: str) -> FileInfo:
+    check_path(name)
+    check_type(entry, dict, f"the entry for {name}")
     return FileInfo(
         size=check_integer(entry.get("size"), f"the size of {name}"),
         checked=check_integer(entry.get(checked), f"the {checked} of {name}"),
-        checksum=_checksum(entry.get("checksum"), name),
+        checksum=check_checksum(entry.get("checksum"), name),
     )
+
+
+def decode_shape_and_dtype(name: str, entry: Any) -> tuple[tuple[int, ...], torch.dtype]:
+    check_type(entry, dict, f"the entry for {name}")
+    shape = tuple(check_type(entry.get("shape"), list, f"the shape of {name}"))
+    check_shape(name, shape)
+    dtype = DTYPES.get(check_type(entry.get("dtype"), str, f"the dtype of {name}"))
+    if dtype is None:
+        raise FormatError(f"{name} has the unknown dtype {reprlib.repr(entry['dtype'])}")
+    return shape, dtype
 
 
 def _tensor(name: str, entry: Any, files: dict[str, FileInfo], tilings: dict[object, list[Box]]) -> TensorInfo:
     check_name(name)
-    _typed(entry, dict, f"the entry for {name}")
-    shape = tuple(_typed(entry.get("shape"), list, f"the shape of {name}"))
-    check_shape(name, shape)
-    dtype = DTYPES.get(_typed(entry.get("dtype"), str, f"the dtype of {name}"))
-    if dtype is None:
-        raise FormatError(f"{name} has the unknown dtype {reprlib.repr(entry['dtype'])}")
-
-    rows = _typed(entry.get("chunks"), list, f"the chunk list of {name}")
+    shape, dtype = decode_shape_and_dtype(name, entry)
+    rows = check_type(entry.get("chunks"), list, f"the chunk list of {name}")
     for row in rows:
         if type(row) is not list or list(map(type, row)) != [str, int, list, list, str]:
             raise FormatError(f"a chunk of {name} is {reprlib.repr(row)}, not [file, offset, start, stop, checksum]")
@@ -225,20 +260,25 @@ def _tensor(name: str, entry: Any, files: dict[str, FileInfo], tilings: dict[obj
     key = (shape, dtype, corners)
     if (boxes := tilings.get(key)) is None:
         boxes = tilings[key] = list(itertools.starmap(Box, corners))
-        _check_tiling(name, shape, dtype, boxes, [row[0] for row in rows])
-    chunks = (Chunk(row[0], row[1], box, _checksum(row[4], name)) for row, box in zip(rows, boxes, strict=True))
+        check_tiling(name, shape, dtype, boxes, [row[0] for row in rows])
+    chunks = (Chunk(row[0], row[1], box, check_checksum(row[4], name)) for row, box in zip(rows, boxes, strict=True))
     return TensorInfo(shape, dtype, tuple(chunks))
 
 
-def _check_tiling(name: str, shape: tuple[int, ...], dtype: torch.dtype, boxes: list[Box], homes: list[str]) -> None:
+def check_chunk_box(name: str, shape: tuple[int, ...], dtype: torch.dtype, box: Box) -> None:
+    if not is_inside(box, shape) or not (nbytes := box.numel * dtype.itemsize):
+        raise FormatError(
+            f"the box of {name} from {reprlib.repr(box.start)} to {reprlib.repr(box.stop)} is empty, "
+            f"or outside its shape {list(shape)}"
+        )
+    if nbytes > MAX_CHUNK_BYTES:
+        raise FormatError(f"a chunk of {name} has {nbytes:,} bytes, over the limit of {MAX_CHUNK_BYTES:,}")
+
+
+def check_tiling(name: str, shape: tuple[int, ...], dtype: torch.dtype, boxes: list[Box], homes: list[str]) -> None:
+    """`homes` names the file of each box."""
     for box in boxes:
-        if not is_inside(box, shape) or not (nbytes := box.numel * dtype.itemsize):
-            raise FormatError(
-                f"the box of {name} from {reprlib.repr(box.start)} to {reprlib.repr(box.stop)} is empty, "
-                f"or outside its shape {list(shape)}"
-            )
-        if nbytes > MAX_CHUNK_BYTES:
-            raise FormatError(f"a chunk of {name} has {nbytes:,} bytes, over the limit of {MAX_CHUNK_BYTES:,}")
+        check_chunk_box(name, shape, dtype, box)
     if (fault := find_tiling_fault(shape, boxes)) is None:
         return
     index, count = fault
@@ -249,17 +289,19 @@ def _check_tiling(name: str, shape: tuple[int, ...], dtype: torch.dtype, boxes: 
     raise FormatError(f"chunks of {name} overlap: element {list(index)} is in {first} and again in {second}")
 
 
-def _check_offsets(manifest: Manifest) -> None:
+def check_offsets(files: Mapping[str, FileInfo], tensors: Mapping[str, TensorInfo]) -> None:
     """Chunks must fill each file. Then every byte has a checksum, and file sizes bound every allocation."""
-    spans: dict[str, list[tuple[int, int]]] = {name: [] for name in manifest.files}
+    spans: dict[str, list[tuple[int, int]]] = {name: [] for name in files}
     elements: dict[int, int] = {}
-    for tensor in manifest.tensors.values():
+    for tensor in tensors.values():
         for chunk in tensor.chunks:
             # By identity, since tensors share boxes and hashing one costs as much as measuring it.
             if (numel := elements.get(id(chunk.box))) is None:
                 numel = elements[id(chunk.box)] = chunk.box.numel
+            if chunk.file not in spans:
+                raise FormatError(f"the chunks in {chunk.file} do not fill a listed file")
             spans[chunk.file].append((chunk.offset, chunk.offset + numel * tensor.dtype.itemsize))
-    for name, file in manifest.files.items():
+    for name, file in files.items():
         ordered = sorted(spans[name])
         if [0, *(stop for _, stop in ordered)] != [*(start for start, _ in ordered), file.size - file.checked]:
             raise FormatError(f"the chunks in {name} do not fill its {file.size:,} bytes end to end")

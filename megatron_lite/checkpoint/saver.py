@@ -6,16 +6,18 @@ import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
+from megatron_lite import storage
 from megatron_lite.checkpoint.chunks import Shard
-from megatron_lite.checkpoint.folders import StrPath, prune_checkpoints
+from megatron_lite.checkpoint.folders import prune_checkpoints
+from megatron_lite.checkpoint.lock import confirm
 from megatron_lite.checkpoint.manifest import JSON
 from megatron_lite.checkpoint.save import Extras, Save
 from megatron_lite.comm import Group
 from megatron_lite.errors import CheckpointError
+from megatron_lite.storage import Location, StrLocation
 
 _ALIGNMENT = 64
 # For a save that is nearly done when the run fails. torchrun allows 30 s.
@@ -50,13 +52,13 @@ class Saver:
 
     def save(
         self,
-        root: StrPath,
+        root: StrLocation,
         iteration: int,
         shards: Iterable[Shard],
         metadata: Mapping[str, JSON],
         extras: Extras = None,
         background: bool = False,
-    ) -> Path:
+    ) -> Location:
         """In the `background`, this returns once the shards are copied to host memory."""
         self.finish()
         if not background:
@@ -66,7 +68,7 @@ class Saver:
         self._in_flight.start(copies)
         return self._in_flight.path
 
-    def finish(self) -> Path | None:
+    def finish(self) -> Location | None:
         """Wait for the save in flight, and return its path, or raise its error."""
         save, self._in_flight = self._in_flight, None
         path = None if save is None else save.finish()
@@ -74,7 +76,7 @@ class Saver:
             self._pruning.join()
         return path
 
-    def prune(self, root: StrPath, keep: int, *, retain_interval: int | None = None) -> None:
+    def prune(self, root: StrLocation, keep: int, *, retain_interval: int | None = None) -> None:
         """Finish the save in flight, then delete all but the newest `keep` checkpoints, in the background.
 
         Those at a multiple of `retain_interval` stay too.
@@ -82,7 +84,8 @@ class Saver:
 
         def run() -> None:
             try:
-                prune_checkpoints(Path(root), keep, retain_interval=retain_interval)
+                confirm(storage.locate(root))
+                prune_checkpoints(storage.locate(root), keep, retain_interval=retain_interval)
             except (OSError, CheckpointError) as error:
                 warnings.warn(f"Could not delete an old checkpoint in {root}: {error}", stacklevel=1)
 

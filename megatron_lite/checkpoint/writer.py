@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from megatron_lite.checkpoint import folders, manifest
+from megatron_lite import storage
+from megatron_lite.checkpoint import folders, index, manifest
 from megatron_lite.checkpoint.chunks import CHUNK_BYTES, DTYPE_NAMES, Shard, cut_box, stream_checksum
-from megatron_lite.checkpoint.container import TensorFile
+from megatron_lite.checkpoint.container import StreamedTensorFile, TensorFile
+from megatron_lite.checkpoint.lock import confirm
 from megatron_lite.checkpoint.manifest import JSON, MANIFEST, FormatError
+from megatron_lite.checkpoint.merging import NOT_SHARED as NOT_SHARED
+from megatron_lite.checkpoint.merging import Rounds, entry_for, order_of, reporting
 from megatron_lite.checkpoint.tiling import is_inside
 from megatron_lite.errors import CheckpointError
+from megatron_lite.layout import Box
+from megatron_lite.storage import Location, StrLocation, Url
 
-NOT_SHARED = "Save to a folder on a file system that every node shares."
+_MAX_RANK = (1 << 31) - 1
 
 
 class CheckpointWriter:
@@ -28,29 +34,32 @@ class CheckpointWriter:
                 writer.write_file(rank, shards_of(rank))
             path = writer.commit(metadata)
 
-    Another process joins a save by passing the first writer's `token`, and calls only `write_file`.
+    `root` is a folder or a URL. Another process joins a save by passing the first writer's `token`, and calls only
+    `write_file`.
     """
 
     def __init__(
-        self, root: folders.StrPath, iteration: int, *, token: str | None = None, chunk_bytes: int = CHUNK_BYTES
+        self, root: StrLocation, iteration: int, *, token: str | None = None, chunk_bytes: int = CHUNK_BYTES
     ) -> None:
-        with _reporting(Path(root)):
+        root = storage.locate(root)
+        with reporting(root):
             self.iteration = manifest.check_integer(iteration, "the iteration")
-        self.path = folders.iteration_folder(Path(root), iteration)
+        self.path: Location = folders.iteration_folder(root, iteration)
         self.token = token or secrets.token_hex(8)
-        self._folder = folders.temporary_folder(self.path, self.token)
-        self._chunk_bytes = chunk_bytes
-        self._ranks: list[int] = []
-        self._created: list[Path] = []
         self.committed = False
-        with _reporting(self.path):
+        self._temporary = folders.temporary_folder(self.path, self.token)
+        self._subfolder = folders.data_folder_name(self.token) if isinstance(root, Url) else ""
+        self._folder = self.path / self._subfolder if self._subfolder else self._temporary
+        self._chunk_bytes = chunk_bytes
+        self._ranks: set[int] = set()
+        self._created: list[Path] = []
+        self._manifest_was_sent = False
+        self.rounds = Rounds(self._temporary / ".scratch", self._folder, self.path)
+        with reporting(self.path):
             if token is None:
-                folders.check_replaceable(self.path)
-                self._created = folders.make_folder(self.path.parent)
-                folders.clear_leftovers(self.path)
-                self._folder.mkdir()
-            elif not self._folder.is_dir():
-                raise CheckpointError(f"{self._folder}, which rank 0 made, is not visible here. {NOT_SHARED}")
+                self._begin()
+            elif not self._is_under_way():
+                raise CheckpointError(f"{self._temporary}, which rank 0 made, is not visible here. {NOT_SHARED}")
 
     def __enter__(self) -> CheckpointWriter:
         return self
@@ -59,41 +68,47 @@ class CheckpointWriter:
         self.abort()
 
     def write_file(self, rank: int, shards: Iterable[Shard]) -> None:
-        """Write one rank's shards, each before the next is asked for. Without data there is no file."""
-        name = folders.tensor_file_name(rank)
-        path = self._folder / name
-        tensors: dict[str, JSON] = {}
-        with _reporting(self.path):
+        """Write one rank's shards, each before the next is asked for. Without data there is no file.
+
+        A list streams to a store. Any other iterable goes through a temporary file, since the header comes first.
+        """
+        with reporting(self.path):
+            if not 0 <= rank <= _MAX_RANK:
+                raise FormatError(f"the rank is {rank}, not from 0 to {_MAX_RANK}")
             if rank in self._ranks:
                 raise FormatError(f"the file of rank {rank} is written twice")
-            self._ranks.append(rank)
+            self._ranks.add(rank)
+        path = self._folder / folders.tensor_file_name(rank)
+        tensors: dict[str, JSON] = {}
         with contextlib.ExitStack() as stack:
             container = None
-            # The caller's generator runs outside `_reporting`: its errors are not about this file.
+            # The caller's generator runs outside `reporting`: its errors are not about this file.
             for shard in shards:
-                with _reporting(path):
+                with reporting(path):
                     _check_shard(shard)
-                    entry = _entry_for(tensors, shard.name, list(shard.shape), DTYPE_NAMES[shard.tensor.dtype])
+                    dtype = DTYPE_NAMES[shard.tensor.dtype]
+                    entry = entry_for(tensors, shard.name, list(shard.shape), dtype, order_of(rank, len(tensors)))
                     if shard.box.numel:
-                        if container is None:
-                            file = path.open("x+b")
-                            stack.callback(_close_quietly, file.close)
-                            container = TensorFile(file)
-                        entry["chunks"] += self._write_shard(container, name, shard)
+                        container = container or self._open(path, shards, stack)
+                        entry["rows"] += self._write_shard(container, shard)
                 # Otherwise this tensor would stay alive while a generator makes the next.
                 del shard
-            with _reporting(path):
-                files = {name: container.finish()} if container else {}
-        # Through the folder, not the network: only the committing rank needs these lists.
-        with _reporting(path):
-            unfinished = self._receipt(rank).with_suffix(".partial")
-            unfinished.write_text(json.dumps({"files": files, "tensors": tensors}))
-            unfinished.replace(self._receipt(rank))
+            with reporting(path):
+                files = {path.name: container.finish()} if container else {}
+                stack.close()
+        for entry in tensors.values():
+            entry["rows"] = [[rank, files[path.name]["header_size"], *row] for row in entry["rows"]]
+        with reporting(path):
+            if isinstance(path, Url) and not self._is_under_way():
+                # No marker accounts for a file that arrives after its save was cleared away.
+                storage.delete(path)
+                raise self._cleared_away()
+            self.rounds.leave_receipt(rank, files, tensors)
 
     def files_written(self) -> int:
-        """How many ranks have finished `write_file`, in whichever process."""
-        with _reporting(self.path):
-            return sum(name.startswith(".rank_") and name.endswith(".json") for name in os.listdir(self._folder))
+        """How many ranks have finished `write_file`, in whichever process. Ask before the commit."""
+        with reporting(self.path):
+            return self.rounds.count_receipts()
 
     def commit(
         self,
@@ -101,85 +116,114 @@ class CheckpointWriter:
         *,
         extras: Callable[[Path], None] | None = None,
         ranks: Iterable[int] | None = None,
-    ) -> Path:
-        """Check the files of `ranks` (by default, those written through this writer) and publish them."""
-        with _reporting(self.path):
+    ) -> Location:
+        """Check the files of `ranks` (by default, those written through this writer) and publish them.
+
+        `extras` is given an empty local folder, whose files join the checkpoint.
+        """
+        with reporting(self.path):
+            if self.committed:
+                raise FormatError("it has been committed already")
             metadata = manifest.plain_metadata(metadata)
-            files, tensors = self._collect(sorted(self._ranks if ranks is None else ranks))
-            if extras is not None:
-                extras(self._folder)
-            for name, file in files.items():
-                if (size := (self._folder / name).stat().st_size) != file["size"]:
-                    raise FormatError(f"{name} has {size:,} bytes, but {file['size']:,} were written")
-            data = manifest.encode(self.iteration, metadata, files, self._seal_extras(files), tensors)
+            parts = self.rounds.finish(sorted(self._ranks if ranks is None else ranks))
+            extra_files = {} if extras is None else self._add_extras(extras)
+            data = index.encode_root(self.iteration, self._subfolder, metadata, extra_files, parts)
             # The reader's own checks, so that whatever is committed can be loaded.
-            manifest.decode(data)
-            with (self._folder / MANIFEST).open("xb") as output:
-                output.write(data)
-                output.flush()
-                os.fsync(output.fileno())
-            folders.sync_folder(self._folder)
-            folders.publish(self._folder, self.path)
+            index.decode_root(data, manifest.parse(data))
+            self._publish(data)
         self.committed = True
+        if isinstance(self.path, Url):
+            with contextlib.suppress(OSError, CheckpointError):  # Then the next start does it.
+                folders.clear_temporary(self.path, self._temporary)
         return self.path
 
     def abort(self) -> None:
         """Remove whatever has not been committed, and the root too if it was made for this save alone."""
-        shutil.rmtree(self._folder, ignore_errors=True)
+        # A manifest whose upload failed may yet arrive, so only the next start can tell what is left over.
+        if not self._manifest_was_sent:
+            with contextlib.suppress(OSError, CheckpointError):
+                folders.clear_temporary(self.path, self._temporary)
         with contextlib.suppress(OSError):
             for folder in self._created:
                 folder.rmdir()
 
-    def _write_shard(self, container: TensorFile, file: str, shard: Shard) -> list[JSON]:
-        tensor, rows = shard.tensor.detach(), []
-        for box in cut_box(shard.box, max(1, self._chunk_bytes // tensor.itemsize)):
+    def _begin(self) -> None:
+        folders.check_replaceable(self.path)
+        self._created = storage.make_folder(self.path.parent)
+        folders.clear_leftovers(self.path)
+        if isinstance(self._temporary, Url):
+            storage.put(self._temporary / folders.SAVING, b"")
+        elif isinstance(self.rounds.scratch, Path):
+            self.rounds.scratch.mkdir(parents=True)
+
+    def _is_under_way(self) -> bool:
+        if isinstance(self._temporary, Url):
+            return storage.exists(self._temporary / folders.SAVING)
+        return storage.is_folder(self._temporary)
+
+    def _cleared_away(self) -> CheckpointError:
+        return CheckpointError(
+            f"The save to {self.path} was cleared away while it ran. Check that no other job saves there."
+        )
+
+    def _open(self, path: Location, shards: Iterable[Shard], stack: contextlib.ExitStack) -> TensorFile:
+        if not isinstance(path, Url) or not isinstance(shards, Sequence):
+            return TensorFile(stack.enter_context(storage.create(path, seekable=True)))
+        for shard in shards:
+            _check_shard(shard)
+        planned = [(key, shard.tensor.dtype, box.shape) for shard in shards for key, box in self._chunks_of(shard)]
+        return StreamedTensorFile(stack.enter_context(storage.create(path)), planned)
+
+    def _chunks_of(self, shard: Shard) -> Iterator[tuple[str, Box]]:
+        """Each one's key in the safetensors header, and its box."""
+        for box in cut_box(shard.box, max(1, self._chunk_bytes // shard.tensor.itemsize)):
             bounds = ",".join(f"{start}:{stop}" for start, stop in zip(box.start, box.stop, strict=True))
-            part = tensor[box.relative_to(shard.box).slices]
-            offset, checksum = container.append(f"{shard.name}[{bounds}]", part)
-            rows.append([file, offset, box.start, box.stop, checksum])
+            yield f"{shard.name}[{bounds}]", box
+
+    def _write_shard(self, container: TensorFile, shard: Shard) -> list[list[int]]:
+        """Returns rows of the index, without the rank and the header's size that they begin with."""
+        tensor = shard.tensor.detach()
+        rows = []
+        for key, box in self._chunks_of(shard):
+            offset, checksum = container.append(key, tensor[box.relative_to(shard.box).slices])
+            rows.append([offset, int(checksum, 16), *box.start, *box.stop])
         return rows
 
-    def _receipt(self, rank: int) -> Path:
-        return self._folder / f".rank_{rank:05d}.json"
-
-    def _collect(self, ranks: Iterable[int]) -> tuple[dict[str, JSON], dict[str, JSON]]:
-        files: dict[str, JSON] = {}
-        tensors: dict[str, JSON] = {}
-        for rank in ranks:
-            try:
-                receipt = json.loads(self._receipt(rank).read_bytes())
-            except (FileNotFoundError, ValueError):
-                raise CheckpointError(
-                    f"What rank {rank} wrote to {self._folder} is not visible here. {NOT_SHARED}"
-                ) from None
-            self._receipt(rank).unlink()
-            files |= receipt["files"]
-            for name, part in receipt["tensors"].items():
-                try:
-                    _entry_for(tensors, name, part["shape"], part["dtype"])["chunks"] += part["chunks"]
-                except FormatError as error:
-                    raise FormatError(f"{error} on rank {rank}") from None
-        return files, tensors
-
-    def _seal_extras(self, tensor_files: Mapping[str, JSON]) -> dict[str, JSON]:
-        """Make every other file in the folder durable. Returns their entries for the manifest."""
+    def _add_extras(self, extras: Callable[[Path], None]) -> dict[str, JSON]:
+        """Returns their entries for the manifest."""
         entries = {}
-        for path in sorted(self._folder.rglob("*")):
-            name = path.relative_to(self._folder).as_posix()
-            if name in tensor_files:
-                continue
-            if name == MANIFEST:
-                raise FormatError(f"an extra file takes the name {MANIFEST}")
-            if path.is_symlink() or not (path.is_dir() or path.is_file()):
-                raise FormatError(f"the extra file {name} is a link or a special file, not a copy")
-            if path.is_dir():
-                folders.sync_folder(path)
-                continue
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-                size = os.fstat(file.fileno()).st_size
-                entries[name] = {"size": size, "checksum": stream_checksum(file, size)}
+        scratch = self.rounds.scratch
+        with tempfile.TemporaryDirectory(dir=scratch if isinstance(scratch, Path) else None) as made:
+            extras(Path(made))
+            for path in sorted(Path(made).rglob("*")):
+                name = path.relative_to(made).as_posix()
+                if index.is_reserved(name) or name == scratch.name:
+                    raise FormatError(f"an extra file takes the name {name}")
+                if path.is_symlink() or not (path.is_dir() or path.is_file()):
+                    raise FormatError(f"the extra file {name} is a link or a special file, not a copy")
+                if path.is_file():
+                    with path.open("rb") as file:
+                        size = os.fstat(file.fileno()).st_size
+                        entries[name] = {"size": size, "checksum": stream_checksum(file, size)}
+                    storage.copy(path, self._folder / name)
+                    storage.sync_folder((self._folder / name).parent)
         return entries
+
+    def _publish(self, data: bytes) -> None:
+        if isinstance(self.path, Path) and isinstance(self._temporary, Path):
+            # A network file system may still show a file that another rank has deleted. That must not fail the save.
+            shutil.rmtree(str(self.rounds.scratch), ignore_errors=True)
+            with storage.create(self._temporary / MANIFEST) as file:
+                file.write(data)
+            storage.sync_folder(self._temporary)
+            folders.publish(self._temporary, self.path)
+            return
+        confirm(self.path.parent)
+        if not self._is_under_way():
+            storage.delete_tree(self._folder)
+            raise self._cleared_away()
+        self._manifest_was_sent = True
+        storage.put(self.path / MANIFEST, data)
 
 
 def _check_shard(shard: Shard) -> None:
@@ -194,29 +238,3 @@ def _check_shard(shard: Shard) -> None:
         raise FormatError(f"{name} has dtype {tensor.dtype}, which the format cannot hold")
     if tensor.is_meta:
         raise FormatError(f"{name} is on the meta device, and has no values")
-
-
-def _entry_for(tensors: dict[str, JSON], name: str, shape: list[int], dtype: str) -> JSON:
-    entry = tensors.setdefault(name, {"shape": shape, "dtype": dtype, "chunks": []})
-    if (entry["shape"], entry["dtype"]) != (shape, dtype):
-        raise FormatError(f"shards of {name} disagree: {entry['dtype']}{entry['shape']}, then {dtype}{shape}")
-    return entry
-
-
-def _close_quietly(close: Callable[[], None]) -> None:
-    # After a failed write, closing flushes and fails again, which would hide the first error.
-    # After a good one the file has been synced, and there is nothing left to fail.
-    with contextlib.suppress(OSError):
-        close()
-
-
-@contextlib.contextmanager
-def _reporting(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise folders.write_error(path, error) from error
-    except FormatError as error:
-        raise CheckpointError(
-            f"Cannot write {path}: {error}. Correct what is passed to the save, and save again."
-        ) from None

@@ -117,19 +117,20 @@ class _RegionReader:
 
     def __init__(self, checkpoint: Checkpoint, advance: Callable[[int], object]) -> None:
         self._checkpoint, self._advance = checkpoint, advance
-        size = min(max(info.nbytes for info in checkpoint.tensors.values()), max(_READ_BYTES, MAX_CHUNK_BYTES))
+        self._tensors = dict(checkpoint.tensors)  # Each then reads its list of chunks once.
+        size = min(max(info.nbytes for info in self._tensors.values()), max(_READ_BYTES, MAX_CHUNK_BYTES))
         # Only the pages that a read touches take memory.
         self._region, self._chunk = (torch.empty(size, dtype=torch.uint8, device="cpu") for _ in range(2))
 
     def shards(self, regions: Iterable[tuple[str, Box]]) -> Iterator[Shard]:
         for name, region in regions:
-            info = self._checkpoint.tensors[name]
+            info = self._tensors[name]
             for box in cut_box(region, _READ_BYTES // info.dtype.itemsize):
                 yield Shard(name, info.shape, box, self._read(name, box))
                 self._advance(box.numel * info.dtype.itemsize)
 
     def _read(self, name: str, box: Box) -> Tensor:
-        info = self._checkpoint.tensors[name]
+        info = self._tensors[name]
         out = _view(self._region, box, info.dtype)
         for chunk in info.chunks:
             if (shared := chunk.box.intersect(box)) is None:
@@ -155,6 +156,7 @@ def _layout_settings(job: JobConfig) -> dict[str, object]:
 
 
 def copy_extras(checkpoint: Checkpoint, folder: Path) -> None:
+    source = checkpoint.local_extras()
     for name in checkpoint.extras:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(checkpoint.path / name, folder / name)
+        shutil.copyfile(source / name, folder / name)

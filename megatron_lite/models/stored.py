@@ -162,5 +162,4 @@ def account_for_tensors(checkpoint: Checkpoint, expected: Container[str], leave_
 
 
 def stored_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
-    checkpoint.verify_extras()
-    return load_tokenizer(checkpoint.path / TOKENIZER_FOLDER)
+    return load_tokenizer(checkpoint.local_extras() / TOKENIZER_FOLDER)

@@ -66,14 +66,13 @@ class WeightSource:
     def of_checkpoint(cls, path: str | os.PathLike[str]) -> WeightSource:
         checkpoint = Checkpoint(path)
         checkpoint.verify_extras()
-        shapes = {name: tuple(info.shape) for name, info in checkpoint.tensors.items()}
         metadata = Metadata.of(checkpoint)
         stored_shapes(checkpoint, metadata.model())
         return cls(
             checkpoint.path,
             checkpoint.iteration,
             metadata,
-            shapes,
+            checkpoint.shapes,
             checkpoint.read,
             lambda: stored_tokenizer(checkpoint),
         )

@@ -16,6 +16,7 @@ from megatron_lite.checkpoint import Checkpoint, DamagedCheckpointError
 from megatron_lite.checkpoint.manifest import MAX_MANIFEST_BYTES
 from megatron_lite.errors import CheckpointError
 from megatron_lite.layout import Box
+from tests.checkpoint.rewriting import as_version_1
 
 FILES = ["manifest.json", "rank_00000.safetensors", "rank_00001.safetensors", "tokenizer/vocab.txt"]
 WEIGHT = ("tensors", "weight")
@@ -24,8 +25,13 @@ REMOVED = object()
 
 
 @pytest.fixture
-def folder(tmp_path, save):
-    return save(tmp_path)
+def old_folder(tmp_path, save):
+    return as_version_1(save(tmp_path))
+
+
+@pytest.fixture(params=["version 1", "version 2"])
+def folder(request, tmp_path, save):
+    return as_version_1(save(tmp_path)) if request.param == "version 1" else save(tmp_path)
 
 
 def edited(text, trail, value):
@@ -88,13 +94,17 @@ def test_format_version_1_is_read_from_bytes_laid_out_here(tmp_path):
     assert checkpoint.read("w").tolist() == [[1, 2, 3], [4, 5, 6]]
 
 
-@pytest.mark.parametrize("name", FILES)
-def test_a_flipped_bit_in_any_byte_is_found(folder, name):
-    for position in range((folder / name).stat().st_size):
-        flip(folder / name, position)
-        with pytest.raises(CheckpointError, match=name if name != "manifest.json" else None):
-            Checkpoint(folder).verify()
-        flip(folder / name, position)
+def files_in(folder):
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def test_a_flipped_bit_in_any_byte_is_found(folder):
+    for path in files_in(folder):
+        for position in range(path.stat().st_size):
+            flip(path, position)
+            with pytest.raises(CheckpointError, match=path.name if path.name != "manifest.json" else None):
+                Checkpoint(folder).verify()
+            flip(path, position)
 
 
 def test_a_read_checks_the_chunks_it_touches_and_no_others(folder, weight):
@@ -133,12 +143,13 @@ def test_a_file_truncated_after_opening_is_found_on_reading(folder):
 def test_progress_adds_up_to_the_size_of_the_files(folder):
     steps = []
     Checkpoint(folder).verify(steps.append)
-    assert sum(steps) == Checkpoint(folder).nbytes == sum((folder / f).stat().st_size for f in FILES[1:])
+    sizes = [path.stat().st_size for path in files_in(folder) if path.name != "manifest.json"]
+    assert sum(steps) == Checkpoint(folder).nbytes == sum(sizes)
 
 
 def test_a_newer_format_asks_for_an_upgrade_and_is_not_called_damage(folder):
-    (folder / "manifest.json").write_text('{"format": "megatron-lite", "format_version": 2}')
-    with pytest.raises(CheckpointError, match=r"format version 2.*Upgrade") as caught:
+    (folder / "manifest.json").write_text('{"format": "megatron-lite", "format_version": 3}')
+    with pytest.raises(CheckpointError, match=r"format version 3.*Upgrade") as caught:
         Checkpoint(folder)
     assert not isinstance(caught.value, DamagedCheckpointError)
 
@@ -154,7 +165,10 @@ def test_a_deliberate_edit_and_an_unknown_field_are_accepted(folder):
 def test_a_path_that_leaves_the_folder_is_refused(tmp_path, folder, section, path):
     (tmp_path / "outside").touch()
     entry = {"size": 0, "header_size": 0, "checksum": xxhash.xxh3_64_hexdigest(b"")}
-    edit(folder, (section, path.format(root=tmp_path)), entry)
+    if section in json.loads((folder / "manifest.json").read_text()):
+        edit(folder, (section, path.format(root=tmp_path)), entry)
+    else:
+        edit(folder, ("folder",), path.format(root=tmp_path))
     with pytest.raises(DamagedCheckpointError, match="not a plain path inside"):
         Checkpoint(folder)
 
@@ -181,10 +195,10 @@ def test_a_path_that_leaves_the_folder_is_refused(tmp_path, folder, section, pat
         (WEIGHT, {"shape": [2**40], "dtype": "int8", "chunks": [[FILES[1], 0, [0], [2**40], ""]]}, "limit"),
     ],
 )
-def test_an_invalid_manifest_is_refused_with_its_cause(folder, trail, value, cause):
-    edit(folder, trail, value)
+def test_an_invalid_manifest_of_version_1_is_refused_with_its_cause(old_folder, trail, value, cause):
+    edit(old_folder, trail, value)
     with pytest.raises(DamagedCheckpointError, match=f"manifest.json is damaged: .*{re.escape(cause)}"):
-        Checkpoint(folder)
+        Checkpoint(old_folder)
 
 
 @pytest.mark.parametrize("data", [b"", b"[]", b'{"format":', b"\xff", b"[" * 10**6, b"9" * 10**6], ids=len)
@@ -207,7 +221,7 @@ def test_a_fuzzed_manifest_gives_the_right_values_or_a_checkpoint_error(folder, 
     leaves = st.none() | st.booleans() | st.integers(-1, 30) | st.integers() | st.floats() | words
     values = leaves | st.lists(leaves, max_size=5) | st.dictionaries(words, leaves, max_size=2)
 
-    @settings(max_examples=500)
+    @settings(max_examples=250)
     @given(st.sampled_from(list(trails_in(json.loads(original)))), values | st.just(REMOVED))
     def check(trail, value):
         (folder / "manifest.json").write_text(edited(original, trail, value))

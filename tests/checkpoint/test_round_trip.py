@@ -1,6 +1,5 @@
 import itertools
 import math
-import os
 import resource
 import tempfile
 import weakref
@@ -139,7 +138,7 @@ def test_every_dtype_comes_back_bit_for_bit_here_and_in_safetensors(tmp_path):
 def test_a_tensor_without_elements_keeps_its_shape_and_needs_no_file(tmp_path):
     checkpoint = write(tmp_path, [[whole("empty", torch.zeros(0, 3))], []])
     assert checkpoint.read("empty").shape == (0, 3)
-    assert os.listdir(checkpoint.path) == ["manifest.json"]
+    assert not checkpoint.files and not list(checkpoint.path.glob("rank_*"))
 
 
 @pytest.mark.parametrize("small_file", [0, 1 << 20])

@@ -63,7 +63,14 @@ def test_ranks_write_one_checkpoint_with_a_file_for_each_that_has_data(tmp_path)
     assert (Checkpoint(path).iteration, Checkpoint(path).metadata) == (7, {"by": 0})
     assert os.listdir(path.parent) == [path.name]
     files = [f"rank_0000{rank}.safetensors" for rank in range(3)]
-    assert sorted(os.listdir(path)) == ["manifest.json", "note", *files]
+    assert sorted(os.listdir(path)) == [
+        "catalog.bin",
+        "index_00000.bin",
+        "index_00001.bin",
+        "manifest.json",
+        "note",
+        *files,
+    ]
 
 
 def test_traffic_does_not_grow_with_the_number_of_chunks(tmp_path):
@@ -96,7 +103,7 @@ def test_a_full_disk_on_one_rank_fails_every_rank(tmp_path, monkeypatch, failure
 
 
 @pytest.mark.parametrize("iteration", [100, 200])
-@pytest.mark.parametrize(("call", "nth"), [*(("fsync", nth) for nth in range(6)), ("rename", 0)])
+@pytest.mark.parametrize(("call", "nth"), [*(("fsync", nth) for nth in range(0, 12, 2)), ("rename", 0)])
 def test_an_io_error_at_any_step_changes_nothing(tmp_path, monkeypatch, failure_of, iteration, call, nth):
     real, count = getattr(os, call), iter(range(100))
 
@@ -198,7 +205,8 @@ def test_metadata_that_json_would_change_is_refused(tmp_path, failure_of, metada
     [
         (lambda folder: 1 / 0, "ZeroDivisionError"),
         (lambda folder: (folder / "manifest.json").touch(), "takes the name manifest.json"),
-        (lambda folder: (folder / "rank_00001.safetensors").write_text("x"), "has 1 bytes"),
+        (lambda folder: (folder / "rank_00001.safetensors").write_text("x"), "takes the name rank_00001.safetensors"),
+        (lambda folder: (folder / "catalog.bin").touch(), "takes the name catalog.bin"),
         (lambda folder: (folder / "tokenizer").symlink_to(folder.parent), "tokenizer is a link"),
     ],
 )

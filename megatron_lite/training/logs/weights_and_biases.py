@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import secrets
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -70,6 +71,9 @@ class WandbLog:
         self._thread.close(last=partial(self._finish, exit_code=int(failed)))
 
     def _start(self, init: Callable[..., Any], settings_class: Callable[..., Any]) -> None:
+        if self._arguments["dir"]:
+            with suppress(OSError):  # The client then says so, and takes a temporary folder.
+                os.makedirs(self._arguments["dir"], exist_ok=True)
         settings = settings_class(
             console="off",  # It would put itself in the place of sys.stdout, under the training thread's feet.
             init_timeout=float(os.environ.get("WANDB_INIT_TIMEOUT", _START_SECONDS)),

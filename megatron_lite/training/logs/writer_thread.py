@@ -41,7 +41,7 @@ class WriterThread:
             try:
                 task()
             except Exception as error:  # A remote service's client raises errors of its own.
-                self._fail(str(error))
+                self._fail(str(error) or type(error).__name__)
 
     def _fail(self, cause: str) -> None:
         if not self._warned:

@@ -49,6 +49,13 @@ def test_the_custom_run_stops_early_and_saves(tmp_path):
     assert 0 < Checkpoint(tmp_path).iteration < 96
 
 
+def test_grpo_raises_its_reward(capsys):
+    with mock.patch.object(sys, "argv", ["grpo.py", "--num-layers", "1", "--train-iters", "20", "--lr", "5e-3"]):
+        runpy.run_path(str(ROOT / "examples/grpo.py"), run_name="__main__")
+    first, last = map(float, re.findall(r"reward (\S+),", capsys.readouterr().out))
+    assert last > 2 * first
+
+
 def test_the_flag_reference_is_current():
     # In a process of its own, since other tests load plug-ins, which add flags.
     reference = launch(None, "-m megatron_lite.config.reference").stdout

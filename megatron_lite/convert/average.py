@@ -19,11 +19,12 @@ from megatron_lite.checkpoint.chunks import cut_box
 from megatron_lite.convert.destination import check_destination, new_destination
 from megatron_lite.convert.progress import progress_bar
 from megatron_lite.convert.reshard import copy_extras
+from megatron_lite.data.tokenizer import NullTokenizer
+from megatron_lite.data.tokenizer.agreement import tokenizers_agree
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Box
 from megatron_lite.models.omissions import describe_names
 from megatron_lite.models.stored import Metadata, stored_shapes, stored_tokenizer, unexpected_tensors
-from megatron_lite.resolution.tokenizer import tokenizers_agree
 
 # Elements. A stored chunk that straddles two reads is read twice, so a read spans several.
 _READ_SIZE = 1 << 23
@@ -125,9 +126,10 @@ def _check_same_model(checkpoint: Checkpoint, latest: Checkpoint, shapes: dict[s
     if odd := sorted({name for name, _ in _weight_shapes(checkpoint).items() ^ shapes.items()}):
         raise refusal(f"they differ in the tensors {describe_names(odd)}")
     if checkpoint.extras != latest.extras:  # One tokenizer can be written in several ways.
-        tokenizer = stored_tokenizer(checkpoint)
-        latest_tokenizer = stored_tokenizer(latest)
-        if tokenizer and latest_tokenizer and not tokenizers_agree(tokenizer, latest_tokenizer):
+        stored = [stored_tokenizer(checkpoint), stored_tokenizer(latest)]
+        # A NullTokenizer says nothing of what the ids mean.
+        known = [tokenizer for tokenizer in stored if tokenizer and not isinstance(tokenizer, NullTokenizer)]
+        if len(known) == 2 and not tokenizers_agree(*known):
             raise refusal("their tokenizers make other ids")
 
 

@@ -20,11 +20,11 @@ from megatron_lite.config.objective import SecondModel
 from megatron_lite.config.second_model import second_job, trains_only_adapters, without_adapters
 from megatron_lite.data import Tokenizer
 from megatron_lite.data.tokenizer import NullTokenizer
+from megatron_lite.data.tokenizer.agreement import tokenizers_agree
 from megatron_lite.errors import CheckpointError, ConfigError, UserError
 from megatron_lite.layout import Box
 from megatron_lite.resolution.changes import SECOND_MODEL, shortened
 from megatron_lite.resolution.job import ResolvedJob
-from megatron_lite.resolution.tokenizer import tokenizers_agree
 from megatron_lite.resolution.weight_source import WeightSource
 
 # The checksum is of the first row of this many tensors, which is quick at any size. Training changes them all.

@@ -10,10 +10,10 @@ from megatron_lite.data import Tokenizer, build_tokenizer
 from megatron_lite.data.chat import with_chat_template
 from megatron_lite.data.chat.sources import given_template, own_templates
 from megatron_lite.data.tokenizer import HuggingFaceTokenizer
+from megatron_lite.data.tokenizer.agreement import tokenizers_agree
 from megatron_lite.errors import ConfigError, DataError, UserError
 from megatron_lite.resolution.weight_source import WeightSource
 
-_PROBE = "The quick brown fox, 1234 times."
 # For a dry run of a script whose tokenizer is on the cluster only.
 _USUAL_SIZES = {
     "GPT2BPETokenizer": 50257,
@@ -112,12 +112,6 @@ def _compare_tokenizers(named: Tokenizer, source: WeightSource) -> list[str]:
                 "with. To use that one, drop the tokenizer flags."
             ]
     return []
-
-
-def tokenizers_agree(own: Tokenizer, named: Tokenizer) -> bool:
-    """Either may have more tokens than the other, such as those of a chat template."""
-    shared = range(min(own.vocab_size, named.vocab_size))
-    return own.encode(_PROBE) == named.encode(_PROBE) and own.decode(shared) == named.decode(shared)
 
 
 def _check_stop_is_learned(model: TransformerConfig, stop: str) -> list[str]:

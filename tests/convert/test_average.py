@@ -57,6 +57,17 @@ def test_a_custom_head_is_averaged_and_its_counter_is_the_latest(tmp_path, capsy
     assert "differ in the tensors head.0.bias" in capsys.readouterr().err
 
 
+def test_weights_that_were_trained_on_other_ids_are_refused(tmp_path, capsys):
+    tokenizers = pytest.importorskip("tokenizers")
+    paths = []
+    for first, second in ("ab", "ba"):
+        words = tokenizers.models.WordLevel({"<|endoftext|>": 0, first: 1, second: 2}, unk_token="<|endoftext|>")
+        tokenizers.Tokenizer(words).save(str(tmp_path / "tokenizer.json"))
+        paths.append(trained(tmp_path / first, f"--tokenizer-model {tmp_path}/tokenizer.json", steps=0))
+    assert main(["average", *paths, str(tmp_path / "mean")]) == 2
+    assert "tokenizers make other ids" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("other", "words", "message"),
     [

@@ -54,7 +54,11 @@ class WandbLog:
         if not folder and job.checkpoint.save and not is_url(job.checkpoint.save):
             folder = os.path.join(job.checkpoint.save, "wandb")
         settings = {flag.removeprefix("--").replace("-", "_"): value for flag, value in run_settings(job).items()}
-        self._arguments = {**identity, "dir": folder or None, "config": job.model.architecture() | settings}
+        self._arguments: dict[str, Any] = {
+            **identity,
+            "dir": folder or None,
+            "config": job.model.architecture() | settings,
+        }
         try:
             # By name, since W&B's own folder of logs, `wandb/`, imports as an empty package.
             from wandb import Settings, init

@@ -77,6 +77,9 @@ mla-lora-compile: {launches: 1056, nccl_calls: 0}
 fp8: {launches: 1262, nccl_calls: 0}
 fp8-fp16-biases: {launches: 1748, nccl_calls: 367}
 fp8-every-axis: {launches: 519, nccl_calls: 126}
+z-loss: {launches: 821, nccl_calls: 0}
+dpo-lora: {launches: 1635, nccl_calls: 0}
+dpo-every-axis: {launches: 971, nccl_calls: 121}
 compile: {launches: 867, nccl_calls: 0}
 compile-sp: {launches: 988, nccl_calls: 186}
 1f1b/first: {launches: 515, nccl_calls: 9}

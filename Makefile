@@ -3,6 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 CUDA_BIN := .venv-cuda/bin
 CUDA_INSTALLED := .venv-cuda/installed
+SEAWEEDFS := $(CURDIR)/.venv/seaweedfs
 
 .PHONY: install install-cuda demo test test-cuda test-layouts test-outside lint benchmark benchmark-cuda gpu-check
 
@@ -35,9 +36,12 @@ test-layouts: install
 	LAYOUT_EXAMPLES=100 $(BIN)/pytest --numprocesses 2 --quiet tests/training/test_any_layout.py
 
 # Real models from Hugging Face, megatron-core, and llama.cpp if it is on PATH or in LLAMA_CPP_BIN.
+# The tests of object stores run again on SeaweedFS, which comes from conda-forge unless `weed` is on PATH.
 test-outside: install
+	command -v weed || test -x $(SEAWEEDFS)/bin/weed || ! command -v micromamba || \
+		micromamba create --yes --quiet --prefix $(SEAWEEDFS) --channel conda-forge seaweedfs
 	$(BIN)/pip install --quiet --no-deps megatron-core==0.16.1 trl==1.20.0
-	$(BIN)/pytest -m download --quiet -rs
+	PATH="$$PATH:$(SEAWEEDFS)/bin" $(BIN)/pytest -m download --quiet -rs
 
 lint: install
 	$(BIN)/ruff check .

@@ -52,11 +52,11 @@ def new_bucket(endpoint: str) -> str:
 
 
 @contextmanager
-def moto(host: str = LOOPBACK) -> Iterator[str]:
+def moto() -> Iterator[str]:
     """Gives its endpoint. It takes any credentials."""
     (port,) = _free_ports(1)
-    with _serving([sys.executable, "-m", "moto.server", "--host", host, "--port", str(port)], host, port):
-        yield f"http://{host}:{port}"
+    with _serving([sys.executable, "-m", "moto.server", "--host", LOOPBACK, "--port", str(port)], port):
+        yield f"http://{LOOPBACK}:{port}"
 
 
 @contextmanager
@@ -81,7 +81,7 @@ def seaweedfs(program: str) -> Iterator[str]:
             "s3.port.iceberg": 0,
         }
         command = [program, f"-logdir={folder}", "server", "-s3", *(f"-{k}={v}" for k, v in settings.items())]
-        with _serving(command, LOOPBACK, ports["s3.port"]):
+        with _serving(command, ports["s3.port"]):
             yield f"http://{LOOPBACK}:{ports['s3.port']}"
 
 
@@ -160,13 +160,13 @@ def _free_ports(count: int) -> list[int]:
 
 
 @contextmanager
-def _serving(command: list[str], host: str, port: int) -> Iterator[None]:
+def _serving(command: list[str], port: int) -> Iterator[None]:
     with tempfile.TemporaryFile() as log:
         own = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")} | OFFLINE
         server = subprocess.Popen(command, stdout=log, stderr=log, env=own)
         try:
             deadline = time.monotonic() + _START_SECONDS
-            while not _answers(host, port):
+            while not _answers(port):
                 if server.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     raise RuntimeError(f"{command[0]} did not start:\n{log.read().decode()[-3000:]}")
@@ -177,6 +177,6 @@ def _serving(command: list[str], host: str, port: int) -> Iterator[None]:
             server.wait()
 
 
-def _answers(host: str, port: int) -> bool:
+def _answers(port: int) -> bool:
     with socket.socket() as probe:
-        return probe.connect_ex((host, port)) == 0
+        return probe.connect_ex((LOOPBACK, port)) == 0

@@ -49,10 +49,10 @@ def check_size(path: Location, expected: int) -> None:
         raise DamagedCheckpointError.at(path, f"it {change} from {expected:,} to {size:,} bytes")
 
 
-def read_checked(path: Location, start: int, size: int, expected: str, what: str) -> bytes:
+def read_checked(path: Location, start: int, size: int, expected: str, what: str, files: storage.ReadAhead) -> bytes:
     """A range whose checksum is `expected`. `what` names it in an error."""
     with blaming(path):
-        data = storage.read(path, start, size) if size else b""
+        data = files.read(path, start, size) if size else b""
         if len(data) != size:
             raise FormatError(f"it is truncated before the end of {what}")
         if checksum(data) != expected:

@@ -71,6 +71,7 @@ class PartedIndex:
     def __init__(self, folder: Location, parts: Sequence[Part]) -> None:
         self._folder = folder
         self._parts = parts
+        self._read_ahead = storage.ReadAhead()
         self._kinds: list[tuple[tuple[int, ...], torch.dtype]] = []
         self._last_table: tuple[str, np.ndarray] | None = None
         catalog_bytes = sum(part.page_size for part in parts)
@@ -126,6 +127,7 @@ class PartedIndex:
         return found if box.numel else []
 
     def verified_tensors(self) -> Mapping[str, TensorInfo]:
+        self._read_ahead = storage.ReadAhead()  # What was fetched before says nothing of the files as they are.
         for number, part in enumerate(self._parts):
             check_size(self._folder / part_file_name(number), part.size)
             self._files_in(number)
@@ -208,7 +210,8 @@ class PartedIndex:
             return last[1]
         kind, rows, _, offset, expected = self._entry(name).item()
         width = index.row_bytes(self._kinds[kind][0])
-        data = read_checked(self._file_of(name), offset, rows * width, f"{expected:016x}", f"the table of {name}")
+        what = f"the table of {name}"
+        data = read_checked(self._file_of(name), offset, rows * width, f"{expected:016x}", what, self._read_ahead)
         table = np.frombuffer(data, index.WORD).reshape(rows, width // index.WORD.itemsize)
         if (table[:, [index.HEADER_SIZE, index.OFFSET]] >= 1 << 61).any():
             with blaming(self._file_of(name)):
@@ -225,9 +228,10 @@ class PartedIndex:
     def _files_in(self, number: int) -> dict[str, FileInfo]:
         part = self._parts[number]
         path = self._folder / part_file_name(number)
-        data = read_checked(path, part.tables_size, part.list_size, part.list_checksum, "the list of files")
+        what = "the list of files"
+        data = read_checked(path, part.tables_size, part.list_size, part.list_checksum, what, self._read_ahead)
         with blaming(path):
-            entries = manifest.check_type(manifest.load_json(data), dict, "the list of files")
+            entries = manifest.check_type(manifest.load_json(data), dict, what)
             files = manifest.decode_files(entries, "header_size")
             if (len(files), sum(info.size for info in files.values())) != (part.files, part.file_bytes):
                 raise FormatError("its list of files is not the one that the manifest describes")

@@ -61,6 +61,7 @@ class Checkpoint:
         self.tensors: Mapping[str, TensorInfo] = self._index.tensors
         self.shapes: Mapping[str, tuple[int, ...]] = self._index.shapes
         self.extras: Mapping[str, FileInfo] = contents.extras
+        self._files = storage.ReadAhead()
         self._local_extras: Path | None = None
         sizes = self._index.sizes_to_check() | {name: info.size for name, info in self.extras.items()}
         side_by_side(lambda name: check_size(self._folder / name, sizes[name]), list(sizes))
@@ -110,7 +111,7 @@ class Checkpoint:
         alike = out.is_cpu and out.dtype == info.dtype
         scratch = torch.empty(0, dtype=info.dtype, device="cpu")
         for file_name, in_file in itertools.groupby(touched, lambda found: found[0].file):
-            with blaming(self._folder / file_name), storage.reading(self._folder / file_name) as file:
+            with blaming(self._folder / file_name), self._files.reading(self._folder / file_name) as file:
                 for chunk, position in in_file:
                     shared = chunk.box.intersect(box)
                     assert shared is not None
@@ -141,7 +142,7 @@ class Checkpoint:
             path = self._folder / file_name
             _verify_start(path, info, "its header")
             report(info.checked)
-            with blaming(path), storage.reading(path) as file:
+            with blaming(path), storage.ReadAhead().reading(path) as file:
                 for offset, size, name, chunk in sorted(by_file[file_name]):
                     _read_chunk(file.read_into, info.checked + offset, name, chunk, scratch[:size])
                     report(size)

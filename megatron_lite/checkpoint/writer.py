@@ -148,6 +148,7 @@ class CheckpointWriter:
                 folder.rmdir()
 
     def _begin(self) -> None:
+        confirm(self.path.parent)  # Or the leftovers below could be a successor's save.
         folders.check_replaceable(self.path)
         self._created = storage.make_folder(self.path.parent)
         folders.clear_leftovers(self.path)

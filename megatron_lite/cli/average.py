@@ -20,7 +20,7 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     parser.usage = "%(prog)s CKPT CKPT... DEST [--weights W W...]"
     add = parser.add_argument
     add("sources", metavar="CKPT", nargs="+", help=CHECKPOINT_HELP)
-    add("dest", metavar="DEST", help="A new or empty folder.")
+    add("dest", metavar="DEST", help="A new or empty folder, which may be a URL.")
     add("--weights", type=float, nargs="+", metavar="W", help="One for each CKPT, in any scale. Default: equal.")
     add("--json", action="store_true", help="Print the result as one JSON value.")
     args = parser.parse_args(argv)

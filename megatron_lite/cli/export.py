@@ -27,7 +27,7 @@ from megatron_lite.config.flags import Parser
 def run(parser: Parser, argv: Sequence[str]) -> int:
     add = parser.add_argument
     add("source", metavar="CKPT", help="A --save folder, or one iter_* folder inside it.")
-    add("dest", metavar="DEST", help="A new or empty folder; for gguf, a new file.")
+    add("dest", metavar="DEST", help="A new or empty folder; for gguf, a new file. It may be a URL.")
     add("--format", required=True, help="hf, peft, turbomind, gguf or megatron.")
     add("--dtype", type=str.lower, help="float32, float16 or bfloat16; for gguf also q8_0.")
     add("--tensor-model-parallel-size", type=int, metavar="N", help="Ranks to split the weights for.")

@@ -21,7 +21,7 @@ from megatron_lite.config.flags import Parser
 
 def run(parser: Parser, argv: Sequence[str]) -> int:
     parser.add_argument("source", metavar="SOURCE", help="A Hugging Face name or folder, or a Megatron-LM folder.")
-    parser.add_argument("dest", metavar="DEST", help="A new or empty folder.")
+    parser.add_argument("dest", metavar="DEST", help="A new or empty folder, which may be a URL.")
     parser.add_argument("--tokenizer-model", metavar="NAME", help="A tokenizer to store instead of the source's own.")
     parser.add_argument("--config", metavar="FILE.yaml", help="Megatron-LM: model flags that its args lack.")
     add_leave_out_flag(parser, "tensors or settings")

@@ -21,7 +21,7 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     parser.usage = "%(prog)s CKPT DEST LAYOUT-FLAGS"
     add = parser.add_argument
     add("source", metavar="CKPT", help=CHECKPOINT_HELP)
-    add("dest", metavar="DEST", help="A new or empty folder.")
+    add("dest", metavar="DEST", help="A new or empty folder, which may be a URL.")
     add("--world-size", type=int, metavar="N", help="Ranks, data parallelism included. Default: as few as will do.")
     add("--json", action="store_true", help="Print the result as one JSON value.")
     refusal = "is not a layout flag, and reshard changes nothing else. Leave it out; --help lists the layout flags."

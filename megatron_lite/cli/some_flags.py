@@ -15,7 +15,7 @@ from megatron_lite.config.misspelling import likely_meant
 from megatron_lite.config.settings import Setting, spellings
 from megatron_lite.errors import ConfigError
 
-CHECKPOINT_HELP = "A --save folder (its newest checkpoint), or one iter_* folder inside it."
+CHECKPOINT_HELP = "A --save folder (its newest checkpoint), or one iter_* folder inside it. It may be a URL."
 
 
 class _Keep(argparse.Action):

@@ -115,7 +115,7 @@ class TrainingConfig:
 
 @dataclass
 class CheckpointConfig:
-    save: str | None = option(None, "Folder for checkpoints. The run always saves at its end.")
+    save: str | None = option(None, "Folder or URL for checkpoints. The run always saves at its end.")
     save_interval: int | None = option(None, "Steps between checkpoints.", minimum=1)
     async_save: bool = option(False, "Pause only to copy the state to host memory, and write it behind training.")
     keep_last: int | None = option(None, "Delete the checkpoints before the newest N. Default: keep all.", minimum=1)

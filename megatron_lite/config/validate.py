@@ -18,7 +18,7 @@ from megatron_lite.config.second_model import second_model
 from megatron_lite.config.update_rules import BUILT_IN_RULES
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
-from megatron_lite.paths import local_path
+from megatron_lite.paths import local_path, refuse_credentials
 
 
 def validate_sequence(model: TransformerConfig, layout: Layout, seq_length: int) -> None:
@@ -152,10 +152,12 @@ def validate_run(job: JobConfig, *, has_own_loss: bool = False) -> None:
 
 def validate_paths(job: JobConfig) -> None:
     """Call this before anything looks at them."""
-    saving = job.checkpoint
-    for flag, path in (("--save", saving.save), ("--load", saving.load), ("--metrics-file", job.logging.metrics_file)):
-        if path:
-            local_path(path, flag)
+    if job.logging.metrics_file:
+        local_path(job.logging.metrics_file, "--metrics-file")
+    for section in (job.checkpoint, job.data):
+        for value in vars(section).values():
+            for word in value if isinstance(value, list | tuple) else [value]:
+                refuse_credentials(str(word))
 
 
 def _check_update_rule(job: JobConfig) -> None:

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import math
-import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial, reduce
-from pathlib import Path
 
 import torch
 
@@ -16,7 +14,7 @@ from megatron_lite.architecture.differences import differing_settings
 from megatron_lite.architecture.option import flag_of
 from megatron_lite.checkpoint import Checkpoint, CheckpointWriter, Shard
 from megatron_lite.checkpoint.chunks import cut_box
-from megatron_lite.convert.destination import check_destination, new_destination
+from megatron_lite.convert.destination import check_destination, new_checkpoint_root
 from megatron_lite.convert.progress import progress_bar
 from megatron_lite.convert.reshard import copy_extras
 from megatron_lite.data.tokenizer import NullTokenizer
@@ -25,18 +23,19 @@ from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Box
 from megatron_lite.models.omissions import describe_names
 from megatron_lite.models.stored import Metadata, stored_shapes, stored_tokenizer, unexpected_tensors
+from megatron_lite.storage import Location, StrLocation, locate
 
 # Elements. A stored chunk that straddles two reads is read twice, so a read spans several.
 _READ_SIZE = 1 << 23
 
 
 def average_checkpoints(
-    sources: Sequence[str | os.PathLike[str]],
-    dest: str | os.PathLike[str],
+    sources: Sequence[StrLocation],
+    dest: StrLocation,
     *,
     weights: Sequence[float] | None = None,
     progress: bool = False,
-) -> Path:
+) -> Location:
     """Write `dest/iter_NNNNNNN` and return that path. It has no optimizer state; all else is the latest source's.
 
     Args:
@@ -76,14 +75,14 @@ def average_checkpoints(
         for checkpoint, share in zip(checkpoints, shares, strict=True)
     ]
     with (
-        new_destination(dest) as root,
+        new_checkpoint_root(dest) as root,
         CheckpointWriter(root, latest.iteration) as writer,
         progress_bar(sum(map(math.prod, shapes.values())), "Averaging", show=progress) as bar,
     ):
         writer.write_file(0, shards(bar.update))
         metadata = replace(metadata, optimizer=None, run={"average_of": parts})
         written = writer.commit(metadata.to_json(), extras=partial(copy_extras, latest))
-    return Path(dest, written.name)
+    return locate(dest) / written.name
 
 
 def _shares(weights: Sequence[float] | None, count: int) -> list[float]:

@@ -16,7 +16,6 @@ A format is a folder of `convert`, and has that folder's name. It is found by it
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib import import_module
@@ -30,6 +29,7 @@ from megatron_lite.convert.limits import Limits
 from megatron_lite.convert.progress import progress_bar
 from megatron_lite.convert.stored_model import StoredModel, refuse_mtp
 from megatron_lite.errors import ConfigError
+from megatron_lite.storage import Location, StrLocation, locate
 
 _SHORT_NAMES = {"huggingface": "hf"}
 _FLAGS = {"max_shard_bytes": "--max-shard-size"}
@@ -48,14 +48,14 @@ def _exporters() -> dict[str, str]:
 
 
 def export_checkpoint(
-    source: str | os.PathLike[str],
-    dest: str | os.PathLike[str],
+    source: StrLocation,
+    dest: StrLocation,
     format: str,
     options: ExportOptions | None = None,
     *,
     progress: bool = False,
     leave_out: Sequence[str] = (),
-) -> Path:
+) -> Location:
     """Write the checkpoint `source` in another format. `dest` appears whole, or not at all.
 
     What the user must know about the result is a warning. Stored tensors that the model has no place for, such as
@@ -93,10 +93,10 @@ def export_checkpoint(
         model.on_read = lambda count: bar.update(min(count, total - bar.n))
         module.write(model, target, options)
         model.on_read(total)
-    return Path(dest)
+    return locate(dest)
 
 
-def _open(source: str | os.PathLike[str], format: str, takes_int4: bool, leave_out: Sequence[str]) -> StoredModel:
+def _open(source: StrLocation, format: str, takes_int4: bool, leave_out: Sequence[str]) -> StoredModel:
     if not is_quantized_folder(source):
         return StoredModel(source, leave_out=leave_out)
     if not takes_int4:

@@ -5,21 +5,22 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, Protocol
 
-from megatron_lite.checkpoint import CheckpointWriter, Shard
-from megatron_lite.checkpoint.manifest import MANIFEST
+from megatron_lite.checkpoint import CheckpointWriter, Shard, list_checkpoints
+from megatron_lite.checkpoint.folders import has_manifest
 from megatron_lite.config import TransformerConfig, validate_model
 from megatron_lite.config.data import DataConfig
 from megatron_lite.convert import huggingface, megatron
-from megatron_lite.convert.destination import check_destination, new_destination
+from megatron_lite.convert.destination import check_destination, new_checkpoint_root
 from megatron_lite.convert.progress import progress_bar
 from megatron_lite.data import Tokenizer, build_tokenizer
+from megatron_lite.data.downloads import local_copy
 from megatron_lite.errors import CheckpointError, ConfigError, DataError
 from megatron_lite.layout import Layout
 from megatron_lite.models import logical_tensors
 from megatron_lite.models.stored import TOKENIZER_FOLDER, Metadata
+from megatron_lite.storage import Location, StrLocation, locate
 
 
 class ImportSource(Protocol):
@@ -45,21 +46,21 @@ class ImportSource(Protocol):
 
 
 def open_any(
-    source: str | os.PathLike[str],
+    source: StrLocation,
     settings: str | os.PathLike[str] | None = None,
     tokenizer: Tokenizer | None = None,
     *,
     leave_out: Sequence[str] = (),
 ) -> ImportSource:
     """A Megatron-LM checkpoint, which may need `settings` and `tokenizer`, or a Hugging Face name or folder."""
-    path = Path(source).expanduser()
-    if os.path.isdir(path):
-        if os.path.isfile(path / MANIFEST) or any(path.glob(f"iter_*/{MANIFEST}")):
-            raise CheckpointError(
-                f"{source} is already a megatron-lite checkpoint. Give it to --load or --pretrained-checkpoint."
-            )
-        if megatron.is_megatron_checkpoint(path):
-            return megatron.open_source(path, settings, tokenizer, leave_out=leave_out)
+    folder = locate(source).expanduser()
+    if has_manifest(folder) or list_checkpoints(folder):
+        raise CheckpointError(
+            f"{source} is already a megatron-lite checkpoint. Give it to --load or --pretrained-checkpoint."
+        )
+    path = local_copy(folder)
+    if megatron.is_megatron_checkpoint(path):
+        return megatron.open_source(path, settings, tokenizer, leave_out=leave_out)
     if settings is not None:
         raise ConfigError(
             f"--config describes a Megatron-LM checkpoint, and {source} is not one. Leave it out: a Hugging Face "
@@ -69,14 +70,14 @@ def open_any(
 
 
 def import_checkpoint(
-    source: str | os.PathLike[str],
-    dest: str | os.PathLike[str],
+    source: StrLocation,
+    dest: StrLocation,
     *,
     tokenizer: str | None = None,
     settings: str | os.PathLike[str] | None = None,
     progress: bool = False,
     leave_out: Sequence[str] = (),
-) -> Path:
+) -> Location:
     """Write `source` as `dest/iter_0000000`, and return that path. Weights keep their dtype.
 
     `tokenizer` is what --tokenizer-model takes, and replaces the source's own. `settings` is a YAML
@@ -97,14 +98,14 @@ def import_checkpoint(
     shapes = {part.name: tuple(part.shape) for part in logical_tensors(config)}
     metadata = Metadata(config.architecture(), params_dtype=opened.dtype, origin=opened.origin)
     with (
-        new_destination(dest) as root,
+        new_checkpoint_root(dest) as root,
         CheckpointWriter(root, 0) as writer,
         progress_bar(sum(map(math.prod, shapes.values())), "Importing", show=progress) as bar,
     ):
         writer.write_file(0, _checked(opened.tensors(), shapes, str(source), bar.update))
         extras = (lambda folder: chosen.save(folder / TOKENIZER_FOLDER)) if chosen else None
         written = writer.commit(metadata.to_json(), extras=extras)
-    return Path(dest, written.name)
+    return locate(dest) / written.name
 
 
 def _checked(

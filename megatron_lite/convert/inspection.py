@@ -8,18 +8,19 @@ import re
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.checkpoint import Checkpoint, DamagedCheckpointError, list_checkpoints
+from megatron_lite.checkpoint import Checkpoint, DamagedCheckpointError, list_checkpoints, list_incomplete
 from megatron_lite.checkpoint.chunks import DTYPE_NAMES
 from megatron_lite.checkpoint.manifest import MANIFEST
 from megatron_lite.config.settings import all_settings
 from megatron_lite.convert.progress import progress_bar
 from megatron_lite.models import count_parameters, logical_tensors
 from megatron_lite.models.stored import Metadata, stored_tokenizer, unexpected_tensors
+from megatron_lite.storage import Location, StrLocation, Url, locate
 
 _ITERATION_FOLDER = re.compile(r"iter_([0-9]{7,})")
 
 
-def describe_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
+def describe_checkpoint(path: StrLocation) -> dict[str, Any]:
     """A JSON value, from the manifest and the tokenizer. It reads no tensor."""
     checkpoint = Checkpoint(path)
     metadata, tokenizer = Metadata.of(checkpoint), stored_tokenizer(checkpoint)
@@ -48,14 +49,24 @@ def describe_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     }
 
 
-def verify_checkpoint(path: str | os.PathLike[str], *, progress: bool = False) -> Checkpoint:
+def verify_checkpoint(path: StrLocation, *, progress: bool = False) -> Checkpoint:
     """Check every byte of the newest checkpoint. Raises `DamagedCheckpointError` whatever older ones are whole."""
-    if (broken := _newest_without_manifest(Path(path))) is not None:
+    folder = locate(path)
+    broken = _newest_in_store(folder) if isinstance(folder, Url) else _newest_without_manifest(folder)
+    if broken is not None:
         raise DamagedCheckpointError.at(broken / MANIFEST, "the file is missing")
     checkpoint = Checkpoint(path)
     with progress_bar(checkpoint.nbytes, "Verifying", unit="B", show=progress) as bar:
         checkpoint.verify(bar.update)
     return checkpoint
+
+
+def _newest_in_store(path: Url) -> Location | None:
+    """As `_newest_without_manifest`. But here a save under way has no manifest either, and that is no damage."""
+    incomplete = list_incomplete(path)
+    if incomplete and max(incomplete) > max(list_checkpoints(path), default=-1):
+        return incomplete[max(incomplete)]
+    return None
 
 
 def _newest_without_manifest(path: Path) -> Path | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -20,25 +19,26 @@ from megatron_lite.comm import ParallelContext
 from megatron_lite.config import JobConfig, plan_pipeline, validate_model
 from megatron_lite.config.settings import all_settings
 from megatron_lite.config.validate import validate_sharding
-from megatron_lite.convert.destination import check_destination, new_destination
+from megatron_lite.convert.destination import check_destination, new_checkpoint_root
 from megatron_lite.convert.progress import progress_bar
 from megatron_lite.layout import Box, Layout, place
 from megatron_lite.models.build import build_stages
 from megatron_lite.models.distribution import distribute
 from megatron_lite.models.stored import Metadata, stored_shapes
+from megatron_lite.storage import Location, StrLocation, locate
 
 # A stored chunk that straddles two reads is read twice, so a read spans many.
 _READ_BYTES = 8 * CHUNK_BYTES
 
 
 def reshard_checkpoint(
-    source: str | os.PathLike[str],
-    dest: str | os.PathLike[str],
+    source: StrLocation,
+    dest: StrLocation,
     target: JobConfig,
     world_size: int | None = None,
     *,
     progress: bool = False,
-) -> Path:
+) -> Location:
     """Write `dest/iter_NNNNNNN` with one file per rank, and return that path. No stored value changes.
 
     Tensors that the model has no place for, such as a custom head, come along whole.
@@ -68,7 +68,7 @@ def reshard_checkpoint(
 
     total = sum(info.nbytes for info in checkpoint.tensors.values())
     with (
-        new_destination(dest) as root,
+        new_checkpoint_root(dest) as root,
         CheckpointWriter(root, checkpoint.iteration) as writer,
         progress_bar(total, "Resharding", unit="B", show=progress) as bar,
     ):
@@ -77,7 +77,7 @@ def reshard_checkpoint(
             writer.write_file(rank, reader.shards(regions(rank)))
         settings = metadata.settings | _layout_settings(job)
         written = writer.commit(checkpoint.metadata | {"settings": settings}, extras=partial(copy_extras, checkpoint))
-    return Path(dest, written.name)
+    return locate(dest) / written.name
 
 
 def _saved_regions(job: JobConfig, layout: Layout, rank: int) -> Iterator[tuple[str, Box]]:

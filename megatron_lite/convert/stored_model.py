@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import os
 from collections.abc import Callable, Sequence
 from functools import cached_property, reduce
 from typing import TypeVar
@@ -21,6 +20,7 @@ from megatron_lite.models.lora import factor_names
 from megatron_lite.models.mtp import is_mtp_tensor
 from megatron_lite.models.omissions import Omissions, describe_names
 from megatron_lite.models.stored import Metadata, account_for_tensors, stored_shapes, stored_tokenizer
+from megatron_lite.storage import StrLocation
 
 ORIGIN_KEY = "huggingface"
 """Where `Metadata.origin` keeps what a Hugging Face model brought along."""
@@ -72,7 +72,7 @@ class StoredModel:
         on_read: Is told the number of elements of each read, for a progress bar.
     """
 
-    def __init__(self, path: Checkpoint | str | os.PathLike[str], *, leave_out: Sequence[str] = ()) -> None:
+    def __init__(self, path: Checkpoint | StrLocation, *, leave_out: Sequence[str] = ()) -> None:
         self.checkpoint = path if isinstance(path, Checkpoint) else Checkpoint(path)
         self.metadata = Metadata.of(self.checkpoint)
         self.stored_config = self.metadata.model()

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -52,6 +50,7 @@ from megatron_lite.resolution.job import ResolvedJob
 from megatron_lite.resolution.second_model import describe_record, resolve_second_job
 from megatron_lite.resolution.weight_source import WeightSource
 from megatron_lite.schedule.lowering import rank_program
+from megatron_lite.storage import Location, StrLocation
 from megatron_lite.tensor_parallel import sharded_tensors
 from megatron_lite.transformer import Router
 
@@ -464,7 +463,7 @@ class RankEngine:
         self._follow_the_model()
         return [*self.state.weights(unique=True), *(self.state.moments(unique=True) if optimizer else ())]
 
-    def save(self, folder: str | os.PathLike[str], *, optimizer: bool = True, background: bool = False) -> Path:
+    def save(self, folder: StrLocation, *, optimizer: bool = True, background: bool = False) -> Location:
         """Write `folder/iter_NNNNNNN`, which any layout can load.
 
         In the `background`, this returns after a copy to host memory. The next `save`, `saver.finish` or `close`
@@ -497,9 +496,7 @@ class RankEngine:
         shards = self._shards(optimizer=optimizer)
         return self.saver.save(folder, self.iteration, shards, metadata.to_json(), extras, background)
 
-    def load(
-        self, source: WeightSource | str | os.PathLike[str], *, progress: bool = True, optimizer: bool = True
-    ) -> None:
+    def load(self, source: WeightSource | StrLocation, *, progress: bool = True, optimizer: bool = True) -> None:
         """Read the weights of a checkpoint of this architecture, saved under any layout.
 
         Args:

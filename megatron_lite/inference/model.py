@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
@@ -27,6 +26,7 @@ from megatron_lite.models.reward_head import no_logits
 from megatron_lite.models.stored import Metadata, account_for_tensors, stored_shapes
 from megatron_lite.pipeline import run_program
 from megatron_lite.schedule import build_program
+from megatron_lite.storage import StrLocation
 from megatron_lite.tensor_parallel import sharded_tensors
 from megatron_lite.transformer import Frame
 
@@ -71,7 +71,7 @@ class InferenceModel:
 
     def __init__(
         self,
-        source: Checkpoint | str | os.PathLike[str],
+        source: Checkpoint | StrLocation,
         *,
         context: ParallelContext | None = None,
         dtype: str | None = None,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,6 +16,7 @@ from megatron_lite.convert.destination import new_destination
 from megatron_lite.convert.huggingface.config_file import json_bytes
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.quantization.report import PLOT_FILE, REPORT_FILE, Report
+from megatron_lite.storage import StrLocation, locate
 
 
 class Output(ExitStack):
@@ -24,9 +24,9 @@ class Output(ExitStack):
 
     _folder: Path
 
-    def __init__(self, dest: str | os.PathLike[str], writer: CompressedWriter, context: ParallelContext) -> None:
+    def __init__(self, dest: StrLocation, writer: CompressedWriter, context: ParallelContext) -> None:
         super().__init__()
-        self._dest, self._writer, self._world = Path(dest), writer, context.world
+        self._dest, self._writer, self._world = locate(dest), writer, context.world
         self._on_rank_0(lambda: setattr(self, "_folder", self.enter_context(new_destination(dest))))
 
     def _on_rank_0(self, step: Callable[[], None]) -> None:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar, cast
@@ -38,6 +37,7 @@ from megatron_lite.quantization.sites import check_quantizable
 from megatron_lite.quantization.statistics import calibrate
 from megatron_lite.quantization.text import LEAST_TOKENS, cut_windows
 from megatron_lite.quantization.weights import Weights
+from megatron_lite.storage import StrLocation
 from megatron_lite.tensor_parallel import Scope
 from megatron_lite.transformer import ParallelTransformerLayer
 
@@ -157,8 +157,8 @@ def _check_unchanged(layer: ParallelTransformerLayer, hidden: Tensor, expected: 
 
 @torch.no_grad()
 def quantize_checkpoint(
-    source: StoredModel | str | os.PathLike[str],
-    dest: str | os.PathLike[str],
+    source: StoredModel | StrLocation,
+    dest: StrLocation,
     tokens: Sequence[int],
     options: QuantizeOptions,
     *,

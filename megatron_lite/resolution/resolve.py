@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from megatron_lite.architecture.config import TransformerConfig
 from megatron_lite.architecture.option import flag_of
@@ -28,6 +27,7 @@ from megatron_lite.resolution.stored_schedule import keep_stored_schedule
 from megatron_lite.resolution.tokenizer import settle_vocabulary
 from megatron_lite.resolution.upcycling import find_upcycled_run, settle_upcycling
 from megatron_lite.resolution.weight_source import WeightSource
+from megatron_lite.storage import locate
 
 LayoutChooser = Callable[[JobConfig, frozenset[str], int | None], tuple[JobConfig, str]]
 """(a job, the names that the user gave, the world size) -> (the job with a layout, a notice)."""
@@ -127,7 +127,7 @@ def _find_source(config: CheckpointConfig, notices: list[str], *, dry_run: bool)
         config.load_optim |= branch.metadata.optimizer is not None  # --no-load-optim was about the trunk's state.
         return branch, True
     if config.load:
-        fresh_start = config.save and Path(config.load).resolve() == Path(config.save).resolve()
+        fresh_start = config.save and locate(config.load).resolve() == locate(config.save).resolve()
         if find_checkpoint(config.load) or not (fresh_start or config.pretrained_checkpoint or dry_run):
             resume = not config.finetune or bool(fresh_start and config.pretrained_checkpoint)
             return WeightSource.of_run(config.load, notices.append) if resume else WeightSource.of_checkpoint(

@@ -9,7 +9,6 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -26,6 +25,7 @@ from megatron_lite.layout import Box, Init, Layout, Part, Piece
 from megatron_lite.models.inventory import logical_tensors
 from megatron_lite.resolution.new_weights import tensor_shapes, without_numbers
 from megatron_lite.resolution.weight_source import WeightSource
+from megatron_lite.storage import locate
 from megatron_lite.tensor_parallel.initialize import initialize_piece
 
 _FLAG = "--moe-use-upcycling"
@@ -39,7 +39,7 @@ def find_upcycled_run(config: CheckpointConfig, warn: Callable[[str], None]) -> 
     """The MoE that this command has saved already, so that a requeue goes on with it whatever --load says."""
     if not (config.moe_use_upcycling and config.save and find_checkpoint(config.save)):
         return None
-    if config.load and Path(config.load).resolve().is_relative_to(Path(config.save).resolve()):
+    if config.load and f"{locate(config.load).resolve()}/".startswith(f"{locate(config.save).resolve()}/"):
         return None  # That is an ordinary resume, or a rollback.
     run = WeightSource.of_run(config.save, warn)
     return run if run.metadata.model().num_moe_experts else None

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from megatron_lite import storage
 from megatron_lite.checkpoint import Checkpoint, DamagedCheckpointError, Shard, find_checkpoint, list_checkpoints
 from megatron_lite.data import Tokenizer
 from megatron_lite.errors import CheckpointError
 from megatron_lite.layout import Box
 from megatron_lite.models.stored import Metadata, stored_shapes, stored_tokenizer
+from megatron_lite.storage import Location, StrLocation, Url, locate
 
 _ROWS_AT_A_TIME = 4096
 
 
-def _passing_over(path: Path, error: Exception) -> str:
+def _passing_over(path: Location, error: Exception) -> str:
     cause = str(error).partition(". Restore it")[0]
     return f"WARNING: passing over the damaged checkpoint {path}, so the steps since the one before are lost. {cause}."
 
@@ -31,19 +31,19 @@ class WeightSource:
     `used_globs` are those of --leave-out that its reader had a use for.
     """
 
-    path: Path
+    path: Location
     iteration: int
     metadata: Metadata
     shapes: Mapping[str, tuple[int, ...]]
     read: Callable[..., Tensor]
     tokenizer: Callable[[], Tokenizer | None]
-    older: tuple[Path, ...] = ()
+    older: tuple[Location, ...] = ()
     used_globs: tuple[str, ...] = field(default=(), kw_only=True)
 
     @classmethod
-    def of_run(cls, path: str | os.PathLike[str], warn: Callable[[str], None]) -> WeightSource:
+    def of_run(cls, path: StrLocation, warn: Callable[[str], None]) -> WeightSource:
         """A --save folder's newest checkpoint that opens. One that is named outright has no stand-in."""
-        newest = find_checkpoint(path) or Path(path)
+        newest = find_checkpoint(path) or locate(path)
         return cls._first_whole([newest, *(p for p in reversed(list_checkpoints(path).values()) if p != newest)], warn)
 
     def fall_back(self, error: DamagedCheckpointError, warn: Callable[[str], None]) -> WeightSource:
@@ -54,7 +54,7 @@ class WeightSource:
         return self._first_whole(self.older, warn)
 
     @classmethod
-    def _first_whole(cls, paths: Sequence[Path], warn: Callable[[str], None]) -> WeightSource:
+    def _first_whole(cls, paths: Sequence[Location], warn: Callable[[str], None]) -> WeightSource:
         for index, path in enumerate(paths[:-1], 1):
             try:
                 return replace(cls.of_checkpoint(path), older=tuple(paths[index:]))
@@ -63,7 +63,7 @@ class WeightSource:
         return cls.of_checkpoint(paths[-1])
 
     @classmethod
-    def of_checkpoint(cls, path: str | os.PathLike[str]) -> WeightSource:
+    def of_checkpoint(cls, path: StrLocation) -> WeightSource:
         checkpoint = Checkpoint(path)
         checkpoint.verify_extras()
         metadata = Metadata.of(checkpoint)
@@ -78,21 +78,25 @@ class WeightSource:
         )
 
     @classmethod
-    def of_model(cls, path: str | os.PathLike[str], *, leave_out: Sequence[str] = ()) -> WeightSource:
-        """A Hugging Face model is read where it lies, with no converted copy."""
-        if os.path.exists(Path(path, "adapter_config.json")) and not os.path.exists(Path(path, "config.json")):
+    def of_model(cls, path: StrLocation, *, leave_out: Sequence[str] = ()) -> WeightSource:
+        """A Hugging Face model is read with no converted copy: where it lies, or from a URL after a download."""
+        if find_checkpoint(path):
+            return cls.of_checkpoint(path)
+        folder = locate(path)
+        is_a_model = storage.exists(folder / "config.json")
+        if not is_a_model and storage.exists(folder / "adapter_config.json"):
             raise CheckpointError(
                 f"{path} is a PEFT adapter, without its base model. Give the --save folder of its run, or a model "
                 "with the adapter merged in."
             )
-        if find_checkpoint(path) or (os.path.isdir(path) and not os.path.exists(Path(path, "config.json"))):
+        if not is_a_model and (isinstance(folder, Url) or folder.is_dir()):
             return cls.of_checkpoint(path)
         from megatron_lite.convert.huggingface.importer import HuggingFaceSource
 
         # The other globs may be meant for the tensors of a kind of layer that the run swaps out. Loading judges them.
         model = HuggingFaceSource(path, leave_out=leave_out, warn_of_idle_globs=False)
         metadata = Metadata(model.config.architecture(), params_dtype=model.dtype, origin=model.origin)
-        source = cls(Path(model.name), 0, metadata, model.shapes, model.read, lambda: model.tokenizer)
+        source = cls(locate(model.name), 0, metadata, model.shapes, model.read, lambda: model.tokenizer)
         return replace(source, used_globs=model.used_globs)
 
     def fill(self, shard: Shard) -> None:

@@ -34,3 +34,4 @@ from megatron_lite.storage.operations import put as put
 from megatron_lite.storage.operations import read as read
 from megatron_lite.storage.operations import reading as reading
 from megatron_lite.storage.operations import size as size
+from megatron_lite.storage.read_ahead import ReadAhead as ReadAhead

@@ -136,11 +136,11 @@ def copy(source: Location, target: Location) -> None:
             shutil.copyfileobj(original, duplicate, _REQUEST_BYTES)
 
 
-def copy_tree(source: Location, target: Location, *, last: str | None = None) -> None:
-    """Copy every file below a folder. Those named `last` arrive after all the others."""
+def copy_tree(source: Location, target: Location, *, last: tuple[str, ...] = ()) -> None:
+    """Copy every file below a folder. Those with a name in `last` arrive after all the others."""
     found = files(source)
-    early = [name for name in found if name.rpartition("/")[2] != last]
-    late = [name for name in found if name.rpartition("/")[2] == last]
+    early = [name for name in found if name.rpartition("/")[2] not in last]
+    late = [name for name in found if name.rpartition("/")[2] in last]
     copy_files(source, target, early)
     copy_files(source, target, late)
 

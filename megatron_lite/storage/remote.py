@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import glob
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
@@ -19,15 +19,16 @@ _VERSION_KEYS = ("ETag", "LastModified", "etag", "generation", "last_modified", 
 
 
 class Reader(io.RawIOBase):
-    """Each read is one request for a range."""
+    """Each read is one request for a range, unless `fetch(file, start, size)` has a better way."""
 
-    def __init__(self, file: Url) -> None:
+    def __init__(self, file: Url, fetch: Callable[[Url, int, int], bytes] | None = None) -> None:
         self._file = file
+        self._fetch = fetch or read
         self._position = 0
 
     def read_into(self, offset: int, memory: memoryview) -> int:
         """Fill `memory` from byte `offset`. Returns the count of bytes, which is less only at the end of the file."""
-        data = read(self._file, offset, memory.nbytes)
+        data = self._fetch(self._file, offset, memory.nbytes)
         if data:
             memory.cast("B")[: len(data)] = data
         return len(data)
@@ -42,6 +43,11 @@ class Reader(io.RawIOBase):
         count = self.read_into(self._position, memoryview(buffer))
         self._position += count
         return count
+
+    def readall(self) -> bytes:
+        data = read(self._file, self._position, None)  # The base class would ask for 8 KiB at a time.
+        self._position += len(data)
+        return data
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         if whence == io.SEEK_CUR:

@@ -8,7 +8,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, SupportsFloat
 
 import torch
@@ -16,6 +15,7 @@ import torch
 from megatron_lite import readback
 from megatron_lite.engine.result import StepResult
 from megatron_lite.errors import ConfigError
+from megatron_lite.storage import Location
 from megatron_lite.training.from_flags import Engine
 from megatron_lite.training.report import RECORD_KEYS
 
@@ -66,7 +66,7 @@ class Callbacks:
 
     after_step: Callable[[Run, StepResult], object] | None = None
     after_evaluation: Callable[[Run, str, float], object] | None = None
-    after_save: Callable[[Run, Path], object] | None = None
+    after_save: Callable[[Run, Location], object] | None = None
 
     def __post_init__(self) -> None:
         for name in self.given():
@@ -113,7 +113,7 @@ class CallbackRunner:
     def after_evaluation(self, split: str, loss: float) -> None:
         self._call_and_report(self._callbacks.after_evaluation, split, loss)
 
-    def after_save(self, path: Path) -> None:
+    def after_save(self, path: Location) -> None:
         self._call_and_report(self._callbacks.after_save, path)
 
     def take_step_metrics(self) -> dict[str, float]:

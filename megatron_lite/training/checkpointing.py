@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from pathlib import Path
 
 from megatron_lite.engine.result import StepResult
+from megatron_lite.storage import Location
 from megatron_lite.training.from_flags import Engine
 
 
@@ -24,14 +24,14 @@ class RunCheckpoints:
         latest: int | None,
         say: Callable[[str], None],
         *,
-        on_saved: Callable[[Path], None] | None = None,
+        on_saved: Callable[[Location], None] | None = None,
     ) -> None:
         self.latest = latest
         self._engine = engine
         self._config = engine.job.checkpoint
         self._say = say
         self._on_saved = on_saved
-        self._in_flight: Path | None = None
+        self._in_flight: Location | None = None
         self._unpruned = latest is not None
         engine.votes |= {"saving": lambda: engine.saver.running, "save_failed": lambda: engine.saver.failed}
 
@@ -66,7 +66,7 @@ class RunCheckpoints:
             self._engine.saver.finish()
             self._announce(path)
 
-    def _announce(self, path: Path) -> None:
+    def _announce(self, path: Location) -> None:
         self._say(f"Saved {path}.")
         if self._on_saved is not None:
             self._on_saved(path)

@@ -16,6 +16,7 @@ from megatron_lite.engine.rollouts import RolloutEngine
 from megatron_lite.errors import ConfigError
 from megatron_lite.notices import notify
 from megatron_lite.resolution.job import ResolvedJob
+from megatron_lite.storage import StrLocation, Url
 from megatron_lite.training.placement import find_ranks, is_last_rank, make_groups, resolve_on_ranks
 from megatron_lite.training.setup import Setup
 
@@ -89,7 +90,7 @@ class Engine(RolloutEngine):
     @classmethod
     def from_checkpoint(
         cls,
-        path: str | os.PathLike[str],
+        path: StrLocation,
         config: JobLike | None = None,
         *,
         resume: bool = False,
@@ -106,8 +107,9 @@ class Engine(RolloutEngine):
         """
         parsed = as_parsed(JobConfig() if config is None else config)
         start = parsed.job.checkpoint
-        start.load = os.fspath(path) if resume else None
-        start.pretrained_checkpoint = None if resume else os.fspath(path)
+        name = str(path) if isinstance(path, Url) else os.fspath(path)
+        start.load = name if resume else None
+        start.pretrained_checkpoint = None if resume else name
         start.use_checkpoint_args = True
         return cls(parsed, context=context, loss=loss, head=head, trainable=trainable, objective=objective)
 

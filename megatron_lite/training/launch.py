@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 from megatron_lite.checkpoint import clear_all_leftovers, locked
 from megatron_lite.comm import Group, ParallelContext, together
@@ -16,6 +17,7 @@ from megatron_lite.engine.result import StepResult
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.resolution.job import ResolvedJob
 from megatron_lite.rng import derive_key
+from megatron_lite.storage import Url, locate
 from megatron_lite.training.callbacks import Callbacks, Run
 from megatron_lite.training.from_flags import Engine, check_own_parts
 from megatron_lite.training.loop import Loop
@@ -48,7 +50,7 @@ def train(
     test_dataset: OwnDataset | None = None,
     after_step: Callable[[Run, StepResult], object] | None = None,
     after_evaluation: Callable[[Run, str, float], object] | None = None,
-    after_save: Callable[[Run, Path], object] | None = None,
+    after_save: Callable[[Run, Any], object] | None = None,
 ) -> Engine:
     """Run a job to its end, with its logs, checkpoints and resume. Every rank calls this with the same arguments.
 
@@ -64,7 +66,8 @@ def train(
         valid_dataset, test_dataset: The same, for --eval-interval. They are never shuffled.
         after_step: `after_step(run, result)`, on every rank. See `Run` for what a callback can do.
         after_evaluation: `after_evaluation(run, split, loss)`, on every rank. `split` is "validation" or "test".
-        after_save: `after_save(run, path)`, on every rank, once that checkpoint is whole.
+        after_save: `after_save(run, path)`, on every rank, once that checkpoint is whole. In an object store, `path`
+            is no `Path`, and `str(path)` is its URL.
 
     Returns:
         The engine, with the trained model.
@@ -113,7 +116,7 @@ def run_job(
     own_data = data or OwnData()
     training = parsed.job.training
     stop = StopRequest(training.exit_duration_in_mins)
-    folder = Path(parsed.job.checkpoint.save) if parsed.job.checkpoint.save else None
+    folder = locate(parsed.job.checkpoint.save) if parsed.job.checkpoint.save else None
     world, context = find_ranks(parsed.job, context)
     settings = settings_of(parsed.job) | {"the list of callbacks": callbacks.given() if callbacks else []}
     check_ranks_agree(settings, world, "Start every node with the same command and settings file.")
@@ -121,7 +124,7 @@ def run_job(
     with ExitStack() as stack:
 
         def claim_folder() -> None:
-            if folder and world.rank() == 0 and folder.is_dir():
+            if folder and world.rank() == 0 and (isinstance(folder, Url) or folder.is_dir()):
                 stack.enter_context(locked(folder))
                 clear_all_leftovers(folder)
 
@@ -129,7 +132,7 @@ def run_job(
             if folder:
                 check_save_folder(folder, resolved.resumed)
                 claim_folder()
-                if world.rank() == 0:
+                if world.rank() == 0 and isinstance(folder, Path):
                     check_space(folder, resolved.job)
 
         def open_data(job: JobConfig, tokenizer: Tokenizer | None, notices: list[str]) -> Splits:
@@ -178,4 +181,4 @@ def _check_same_inputs(resolved: ResolvedJob, own_data: OwnData, world: Group) -
         "the training data": resolved.job.data.fingerprint,
         "the datasets' checksum": f"{derive_key(*(digest.checksum for digest in resolved.digests)):x}",
     }
-    check_ranks_agree(files, world, "Every node must see the same files: put them on a shared file system.")
+    check_ranks_agree(files, world, "Every node must see the same files: use a shared file system, or an object store.")

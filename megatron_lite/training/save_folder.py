@@ -5,13 +5,23 @@ from __future__ import annotations
 import itertools
 import shutil
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from megatron_lite import storage
 from megatron_lite.checkpoint import check_writable, list_checkpoints, list_incomplete
-from megatron_lite.checkpoint.folders import iteration_folder, surplus_checkpoints, temporary_folder, write_error
+from megatron_lite.checkpoint.folders import (
+    delete_checkpoint,
+    iteration_folder,
+    surplus_checkpoints,
+    temporary_folder,
+    write_error,
+)
+from megatron_lite.checkpoint.manifest import MANIFEST
 from megatron_lite.comm import Group, together
 from megatron_lite.config import JobConfig
 from megatron_lite.display import format_bytes
@@ -21,13 +31,15 @@ from megatron_lite.models.freezing import trained_sizes
 from megatron_lite.resolution.branch import record_of_branch
 from megatron_lite.resolution.job import ResolvedJob
 from megatron_lite.resolution.weight_source import WeightSource
+from megatron_lite.storage import Location, locate
 from megatron_lite.training.logs.weights_and_biases import WANDB_RUN, identify_run
 
 # For a network file system to show a new name on other nodes.
 _VISIBLE_SECONDS = 5.0
+_PROBE = "probe"
 
 
-def holds(folder: Path, source: WeightSource | None) -> bool:
+def holds(folder: Location, source: WeightSource | None) -> bool:
     return source is not None and source.path.resolve().parent == folder.resolve()
 
 
@@ -36,7 +48,7 @@ def run_record(resolved: ResolvedJob) -> dict[str, Any]:
     saving = resolved.job.checkpoint
     record: dict[str, Any] = {}
     if saving.save and resolved.resumed:
-        if holds(Path(saving.save), resolved.resumed):
+        if holds(locate(saving.save), resolved.resumed):
             record = dict(resolved.resumed.metadata.run)
         elif saving.load:
             record = record_of_branch(saving.load)
@@ -45,7 +57,7 @@ def run_record(resolved: ResolvedJob) -> dict[str, Any]:
     return record
 
 
-def check_save_folder(folder: Path, resumed: WeightSource | None) -> None:
+def check_save_folder(folder: Location, resumed: WeightSource | None) -> None:
     check_writable(folder)
     if (existing := list_checkpoints(folder)) and not holds(folder, resumed):
         raise CheckpointError(
@@ -59,7 +71,7 @@ def check_save_folder(folder: Path, resumed: WeightSource | None) -> None:
         )
 
 
-def check_shared(folder: Path, world: Group) -> None:
+def check_shared(folder: Location, world: Group) -> None:
     """Every rank must see what rank 0 writes. All call this together."""
     if world.size() == 1:
         return
@@ -67,23 +79,30 @@ def check_shared(folder: Path, world: Group) -> None:
     def place_probe() -> str | None:
         if world.rank():
             return None
-        try:
-            (probe := temporary_folder(iteration_folder(folder, 0))).mkdir()
-        except OSError as error:
-            raise write_error(folder, error) from error
-        return probe.name
+        place = temporary_folder(iteration_folder(folder, 0))
+        with _writing(folder):
+            storage.make_folder(place)
+            storage.put(place / _PROBE, b"", durable=False)
+        return place.name
 
-    probe = folder / together(world, place_probe, "", CheckpointError)[0]
-    deadline = time.monotonic() + _VISIBLE_SECONDS
-    while not probe.exists() and time.monotonic() < deadline:
-        time.sleep(0.1)
-    seen = world.all_gather_json(probe.exists())
+    def look() -> bool:
+        deadline = time.monotonic() + _VISIBLE_SECONDS
+        with _writing(folder):
+            while not storage.exists(place / _PROBE):
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(0.1)
+        return True
+
+    place = folder / together(world, place_probe, "", CheckpointError)[0]
+    seen = together(world, look, "", CheckpointError)
     if world.rank() == 0:
-        probe.rmdir()
+        with suppress(OSError):  # Then it is a leftover, which the next start clears.
+            storage.delete_tree(place)
     if not all(seen):
         raise CheckpointError(
             f"Rank {seen.index(False)} does not see what rank 0 writes to --save {folder}. Put it on a file system "
-            "that every node shares."
+            "that every node shares, or in an object store, with the same endpoint on every node."
         ).on_all_ranks()
 
 
@@ -108,15 +127,29 @@ def check_space(folder: Path, job: JobConfig) -> None:
         )
 
 
-def set_aside_later(folder: Path, iteration: int) -> Path | None:
+def set_aside_later(folder: Location, iteration: int) -> Location | None:
     """After a rollback, move the abandoned or damaged checkpoints to a subfolder, which is returned."""
     later = [
         path for number, path in (list_incomplete(folder) | list_checkpoints(folder)).items() if number > iteration
     ]
     if not later:
         return None
-    aside = next(path for n in itertools.count(1) if not (path := folder / f"abandoned_{n}").exists())
-    aside.mkdir()
-    for path in later:
-        path.rename(aside / path.name)
+    with _writing(folder):
+        taken = storage.names(folder)
+        aside = folder / next(name for n in itertools.count(1) if (name := f"abandoned_{n}") not in taken)
+        storage.make_folder(aside)
+        for path in later:
+            if isinstance(path, Path):
+                path.rename(str(aside / path.name))
+            else:
+                storage.copy_tree(path, aside / path.name, last=(MANIFEST,))
+                delete_checkpoint(path)
     return aside
+
+
+@contextmanager
+def _writing(folder: Location) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise write_error(folder, error) from error

@@ -1,4 +1,5 @@
 import gc
+import random
 import secrets
 import sys
 import traceback
@@ -51,7 +52,7 @@ def behaves_as_a_store(root):
     assert [storage.exists(folder / name) for name in ("note", "below", "not")] == [True, False, False]
     assert [storage.is_folder(folder / name) for name in ("note", "below", "bel")] == [False, True, False]
 
-    storage.copy_tree(folder, root / "a b", last="note")
+    storage.copy_tree(folder, root / "a b", last=("note",))
     storage.delete(folder / "absent", folder / "note", folder / "empty", folder / "absent too")
     assert storage.files(folder) == {"below/é": 4}
     assert storage.read(root / "a b" / "below" / "é") == b"abcd"
@@ -78,6 +79,14 @@ def test_a_url_is_taken_apart_as_a_path_is(parts):
     assert (url.name, str(url.parent)) == (parts[-1], "s3://" + "/".join(parts[:-1]))
     with pytest.raises(TypeError):
         Path(url)
+
+
+@given(st.lists(st.tuples(st.integers(0, 150_000) | st.integers(65_530, 65_540), st.integers(0, 70_000))))
+def test_reading_ahead_changes_no_byte(ranges):
+    content = random.Random(0).randbytes(140_000)
+    storage.put(file := locate("memory://ahead/file"), content)
+    files = storage.ReadAhead()
+    assert [files.read(file, *span) for span in ranges] == [content[start : start + size] for start, size in ranges]
 
 
 def test_names_that_are_no_store(tmp_path):

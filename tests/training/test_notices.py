@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from megatron_lite.config import flops_per_token, parse_job
 from megatron_lite.data import IndexedDatasetWriter
-from megatron_lite.errors import ConfigError
+from megatron_lite.errors import ConfigError, UserError
 from megatron_lite.models.stored import Metadata
 from megatron_lite.resolution.changes import changed_settings, run_settings
 from megatron_lite.testing import run_ranks
@@ -139,10 +139,10 @@ def test_a_function_that_only_has_an_activations_name_is_refused():
 @pytest.mark.parametrize("flag", ["--save", "--load", "--metrics-file"])
 def test_a_url_never_becomes_a_local_folder(tmp_path, monkeypatch, flag):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(ConfigError, match=f"{flag} is gs://bucket/run, which is a URL"):
-        train(f"{RUN} --mock-data --train-iters 1 {flag} gs://bucket/run".split())
-    with pytest.raises(ConfigError, match="URL"):
-        Engine(jobs.job(LLAMA)).save("s3://bucket/run")
+    with pytest.raises(UserError, match="URL"):
+        train(f"{RUN} --mock-data --train-iters 1 {flag} nowhere://bucket/run".split())
+    with pytest.raises(UserError, match="URL"):
+        Engine(jobs.job(LLAMA)).save("nowhere://bucket/run")
     assert not list(tmp_path.iterdir())
 
 

@@ -9,13 +9,15 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 
-from benchmarks import faults
+from benchmarks import faults, store_servers
 from megatron_lite.checkpoint import list_checkpoints
+from megatron_lite.data import IndexedDatasetWriter
 from megatron_lite.errors import CheckpointError
 from megatron_lite.training import train
-from tests.jobs import GPT, layout
+from tests.jobs import GPT, ZERO_3, layout
 from tests.processes import ROOT, read_metrics
 
 RUN = f"{GPT} --mock-data --peak-tflops 1 --log-interval 1 --distributed-backend gloo --lr-decay-style constant"
@@ -62,8 +64,8 @@ def ends(workers, tmp_path, leave=()):
             worker.kill()
 
 
-def test_kills_in_every_phase_of_a_save_change_no_bit():
-    assert set(faults.run(kills=len(faults.PHASES), layouts=2, seed=0)) == set(faults.PHASES)
+def test_kills_in_every_phase_of_a_save_change_no_bit(endpoint, bucket):
+    assert set(faults.run(kills=len(faults.POINTS), jobs=2, seed=0, endpoint=endpoint)) > set(faults.POINTS)
 
 
 def test_sigterm_to_one_rank_makes_all_save_the_same_step_and_leave(launcher, tmp_path):
@@ -192,3 +194,79 @@ def test_an_elastic_pipeline_across_two_nodes_goes_on_alone_after_one_dies(tmp_p
     assert codes == [0, -signal.SIGKILL], logs
     assert set(re.findall(r"on (\d) CPU rank", logs)) == {"4", "2"}
     assert losses(tmp_path / "got") == pytest.approx(losses(tmp_path / "expected"), rel=1e-4)
+
+
+# Run in the first node's namespace: it starts the store there, and uploads a dataset.
+STORE = """
+import sys, time
+from moto.server import ThreadedMotoServer
+from megatron_lite import storage
+from megatron_lite.storage.client import calling
+
+ThreadedMotoServer(sys.argv[1], 9000, verbose=False).start()
+with calling(storage.locate("s3://bucket")) as client:
+    client.mkdir("bucket")
+storage.copy_tree(storage.locate(sys.argv[2]), storage.locate("s3://bucket/data"))
+print("Serving", flush=True)
+time.sleep(3600)
+"""
+
+
+@pytest.mark.download
+def test_two_nodes_with_no_common_folder_are_killed_and_resume_from_the_store_in_another_layout(tmp_path, nodes):
+    # Each node has its own process ids too, so the second job cannot look the first up, and must outwait its lease.
+    alone = "unshare --mount --pid --fork --kill-child --mount-proc"
+    if not nodes[0][0] or subprocess.run([*alone.split(), "true"], capture_output=True).returncode:
+        pytest.skip("needs network, mount and process namespaces")
+    address = nodes[0][1]
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    with IndexedDatasetWriter(tmp_path / "data" / "web", vocab_size=101) as writer:
+        writer.add_document(np.random.default_rng(0).integers(101, size=50_000))
+    flags = RUN.replace("--mock-data", "")
+    variables = os.environ | store_servers.environment(f"http://{address}:9000")
+    variables |= {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "eth0"}
+    variables |= dict.fromkeys(("HOME", "TMPDIR", "MEGATRON_LITE_CACHE"), str(disk))
+    log = tmp_path / "log"
+    processes = []
+
+    def spawn(node, *command):
+        with log.open("a") as file:
+            processes.append(
+                subprocess.Popen([*nodes[node][0].split(), *command], env=variables, stdout=file, stderr=file)
+            )
+        return processes[-1]
+
+    def start_nodes(ranks, port, settings):
+        job = f"""{sys.executable} -m torch.distributed.run --nnodes 2 --nproc-per-node {ranks} --node-rank $0
+            --master-addr {address} --master-port {port} -m megatron_lite train {flags} {settings} --train-iters 9999
+            --train-data-path s3://bucket/data/web --save s3://bucket/run --load s3://bucket/run --keep-last 1"""
+        script = f"mount -t tmpfs none {disk} && cd {disk} && exec {' '.join(job.split())}"
+        return [spawn(node, *alone.split(), "sh", "-c", script, str(node)) for node in range(2)]
+
+    def wait_for(text):
+        while text not in log.read_text():
+            assert all(process.poll() is None for process in processes), log.read_text()
+            time.sleep(0.1)
+
+    try:
+        spawn(0, sys.executable, "-c", STORE, address, str(tmp_path / "data"))
+        wait_for("Serving")
+        first = start_nodes(2, 29500, f"{layout(tp=2, pp=2)} --async-save --save-interval 2")
+        wait_for("Saved s3://bucket/run/iter_0000004")
+        for process in first:
+            process.kill()
+        second = start_nodes(1, 29501, f"{ZERO_3} --exit-interval 20")
+        assert [process.wait(600) for process in second] == [0, 0], log.read_text()
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+    before, resumed, after = log.read_text().partition("Resumed from s3://bucket/run/iter_")
+    assert resumed and "on 4 CPU rank" in before and "on 2 CPU rank" in after and not list(disk.iterdir())
+    got = {int(step): float(loss) for step, loss in re.findall(r"iteration +(\d+)/.*lm loss: (\S+)", after)}
+    assert min(got) == int(after[:7]) + 1 > 4
+    local = f"--train-data-path {tmp_path}/data/web --train-iters {max(got)} --metrics-file {tmp_path}/expected"
+    train(f"{flags} {local}".split())
+    assert got == pytest.approx({step: losses(tmp_path / "expected")[step] for step in got}, rel=1e-4)

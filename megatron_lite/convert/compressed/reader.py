@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from megatron_lite import storage
 from megatron_lite.convert.compressed.schemes import Grid, Quantized, unpack_nibbles
 from megatron_lite.convert.huggingface.config_file import CONFIG_FILE, ConfigFile, read_json
 from megatron_lite.convert.huggingface.importer import HuggingFaceSource
 from megatron_lite.convert.huggingface.weight_files import FileTensor, find_tensors
 from megatron_lite.convert.stored_model import StoredModel
 from megatron_lite.data import Tokenizer
+from megatron_lite.data.downloads import local_copy
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.layout import Box
 from megatron_lite.models.stored import Metadata
+from megatron_lite.storage import CHECK_THE_STORE, StrLocation, locate
 
 _PARTS = ("_packed", "_scale", "_shape")
 # The keys of quantization_config that are read, or that say only how the codes were found.
@@ -29,9 +30,12 @@ _GROUP_KEYS = {"targets", "format", "weights", "input_activations"}
 _WEIGHT_KEYS = {*Grid(4, "group").as_json(), "actorder", "observer", "observer_kwargs", "scale_dtype", "zp_dtype"}
 
 
-def is_quantized_folder(path: str | os.PathLike[str]) -> bool:
-    config = Path(path, CONFIG_FILE)
-    return os.path.isfile(config) and "quantization_config" in read_json(config)
+def is_quantized_folder(path: StrLocation) -> bool:
+    config = locate(path) / CONFIG_FILE
+    try:
+        return storage.exists(config) and "quantization_config" in read_json(local_copy(config))
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}. {CHECK_THE_STORE}") from error
 
 
 def _refuse_unknown_keys(file: ConfigFile, known: set[str]) -> None:
@@ -92,8 +96,8 @@ class _PackedSource(HuggingFaceSource):
 
 
 class QuantizedModel(StoredModel):
-    def __init__(self, path: str | os.PathLike[str], *, leave_out: Sequence[str] = ()) -> None:
-        self._source = source = _PackedSource(Path(path), leave_out=leave_out)
+    def __init__(self, path: StrLocation, *, leave_out: Sequence[str] = ()) -> None:
+        self._source = source = _PackedSource(locate(path), leave_out=leave_out)
         self.group_size, self.config, self.shapes = source.group_size, source.config, source.shapes
         self.stored_config, self.stored_shapes, self.adapters = self.config, self.shapes, {}
         self.metadata = Metadata(self.config.architecture(), params_dtype=source.dtype, origin=source.origin)

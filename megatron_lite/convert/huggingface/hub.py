@@ -9,9 +9,11 @@ from pathlib import Path
 
 from megatron_lite.convert.huggingface.config_file import CONFIG_FILE, GENERATION_FILE
 from megatron_lite.convert.huggingface.weight_files import INDEX_SUFFIX, WEIGHT_FILES, files_in_index
+from megatron_lite.data.downloads import local_copy
 from megatron_lite.data.tokenizer.base import first_line
 from megatron_lite.errors import CheckpointError
 from megatron_lite.extras import import_extra
+from megatron_lite.storage import StrLocation, Url, locate
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _SMALL_FILES = [
@@ -28,8 +30,9 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 class ModelFolder:
     """For a name on the hub, `path` holds everything but the weights until `fetch_weights` is called."""
 
-    def __init__(self, source: str | os.PathLike[str]) -> None:
-        self.name, self.path = os.fspath(source), Path(source).expanduser()
+    def __init__(self, source: StrLocation) -> None:
+        self.name = str(source) if isinstance(source, Url) else os.fspath(source)
+        self.path = local_copy(source)
         self._on_hub = isinstance(source, str) and not os.path.lexists(self.path) and bool(_HUB_NAME.fullmatch(source))
         if self._on_hub:
             self.path = self._download(_SMALL_FILES)
@@ -49,7 +52,7 @@ class ModelFolder:
     @property
     def address(self) -> str:
         """What finds this model again from any working directory."""
-        return self.name if self._on_hub else os.path.abspath(self.path)
+        return self.name if self._on_hub or isinstance(locate(self.name), Url) else os.path.abspath(self.path)
 
     def fetch_weights(self) -> None:
         for name in WEIGHT_FILES if self._on_hub else ():

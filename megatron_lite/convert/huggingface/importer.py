@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import warnings
 from collections import Counter
@@ -36,6 +35,7 @@ from megatron_lite.errors import CheckpointError, ConfigError, DataError
 from megatron_lite.layout import Box, Layout
 from megatron_lite.models import logical_tensors
 from megatron_lite.models.omissions import Omissions, describe_names
+from megatron_lite.storage import StrLocation
 
 _EMBEDDING, _HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 _MISMATCH = f"Check that the weights and the {CONFIG_FILE} belong to the same causal language model."
@@ -52,9 +52,7 @@ class HuggingFaceSource:
         used_globs: Those of `leave_out` that matched something.
     """
 
-    def __init__(
-        self, source: str | os.PathLike[str], *, leave_out: Sequence[str] = (), warn_of_idle_globs: bool = True
-    ) -> None:
+    def __init__(self, source: StrLocation, *, leave_out: Sequence[str] = (), warn_of_idle_globs: bool = True) -> None:
         self._omissions = Omissions(leave_out)
         folder = ModelFolder(source)
         self.name, self.path = folder.name, folder.path
@@ -268,6 +266,6 @@ def _same_values(first: FileTensor, second: FileTensor) -> bool:
     return all(torch.equal(first.read(box), second.read(box)) for box in boxes)
 
 
-def open_source(name_or_folder: str | os.PathLike[str], *, leave_out: Sequence[str] = ()) -> HuggingFaceSource:
+def open_source(name_or_folder: StrLocation, *, leave_out: Sequence[str] = ()) -> HuggingFaceSource:
     """Only a string is ever taken for a name on the hub, and only if there is no such folder."""
     return HuggingFaceSource(name_or_folder, leave_out=leave_out)

@@ -1,6 +1,18 @@
-"""Sizes and tables, as people read them."""
+"""Sizes, tables and text, as people read them."""
 
+import re
+import sys
 from collections.abc import Sequence
+
+# A terminal would obey these, and not show them.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """`text`, with escapes for what standard output cannot show."""
+    encoding = sys.stdout.encoding or "utf-8"
+    escaped = _CONTROL_CHARACTERS.sub(lambda match: ascii(match.group())[1:-1], text)
+    return escaped.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def format_bytes(size: float) -> str:

@@ -31,6 +31,7 @@ COMMANDS = {
     "measure": "Under torchrun: time this cluster, and write a hardware file for plan",
     "preprocess": "Tokenize text files into a .bin/.idx dataset",
     "preview": "Print training samples with their targets marked, before any training",
+    "samples": "Print what a past or future step reads: dataset, document and text",
     "demo": "Train a small model on Python's own library, on two CPU or GPU ranks",
 }
 # These take --plugin, as do the commands that take all of training's flags.

@@ -74,7 +74,9 @@ def _remarks(parsed: ParsedJob, best: Plan, gpus: int) -> list[str]:
     from megatron_lite.planner.search import gpus_that_would_do
 
     remarks = []
-    if "global_batch_size" not in parsed.given:
+    if parsed.job.training.phases:
+        remarks.append(f"These plans suit all phases. The figures are for --seq-length {best.job.training.seq_length}.")
+    if not {"global_batch_size", "step_batch_size_schedule"} & parsed.given:
         remarks.append(f"Without --global-batch-size, these plans are for {best.job.training.global_batch_size:,}.")
     if best.hardware.device == "cuda" and "16" not in parsed.job.model.dtype_name:
         remarks.append("These plans are for fp32. Add --bf16 to plan for mixed precision.")

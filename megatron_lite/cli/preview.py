@@ -1,7 +1,7 @@
 """Print samples as training would get them, with the tokens that take a loss between [[ and ]].
 
 It takes training's data flags, reads and checks the data as training does, and gives the same notices.
-With the same --seed, sample N is the one that a run reads after N others. A weight other than 1 follows
+With the same --seed, sample N is the one that a run of one phase reads after N others. A weight other than 1 follows
 its targets, as in [[High at noon.]]x0.5.
 
 example:
@@ -13,7 +13,6 @@ example:
 from __future__ import annotations
 
 import json
-import re
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -22,6 +21,7 @@ from megatron_lite.cli.some_flags import parse_some_flags
 from megatron_lite.config import parse_job
 from megatron_lite.config.flags import Parser
 from megatron_lite.config.settings import Setting
+from megatron_lite.display import printable
 from megatron_lite.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -33,8 +33,6 @@ _WAYS_TO_A_SPLIT = {
     "test": "Give it a larger share of --split, or give --test-data-path",
 }
 _ANY_VOCABULARY = 2**31
-# A terminal would obey these, and not show them.
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def _shapes_samples(setting: Setting) -> bool:
@@ -87,8 +85,7 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
         print(json.dumps({**facts, "samples": samples}))
     else:
         text = "\n\n".join(_as_text(index, preview) for index, preview in previews)
-        encoding = sys.stdout.encoding or "utf-8"
-        print(text.encode(encoding, "backslashreplace").decode(encoding))
+        print(printable(text))
     return 0
 
 
@@ -103,7 +100,7 @@ def _as_text(index: int, preview: Preview) -> str:
         if source or len(preview.documents) > 1:
             lines.append(f"--- {source or f'Document {number}'}")
         lines.append("".join(map(_marked, runs)))
-    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match.group())[1:-1], "\n".join(lines))
+    return "\n".join(lines)
 
 
 def _marked(run: Run) -> str:

@@ -47,6 +47,12 @@ class BatchSchedule:
         next_rise = -(-(risen + 1) * samples // rises)
         return start + risen * increment, next_rise - consumed_samples
 
+    def sizes_to_divide(self) -> list[int]:
+        """The micro-batches of all replicas must divide each of these."""
+        if self._steps:
+            return self.scheduled_sizes_to_come()
+        return [self.full_size, *self.training.rampup_batch_size[:2]]
+
     def scheduled_sizes_to_come(self) -> list[int]:
         """Those of --step-batch-size-schedule that a resumed run has not left behind."""
         sizes = self._scheduled_sizes(self.training.resumed_samples, self.training.resumed_tokens)

@@ -106,6 +106,10 @@ class DataConfig:
         """Whether the data is conversations or pairs, whose loss mask follows their replies."""
         return bool(self.sft_data_path or self.preference_data_path)
 
+    @property
+    def names_indexed_files(self) -> bool:
+        return bool(self._given("data_path", "data_args_path", "train_data_path", "per_split_data_args_path"))
+
     def _given(self, *names: str) -> list[str]:
         return [_flag(name) for name in names if getattr(self, name)]
 

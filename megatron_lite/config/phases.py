@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from megatron_lite.architecture.reach import REACH_SETTINGS
@@ -105,6 +106,36 @@ def later_phases(job: JobConfig) -> Iterator[tuple[Phase, JobConfig]]:
     for phase in job.training.phases:
         job = next_phase(job)
         yield phase, job
+
+
+def sized_for_all_phases(job: JobConfig) -> JobConfig:
+    """The job of the largest phase, to find a layout for. Each phase is listed after it, so that a layout suits all."""
+    if not job.training.phases:
+        return job
+    starts = [Phase(settings={}), *job.training.phases]
+    jobs = [job, *(later for _, later in later_phases(job))]
+    restated = []
+    for start, each in zip(starts, jobs, strict=True):
+        settings = phase_settings_of(each)
+        del settings["phases"]
+        if not sets_micro_batch(job):  # Then the search may choose it, for all.
+            del settings["micro_batch_size"]
+        restated.append(replace(start, settings=settings))
+    return with_phase_settings(largest_phase(job), {"phases": tuple(restated)})
+
+
+def with_phases_of(sized: JobConfig, job: JobConfig) -> JobConfig:
+    """`job` again, in the layout that `sized_for_all_phases(job)` has been given."""
+    if not job.training.phases:
+        return sized
+    settings = phase_settings_of(job)
+    if not sets_micro_batch(job):
+        del settings["micro_batch_size"]
+    return with_phase_settings(sized, settings)
+
+
+def sets_micro_batch(job: JobConfig) -> bool:
+    return any("micro_batch_size" in phase.settings for phase in job.training.phases)
 
 
 def largest_phase(job: JobConfig) -> JobConfig:

@@ -123,7 +123,7 @@ def _validate_phase(job: JobConfig, world_size: int | None) -> Layout:
     validate_sharding(job.optimizer, layout)
     _check_update_rule(job)
     _check_offload(job.optimizer)
-    _check_batches(job, layout)
+    check_batches(job, layout)
     _check_learning_rate(job)
     return layout
 
@@ -180,7 +180,7 @@ def _check_update_rule(job: JobConfig) -> None:
     )
 
 
-def _check_batches(job: JobConfig, layout: Layout) -> None:
+def check_batches(job: JobConfig, layout: Layout) -> None:
     training = job.training
     if training.step_batch_size_schedule:
         _check_batch_steps(job, layout)

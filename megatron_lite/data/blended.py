@@ -16,6 +16,52 @@ from itertools import accumulate
 from megatron_lite.data.sample import Dataset, Sample, sample_index
 
 
+def whole_weights(weights: Sequence[Fraction | float]) -> list[int]:
+    """The smallest integers in the same proportion. They keep the rounding exact at any sample number."""
+    exact = [Fraction(weight) for weight in weights]
+    scale = math.lcm(*(weight.denominator for weight in exact))
+    scaled = [weight.numerator * (scale // weight.denominator) for weight in exact]
+    common = math.gcd(*scaled) or 1
+    return [weight // common for weight in scaled]
+
+
+class Shares:
+    """That tree, for positive whole `weights`."""
+
+    def __init__(self, weights: Sequence[int]) -> None:
+        self._count = len(weights)
+        self._weight_before = [0, *accumulate(weights)]
+
+    def locate(self, index: int) -> tuple[int, int]:
+        """Which dataset gives sample `index`, and how many it has given before."""
+        first, stop = 0, self._count
+        while stop - first > 1:
+            middle, left, total = self.node(first, stop)
+            taken, remainder = divmod(2 * index * left + total, 2 * total)
+            if remainder + 2 * left >= 2 * total:
+                stop, index = middle, taken
+            else:
+                first, index = middle, index - taken
+        return first, index
+
+    def counts(self, samples: int) -> list[int]:
+        """How many of the first `samples` each dataset gives."""
+        return self._counts(samples, 0, self._count)
+
+    def _counts(self, samples: int, first: int, stop: int) -> list[int]:
+        if stop - first == 1:
+            return [samples]
+        middle, left, total = self.node(first, stop)
+        taken = (2 * samples * left + total) // (2 * total)
+        return self._counts(taken, first, middle) + self._counts(samples - taken, middle, stop)
+
+    def node(self, first: int, stop: int) -> tuple[int, int, int]:
+        """For datasets [first, stop): where the right side starts, the left side's weight and the total."""
+        middle = (first + stop) // 2
+        base = self._weight_before[first]
+        return middle, self._weight_before[middle] - base, self._weight_before[stop] - base
+
+
 class BlendedDataset:
     """Takes samples 0, 1, 2... of each dataset, at rates in proportion to the positive `weights`.
 
@@ -31,10 +77,7 @@ class BlendedDataset:
         if not datasets or len(datasets) != len(weights) or min(weights) <= 0:
             raise ValueError("a blend needs at least one dataset, and one positive weight for each")
         self.datasets = tuple(datasets)
-        # Integers keep the rounding exact at any sample number.
-        exact = [Fraction(weight) for weight in weights]
-        scale = math.lcm(*(weight.denominator for weight in exact))
-        self._weight_before = [0, *accumulate(int(weight * scale) for weight in exact)]
+        self._shares = Shares(whole_weights(weights))
         sizes = [dataset.samples_per_epoch for dataset in datasets]
         self.samples_per_epoch = None if None in sizes else sum(filter(None, sizes))
         self.samples_before_repeat = self._samples_before_repeat(0, len(datasets))
@@ -45,27 +88,12 @@ class BlendedDataset:
 
     def locate(self, index: int) -> tuple[int, int]:
         """Which dataset gives sample `index`, and the sample's index in that dataset."""
-        index = sample_index(index)
-        first, stop = 0, len(self.datasets)
-        while stop - first > 1:
-            middle, left, total = self._node(first, stop)
-            taken, remainder = divmod(2 * index * left + total, 2 * total)
-            if remainder + 2 * left >= 2 * total:
-                stop, index = middle, taken
-            else:
-                first, index = middle, index - taken
-        return first, index
-
-    def _node(self, first: int, stop: int) -> tuple[int, int, int]:
-        """For datasets [first, stop): where the right side starts, the left side's weight and the total."""
-        middle = (first + stop) // 2
-        base = self._weight_before[first]
-        return middle, self._weight_before[middle] - base, self._weight_before[stop] - base
+        return self._shares.locate(sample_index(index))
 
     def _samples_before_repeat(self, first: int, stop: int) -> int | None:
         if stop - first == 1:
             return self.datasets[first].samples_per_epoch
-        middle, left, total = self._node(first, stop)
+        middle, left, total = self._shares.node(first, stop)
         # The largest n for which a side's rounded share fits in it. A tie rounds towards the left.
         limits = []
         if (size := self._samples_before_repeat(first, middle)) is not None:

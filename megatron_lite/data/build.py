@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from typing import NamedTuple
 from megatron_lite.config.blend import DEFAULT_SPLIT, parse_blend, parse_number, parse_split, split_ranges
 from megatron_lite.config.data import DataConfig
 from megatron_lite.config.python_values import settle_values
+from megatron_lite.data.blend_files import with_blends_read
 from megatron_lite.data.blended import BlendedDataset
 from megatron_lite.data.chat import build_chat_datasets
 from megatron_lite.data.chat.packing import PackedDataset
@@ -42,12 +43,32 @@ class Splits(NamedTuple):
         return f"{samples:,} sample(s) an epoch{checksum}"
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
     """What one file gives to one split. Without a weight it counts by its size."""
 
     source: IndexedDataset
     tokens: range
     weight: Fraction | None
+
+
+class OpenFiles:
+    """Opens each indexed dataset, and cuts it by --split, once for all the phases that name it."""
+
+    def __init__(self, sources: Iterable[IndexedDataset] = ()) -> None:
+        self.sources = {source.prefix: source for source in sources}
+        self._cuts: dict[tuple[str, str | None], list[range]] = {}
+
+    def open(self, prefix: str) -> IndexedDataset:
+        if prefix not in self.sources:
+            self.sources[prefix] = IndexedDataset(prefix)
+        return self.sources[prefix]
+
+    def cut(self, source: IndexedDataset, split: str | None) -> list[range]:
+        """Its tokens for training, validation and test."""
+        key = source.prefix, split
+        if key not in self._cuts:
+            self._cuts[key] = [source.token_range(share) for share in split_ranges(parse_split(split), len(source))]
+        return self._cuts[key]
 
 
 def build_datasets(
@@ -69,12 +90,13 @@ def build_datasets(
     """
     settle_values(config, "data")
     config.validate()
+    config = with_blends_read(config)
     if not (config.mock_data or config.data_path or config.train_data_path or config.has_records):
         raise ConfigError(
             "There is no training data. Give --data-path PREFIX or --train-data-path PREFIX, or "
             "--sft-data-path FILE to fine-tune on conversations, or --mock-data to run without files."
         )
-    form = _sample_format(config, seq_length, vocab_size, eod)
+    form = sample_format(config, seq_length, vocab_size, eod)
     keys = [derive_key(seed, "data", name) for name in Splits._fields]
     if config.mock_data:
         return Splits(*(MockDataset(replace(form, as_pair=mock_pairs), key) for key in keys))
@@ -89,13 +111,19 @@ def build_datasets(
         assert packed is not None
         return Splits(packed, *held_out)
 
-    parts = _open_splits(config)
-    _check_training_length(parts[0], config, seq_length)
+    parts = open_parts(config, OpenFiles())
+    check_training_length(parts[0], config, seq_length)
     scan_vocabulary({part.source.prefix: part.source for split in parts for part in split}.values(), vocab_size)
+    return blend_parts(parts, form, seed, notify)
+
+
+def blend_parts(parts: list[list[Part]], form: SampleFormat, seed: int, notify: Callable[[str], None] | None) -> Splits:
+    """The datasets that `open_parts` has opened, as a run has them that starts with this blend."""
+    keys = [derive_key(seed, "data", name) for name in Splits._fields]
     train, valid, test = (_blend(split, form, key) for split, key in zip(parts, keys, strict=True))
     assert train is not None
     for name, split, dataset in zip(("training", "validation", "test"), parts, (train, valid, test), strict=True):
-        short = [part.source.prefix for part in split if not count_windows(len(part.tokens), seq_length)]
+        short = [part.source.prefix for part in split if not count_windows(len(part.tokens), form.seq_length)]
         if short and dataset is not None and notify:
             notify(
                 f"{len(short)} dataset(s), such as {short[0]}, give the {name} split less than one sample, so it "
@@ -104,7 +132,7 @@ def build_datasets(
     return Splits(train, valid, test)
 
 
-def _sample_format(config: DataConfig, seq_length: int, vocab_size: int, eod: int | None) -> SampleFormat:
+def sample_format(config: DataConfig, seq_length: int, vocab_size: int, eod: int | None) -> SampleFormat:
     if seq_length < 1:
         raise ConfigError(f"--seq-length is {seq_length}, but it must be at least 1.")
     if eod is None and config.mock_data:
@@ -130,40 +158,39 @@ def _sample_format(config: DataConfig, seq_length: int, vocab_size: int, eod: in
     )
 
 
-def _open_splits(config: DataConfig) -> list[list[_Part]]:
+def open_parts(config: DataConfig, files: OpenFiles) -> list[list[Part]]:
     """The parts of the training, validation and test splits."""
     if not config.data_path:
         paths = (config.train_data_path, config.valid_data_path, config.test_data_path)
         return [
-            _open_blend(items, f"--{name}-data-path") if items else []
+            _open_blend(items, f"--{name}-data-path", files) if items else []
             for name, items in zip(Splits._fields, paths, strict=True)
         ]
-    fractions = parse_split(config.split)
-    splits: list[list[_Part]] = [[], [], []]
-    for part in _open_blend(config.data_path, "--data-path"):
-        for split, sequences in zip(splits, split_ranges(fractions, len(part.source)), strict=True):
-            split.append(part._replace(tokens=part.source.token_range(sequences)))
+    splits: list[list[Part]] = [[], [], []]
+    for part in _open_blend(config.data_path, "--data-path", files):
+        for split, tokens in zip(splits, files.cut(part.source, config.split), strict=True):
+            split.append(Part(part.source, tokens, part.weight))
     return splits
 
 
-def _open_blend(items: Sequence[str], flag: str) -> list[_Part]:
+def _open_blend(items: Sequence[str], flag: str, files: OpenFiles) -> list[Part]:
     prefixes, weights = parse_blend(items, flag)
     parts = []
     for prefix, weight in zip(prefixes, weights or [None] * len(prefixes), strict=True):
         if weight == 0:
             continue
         try:
-            source = IndexedDataset(prefix)
+            source = files.open(prefix)
         except DataError as error:
             hint = ""
             if weights is None and parse_number(prefix.split()[0]) is not None:
                 hint = " If this is a weight, write WEIGHT PREFIX for every dataset, as separate arguments."
             raise DataError(f"{flag}: {error}{hint}") from error
-        parts.append(_Part(source, range(source.num_tokens), weight))
+        parts.append(Part(source, range(source.num_tokens), weight))
     return parts
 
 
-def _check_training_length(parts: list[_Part], config: DataConfig, seq_length: int) -> None:
+def check_training_length(parts: list[Part], config: DataConfig, seq_length: int) -> None:
     """A weight is a promise of samples. Without weights, a file that is too short just has no share."""
     short = [part for part in parts if count_windows(len(part.tokens), seq_length) == 0]
     if not short or (len(short) < len(parts) and short[0].weight is None):
@@ -179,7 +206,7 @@ def _check_training_length(parts: list[_Part], config: DataConfig, seq_length: i
     )
 
 
-def _blend(parts: list[_Part], form: SampleFormat, key: int) -> Dataset | None:
+def _blend(parts: list[Part], form: SampleFormat, key: int) -> Dataset | None:
     datasets: list[Dataset] = []
     weights = []
     for position, (source, tokens, weight) in enumerate(parts):

@@ -58,12 +58,12 @@ def _runs(ids: list[int], weights: np.ndarray, tokenizer: Tokenizer | None) -> l
     runs = []
     for start, stop in zip(starts, [*starts[1:], len(ids)], strict=True):
         before = ids[max(start - _CONTEXT_TOKENS, 0) : start]
-        text = _text([*before, *ids[start:stop]], tokenizer)[len(_text(before, tokenizer)) :]
+        text = text_of([*before, *ids[start:stop]], tokenizer)[len(text_of(before, tokenizer)) :]
         runs.append(Run(ids[start:stop], text, float(f"{weights[start]:.7g}")))
     return runs
 
 
-def _text(ids: Sequence[int], tokenizer: Tokenizer | None) -> str:
+def text_of(ids: Sequence[int], tokenizer: Tokenizer | None) -> str:
     if tokenizer is None:
         return " ".join(map(str, ids))
     if tokenizer.eod is None or tokenizer.decode([tokenizer.eod]):

@@ -15,6 +15,12 @@ def count_windows(num_tokens: int, seq_length: int) -> int:
     return max(num_tokens - 1, 0) // seq_length
 
 
+def window_start(tokens: range, seq_length: int, key: int, *, epoch: int, place: int) -> int:
+    """The first token of the window that an epoch's shuffle puts at `place`."""
+    window = permute(place, count_windows(len(tokens), seq_length), derive_key(key, epoch))
+    return tokens.start + window * seq_length
+
+
 class WindowDataset:
     """Windows of `seq_length + 1` tokens at stride `seq_length` over the range `tokens` of `source`.
 
@@ -35,7 +41,6 @@ class WindowDataset:
 
     def __getitem__(self, index: int) -> Sample:
         epoch, place = divmod(sample_index(index), self.samples_per_epoch)
-        window = permute(place, self.samples_per_epoch, derive_key(self.key, epoch))
-        start = self.tokens.start + window * self.form.seq_length
+        start = window_start(self.tokens, self.form.seq_length, self.key, epoch=epoch, place=place)
         tokens = range(start, start + self.form.seq_length + 1)
         return self.form.sample(read_checked(self.source, tokens, self.form.vocab_size))

@@ -37,7 +37,7 @@ def load_state(
     """Every rank calls this together, with all its `tensors`. Returns the notices."""
     add_weights = job.checkpoint.add_weights
     fresh = not resume or source.iteration == 0
-    notices = check_architecture(job.model, source, resume, add_weights=add_weights)
+    notices = check_architecture(job.model, source, resume, add_weights=add_weights, asked=job.checkpoint.asked_reach)
     if optimizer:
         check_optimizer(job.optimizer, source)
     shapes = tensor_shapes(job.model)

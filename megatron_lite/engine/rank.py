@@ -16,7 +16,8 @@ from megatron_lite import readback, rng
 from megatron_lite.architecture.mup import width_ratio
 from megatron_lite.checkpoint import DamagedCheckpointError, Saver, Shard
 from megatron_lite.comm import ParallelContext
-from megatron_lite.config import BatchSchedule, plan_pipeline, validate_batch
+from megatron_lite.config import BatchSchedule, JobConfig, plan_pipeline, validate_batch
+from megatron_lite.config.phases import largest_phase, phase_settings_of, set_phase_settings
 from megatron_lite.engine.batch import GlobalBatch, LocalBatch, load_batch
 from megatron_lite.engine.distillation import DistillationPasses, TeacherPasses
 from megatron_lite.engine.load_history import EXPERT_LOADS, LoadHistory, load_history
@@ -44,7 +45,7 @@ from megatron_lite.notices import notify
 from megatron_lite.optim import GradientReducer, LearningRate, LossScale, Optimizer
 from megatron_lite.optim.residency import Residency
 from megatron_lite.pipeline import run_program
-from megatron_lite.resolution.changes import DATASETS, changed_settings, run_settings
+from megatron_lite.resolution.changes import DATASETS, PHASES, changed_settings, run_settings
 from megatron_lite.resolution.globs import check_globs
 from megatron_lite.resolution.job import ResolvedJob
 from megatron_lite.resolution.second_model import describe_record, resolve_second_job
@@ -96,6 +97,8 @@ class RankEngine:
         self._origin: dict[str, Any] = {}
         self.run_record: dict[str, Any] = {}
         self._digests = resolved.digests
+        self._planned_history = resolved.course.history.to_json() if resolved.course else None
+        self._loaded_history: Any = None
         self._has_stepped = False
         self._has_custom_head = head is not None
         self._adapters_are_off = False
@@ -103,7 +106,8 @@ class RankEngine:
         layout = context.layout
         device = context.device
 
-        self.plan = plan_pipeline(job.model, layout.pp, job.training.seq_length or 0)
+        largest = largest_phase(job)
+        self.plan = plan_pipeline(largest.model, layout.pp, largest.training.seq_length or 0)
         settings = job.optimizer
         hollow = settings.zero_level == 3
         self._chunks = build_stages(job.model, context, self.plan, seed=job.training.seed, hollow=hollow)
@@ -257,6 +261,16 @@ class RankEngine:
             raise ConfigError("This engine holds weights only. To train it, build it without trainable=False.")
         if self._adapters_are_off:
             raise ConfigError("With its adapters off the model has nothing to train. Step outside adapters_off().")
+
+    def begin_phase(self, job: JobConfig) -> None:
+        """Take the blend, length, batch sizes, RoPE and windows of another phase of this run, between two steps."""
+        set_phase_settings(self.job, phase_settings_of(job))
+        training = self.job.training
+        full_batch = BatchSchedule(training, self.context.layout.dp).full_size
+        self._learning_rate = LearningRate(self.job.optimizer, training, full_batch)
+        for chunk in self._chunks.values():
+            for layer in chunk.transformer_layers():
+                layer.follow_reach(self.job.model)
 
     def load_batch(self, batch: GlobalBatch | LocalBatch, *, ignores_loss_mask: bool = False) -> LocalBatch:
         """The host's part of a step. It needs no other rank, so a thread may do it ahead of time."""
@@ -478,6 +492,8 @@ class RankEngine:
         metadata.run = self.run_record
         if self._digests:
             metadata.settings[DATASETS] = [list(digest) for digest in self._digests]
+        if history := self._planned_history or self._loaded_history:
+            metadata.settings[PHASES] = history
         if optimizer:
             scale = self._loss_scale
             metadata.optimizer = {
@@ -533,3 +549,4 @@ class RankEngine:
         if progress:
             self.iteration = source.iteration
             self.consumed_samples = metadata.consumed_samples
+            self._loaded_history = metadata.settings.get(PHASES)

@@ -10,7 +10,9 @@ from functools import cached_property
 from typing import Any
 
 from megatron_lite.config import JobConfig, TransformerConfig, validate_batch, validate_model, validate_sequence
+from megatron_lite.config.batches import BatchSchedule
 from megatron_lite.config.optimizer import SHARDING_STRATEGIES
+from megatron_lite.config.phases import later_phases
 from megatron_lite.config.settings import all_settings
 from megatron_lite.config.validate import validate_second_model, validate_sharding
 from megatron_lite.errors import ConfigError
@@ -130,9 +132,9 @@ class Choices:
 
     def depths(self, model: TransformerConfig, micro_batch: int) -> Iterator[int]:
         """The pipeline sizes that leave a number of replicas that the batch divides among."""
-        training, replica = self._job.training, model.tensor_model_parallel_size * model.context_parallel_size
+        replica = model.tensor_model_parallel_size * model.context_parallel_size
         unit = math.lcm(replica, model.expert_model_parallel_size * model.expert_tensor_parallel_size)
-        sizes = [training.global_batch_size or 0, *training.rampup_batch_size[:2]]
+        sizes = self._batch_sizes
         for pp in self._values(PP, [n for n in divisors(self._gpus // unit) if n <= model.num_layers]):
             dp = self._gpus // (replica * pp)
             divides = self._gpus % (unit * pp) == 0 and not any(size % (micro_batch * dp) for size in sizes)
@@ -141,6 +143,13 @@ class Choices:
                 yield pp
             elif self.first_error is None:
                 self._ask_why_not(changed(model, {PP: pp}), sizes, micro_batch)
+
+    @cached_property
+    def _batch_sizes(self) -> list[int]:
+        """Of all phases that have the micro-batch of this one. The validator checks any others."""
+        phases = [self._job.training, *(job.training for _, job in later_phases(self._job))]
+        alike = [training for training in phases if training.micro_batch_size == phases[0].micro_batch_size]
+        return [size for training in alike for size in BatchSchedule(training, 1).sizes_to_divide()]
 
     @cached_property
     def _unsplit_axes(self) -> set[str]:

@@ -16,6 +16,8 @@ from typing import NamedTuple
 
 from megatron_lite.architecture.option import check_ranges
 from megatron_lite.config import JobConfig, JobLike, PipelinePlan, TransformerConfig, as_parsed, plan_pipeline
+from megatron_lite.config.batches import BatchSchedule
+from megatron_lite.config.phases import check_phases, sized_for_all_phases
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout, balance_stages
 from megatron_lite.planner.choices import CHUNKS, PP, SPLITS, Choices, Settings, changed, flags_of, with_settings
@@ -341,6 +343,7 @@ def plan_job(
     """The `top` layouts of a job on `gpus` ranks: the fastest that fit first, then those that miss by least.
 
     Every setting that `config` gives is held fixed. So is the global batch, which by default is one micro-batch a rank.
+    With a plan of phases, the figures and `Plan.job` are those of the phase that needs most memory.
     """
     parsed = as_parsed(config)
     job, training = parsed.job, parsed.job.training
@@ -353,8 +356,14 @@ def plan_job(
     if training.rampup_batch_size and not training.global_batch_size:
         raise ConfigError("--rampup-batch-size needs --global-batch-size, the size that it ends at.")
     job.model.max_position_embeddings = job.model.max_position_embeddings or training.seq_length
-    training.global_batch_size = training.global_batch_size or training.micro_batch_size * gpus
-    return _Search(job, parsed.given, gpus, load_hardware(hardware), top + _SPARE).plans()[:top]
+    training.global_batch_size = training.global_batch_size or BatchSchedule(training, gpus).full_size
+    check_phases(job)
+    given = parsed.given.union(*(phase.settings for phase in training.phases))
+    if training.step_batch_size_schedule:
+        given |= {"global_batch_size"}
+    sized = sized_for_all_phases(job)
+    sized.training.global_batch_size = BatchSchedule(sized.training, gpus).full_size
+    return _Search(sized, given, gpus, load_hardware(hardware), top + _SPARE).plans()[:top]
 
 
 def gpus_that_would_do(config: JobLike, gpus: int, hardware: Hardware) -> int | None:

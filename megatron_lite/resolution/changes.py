@@ -12,9 +12,10 @@ from megatron_lite.data.digests import Digest, changed_files
 from megatron_lite.data.indexed import IndexedDataset
 from megatron_lite.models.stored import Metadata
 
-# Beside the flags, a checkpoint's settings hold these two: a line of text, and a list of `Digest`s.
+# Beside the flags, a checkpoint's settings hold a line of text, a list of `Digest`s, and the run's `History`.
 _FINGERPRINT = "the training data"
 DATASETS = "the datasets"
+PHASES = "the phases"
 # And `SecondModel.record`, if the objective has such a model.
 SECOND_MODEL = "the second model"
 _VALUE_LENGTH = 200
@@ -40,7 +41,8 @@ def changed_settings(job: JobConfig, metadata: Metadata, *, with_data: bool = Tr
     """One short line for each. A caller who makes its own batches has no use for the data's settings."""
     now = run_settings(job)
     stored = dict(metadata.settings)
-    for key in (DATASETS, SECOND_MODEL, *(() if with_data else _data_keys(job)), *({_FINGERPRINT} - now.keys())):
+    records = (DATASETS, PHASES, SECOND_MODEL)
+    for key in (*records, *(() if with_data else _data_keys(job)), *({_FINGERPRINT} - now.keys())):
         stored.pop(key, None)
     return [
         f"{flag[:_VALUE_LENGTH]}: {_describe_change(old, now.get(flag, 'no setting of this release'))}"

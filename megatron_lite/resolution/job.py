@@ -8,6 +8,7 @@ from megatron_lite.config import JobConfig
 from megatron_lite.data import Splits, Tokenizer
 from megatron_lite.data.digests import Digest
 from megatron_lite.layout import Layout
+from megatron_lite.resolution.course import Course
 from megatron_lite.resolution.read_only import read_only
 from megatron_lite.resolution.weight_source import WeightSource
 
@@ -20,7 +21,8 @@ class ResolvedJob:
         job: A read-only copy of the settings that it was made from.
         source: Where the first weights come from. Without one they are drawn from the seed.
         resume: Whether the source gives the progress too.
-        splits: The datasets, if they were opened.
+        splits: The datasets, if they were opened, as a run would have them that starts with the present phase.
+        course: With those: the steps and the data of all phases.
         digests: Of those datasets' files, for checkpoints to record.
         notices: For one rank to give.
     """
@@ -31,6 +33,7 @@ class ResolvedJob:
     source: WeightSource | None = None
     resume: bool = False
     splits: Splits | None = None
+    course: Course | None = None
     digests: tuple[Digest, ...] = ()
     notices: tuple[str, ...] = ()
 

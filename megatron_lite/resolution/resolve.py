@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from megatron_lite.architecture.config import TransformerConfig
 from megatron_lite.architecture.option import flag_of
+from megatron_lite.architecture.reach import REACH_SETTINGS
 from megatron_lite.architecture.unread import idle_recompute_modules, unread_settings
 from megatron_lite.checkpoint import find_checkpoint
 from megatron_lite.config import BatchSchedule, CheckpointConfig, JobConfig, ParsedJob, validate_job
@@ -15,13 +16,15 @@ from megatron_lite.config.communicators import communicator_settings
 from megatron_lite.config.objective_checks import validate_objective
 from megatron_lite.config.validate import validate_paths
 from megatron_lite.data import Splits, Tokenizer
-from megatron_lite.errors import ConfigError
+from megatron_lite.data.digests import Digest
+from megatron_lite.errors import ConfigError, DataError
 from megatron_lite.layout import Layout
 from megatron_lite.resolution.branch import find_branch
+from megatron_lite.resolution.course import begin_reached_phases, check_planned_changes
 from megatron_lite.resolution.datasets import settle_data
 from megatron_lite.resolution.globs import check_globs
 from megatron_lite.resolution.job import ResolvedJob
-from megatron_lite.resolution.resume import check_architecture, check_optimizer, with_architecture
+from megatron_lite.resolution.resume import check_architecture, check_optimizer, describe_kept, with_architecture
 from megatron_lite.resolution.second_model import settle_second_model
 from megatron_lite.resolution.stored_schedule import keep_stored_schedule
 from megatron_lite.resolution.tokenizer import settle_vocabulary
@@ -60,7 +63,7 @@ def resolve_job(
     job = copy.deepcopy(start.job)
     notices = list(start.notices)
     source = start.source
-    given = parsed.given
+    given = parsed.given.union(*(phase.settings for phase in parsed.job.training.phases))
 
     if layout is not None:
         job.model.set_layout(layout)
@@ -68,20 +71,22 @@ def resolve_job(
         given |= {name for name in vars(job.model) if name.endswith("_parallel_size") and "virtual" not in name}
     if source and start.under_way:
         _keep_global_batch(job, source, world_size)
-        job.training.resumed_samples = source.metadata.consumed_samples
         if job.checkpoint.use_checkpoint_opt_param_scheduler and job.checkpoint.load_optim:
             notices += keep_stored_schedule(job, source)
     if job.training.auto_parallel:
         job, notice = choose_layout(job, given, world_size)
         notices.append(notice)
     _settle_layout(job, world_size)
+    check_planned_changes(job)
     notices += check_globs(job)
     notices += _describe_unread_settings(job.model, given)
     if "recompute_modules" in given and (idle := idle_recompute_modules(job.model)):
         notices.append(f"--recompute-modules {' '.join(idle)}: no layer of this model has that, so it saves nothing.")
 
     if source:
-        changes = check_architecture(job.model, source, start.resume, add_weights=job.checkpoint.add_weights)
+        changes = check_architecture(
+            job.model, source, start.resume, add_weights=job.checkpoint.add_weights, asked=job.checkpoint.asked_reach
+        )
         if job.training.dry_run:  # Otherwise the engine gives them, as it loads.
             notices += changes
         if start.resume and job.checkpoint.load_optim:
@@ -91,8 +96,16 @@ def resolve_job(
     notices += _likely_slips(job, given, source, under_way=start.under_way)
 
     splits = open_data(job, start.tokenizer, notices) if open_data else None
-    digests = settle_data(job, splits, start.resumed, notices) if splits else []
-    return replace(start, job=job, splits=splits, digests=tuple(digests), notices=tuple(notices))
+    course = None
+    digests: list[Digest] = []
+    try:
+        if splits:
+            course, digests = settle_data(job, splits, start.resumed, notices, tokenizer=start.tokenizer)
+    except DataError as error:
+        if not job.training.dry_run:
+            raise
+        notices.append(f"To train here, this is still to mend: {error}")
+    return replace(start, job=job, splits=splits, course=course, digests=tuple(digests), notices=tuple(notices))
 
 
 def resolve_model(parsed: ParsedJob, *, tokenizer: Tokenizer | None = None) -> ResolvedJob:
@@ -109,8 +122,13 @@ def resolve_model(parsed: ParsedJob, *, tokenizer: Tokenizer | None = None) -> R
             )
         notices.append(f"--load {job.checkpoint.load} holds no checkpoint yet, so the run starts at iteration 0.")
     source, resume = settle_upcycling(job, source, parsed.given, resume=resume, notices=notices)
+    job, planned = begin_reached_phases(job, source if resume else None)
+    given = (parsed.given - parsed.from_preset.intersection(REACH_SETTINGS)) | planned
+    job.checkpoint.asked_reach = tuple(name for name in REACH_SETTINGS if name in given)
     if source:
-        job = _adopt_architecture(job, source, parsed.given)
+        described = job.model
+        job = _adopt_architecture(job, source, given)
+        notices += describe_kept(described, job.model, REACH_SETTINGS if _is_whole(job, described) else parsed.given)
     job.model.max_position_embeddings = job.model.max_position_embeddings or job.training.seq_length
     job.model.reward_head |= job.objective.objective == "reward"
     validate_objective(job)
@@ -140,10 +158,18 @@ def _find_source(config: CheckpointConfig, notices: list[str], *, dry_run: bool)
     return None, False
 
 
+def _is_whole(job: JobConfig, model: TransformerConfig) -> bool:
+    """Whether the flags mean `model` as it stands, and not as changes to the source's."""
+    return bool(model.num_layers) and not (job.checkpoint.use_checkpoint_args or job.checkpoint.pretrained_checkpoint)
+
+
 def _adopt_architecture(job: JobConfig, source: WeightSource, given: frozenset[str]) -> JobConfig:
-    """Flags that describe a whole model must agree with the checkpoint, also in what they leave out."""
-    adopts = job.checkpoint.use_checkpoint_args or job.checkpoint.pretrained_checkpoint or not job.model.num_layers
-    left_open = {"vocab_size", "max_position_embeddings", "lora_train_embeddings"} - given
+    """Flags that describe a whole model must agree with the checkpoint, also in what they leave out.
+
+    But RoPE and windows, which a run may change, are the checkpoint's unless the user has given them.
+    """
+    adopts = not _is_whole(job, job.model)
+    left_open = {"vocab_size", "lora_train_embeddings", *REACH_SETTINGS} - given
     if job.checkpoint.moe_use_upcycling:  # The granularity gives the experts' width.
         left_open |= {"moe_ffn_hidden_size"} - given
     job = with_architecture(job, source.metadata, given if adopts else job.model.architecture().keys() - left_open)
@@ -158,7 +184,9 @@ def _keep_global_batch(job: JobConfig, source: WeightSource, world_size: int | N
     stored = source.metadata.settings
     size = stored.get("--global-batch-size")
     unit = training.micro_batch_size * job.model.layout(world_size).dp
-    if training.global_batch_size is not None or not isinstance(size, int) or size < 1:
+    if training.global_batch_size is not None or training.step_batch_size_schedule:
+        return
+    if not isinstance(size, int) or size < 1:
         return
     if training.auto_parallel or (stored.get("--micro-batch-size") == training.micro_batch_size and size % unit == 0):
         training.global_batch_size = size

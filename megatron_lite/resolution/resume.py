@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from typing import Any
 
 from megatron_lite.architecture.differences import differing_settings
 from megatron_lite.architecture.option import flag_of
+from megatron_lite.architecture.reach import REACH_SETTINGS, with_reach_of
 from megatron_lite.config import JobConfig, OptimizerConfig, TransformerConfig
 from megatron_lite.config.update_rules import RuleNames
 from megatron_lite.errors import CheckpointError, ConfigError
@@ -27,17 +28,40 @@ def with_architecture(job: JobConfig, metadata: Metadata, keep: Container[str] =
     return job
 
 
+def describe_kept(described: TransformerConfig, adopted: TransformerConfig, names: Container[str]) -> list[str]:
+    """Lists those `names` of RoPE and windows whose default, or preset, gave way to the source's value."""
+    kept = [
+        f"{flag_of(name, adopted.details(name))} {shortened(adopted.setting(name))}"
+        for name in REACH_SETTINGS
+        if name in names and name != "max_position_embeddings" and adopted.setting(name) != described.setting(name)
+    ]
+    return [f"Kept from the checkpoint, since no flag asks for a change: {', '.join(kept)}."] if kept else []
+
+
 def check_architecture(
-    model: TransformerConfig, source: WeightSource, resume: bool, *, add_weights: Sequence[str] = ()
+    model: TransformerConfig,
+    source: WeightSource,
+    resume: bool,
+    *,
+    add_weights: Sequence[str] = (),
+    asked: Collection[str] = (),
 ) -> list[str]:
-    """Refuse a model that is not the source's. Returns a notice for each setting that `add_weights` lets differ.
+    """Refuse a model that is not the source's. Returns a notice for each setting that may differ, and does.
+
+    Those are the settings of RoPE and windows that the user has `asked` for, and what `add_weights` allows.
 
     A run that starts at iteration 0 may add adapters and tokens, and the tensors that match a glob of `add_weights`.
     It may also drop depths of multi-token prediction, on which nothing else depends.
     """
     stored = source.metadata.model()
     fresh = not resume or source.iteration == 0
-    notices = []
+    before = stored
+    stored = with_reach_of(stored, model, asked)
+    notices = [
+        f"Changed as asked, and saved and exported so from now on: {_describe([name], model, before)}."
+        for name in asked
+        if stored.setting(name) != before.setting(name)
+    ]
     if fresh:
         _allow_additions(stored, model)
         if model.reward_head and not stored.reward_head:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from megatron_lite import parallel_state
 from megatron_lite.config import JobConfig, ParsedJob
+from megatron_lite.config.phases import with_phases_of
 from megatron_lite.errors import ConfigError
 from megatron_lite.planner import load_hardware, plan_job, report
 from megatron_lite.planner.offloading import offer_offloading
@@ -30,4 +31,7 @@ def choose_layout(job: JobConfig, given: frozenset[str], world_size: int | None)
             f"{way_out}`megatron-lite plan` says how many GPUs would do."
         )
     notice = f"--auto-parallel chose {shlex.join(best.flags)}, for a predicted {best.iteration_time:.3g} s a step."
-    return replace(best.job, training=replace(best.job.training, auto_parallel=False)), notice
+    chosen = with_phases_of(best.job, job)
+    if chosen.training.global_batch_size is None and not chosen.training.step_batch_size_schedule:
+        chosen.training.global_batch_size = training.micro_batch_size * (world_size or 1)  # As the search took it.
+    return replace(chosen, training=replace(chosen.training, auto_parallel=False)), notice

@@ -13,6 +13,7 @@ from megatron_lite.architecture.model import model_spec
 from megatron_lite.comm import ParallelContext
 from megatron_lite.config import BatchSchedule, JobConfig, ParsedJob, PipelinePlan, plan_pipeline, validate_run
 from megatron_lite.config.objective import ObjectiveConfig
+from megatron_lite.config.phases import largest_phase
 from megatron_lite.config.second_model import second_job
 from megatron_lite.data import SampleFormat, Splits, Tokenizer
 from megatron_lite.display import format_bytes, format_table
@@ -94,7 +95,7 @@ def _planned_activations(job: JobConfig, layout: Layout) -> tuple[int, ...]:
 def describe_job(parsed: ParsedJob, world_size: int | None) -> tuple[str, list[str]]:
     """The report, and notices. Missing data is only a notice, since it may be on the cluster."""
     resolved = resolve_job(parsed, world_size, choose_layout=choose_layout, open_data=_try_to_open_data)
-    job = resolved.job
+    job = largest_phase(resolved.job)
     layout = resolved.layout
     training = job.training
     batch = BatchSchedule(training, layout.dp).full_size
@@ -129,6 +130,7 @@ def describe_job(parsed: ParsedJob, world_size: int | None) -> tuple[str, list[s
         f"DP {layout.dp} x PP {layout.pp}{experts}.",
         f"{count_parameters(job.model):,} parameters in {job.model.dtype_name}. A step is {batch} samples of "
         f"{training.seq_length} tokens: {microbatches} micro-batch(es) of {training.micro_batch_size} per replica.",
+        *_describe_phases(resolved.job),
         "",
         "Memory of one GPU rank in each stage, without temporaries and the runtime's own:",
         *format_table(rows),
@@ -138,6 +140,14 @@ def describe_job(parsed: ParsedJob, world_size: int | None) -> tuple[str, list[s
         render(timeline),
     ]
     return "\n".join(lines), list(resolved.notices)
+
+
+def _describe_phases(job: JobConfig) -> list[str]:
+    if not job.training.phases:
+        return []
+    return [
+        f"All {len(job.training.phases) + 1} phases are valid. These figures are for the one that needs most memory."
+    ]
 
 
 def _describe_offload(job: JobConfig, layout: Layout) -> list[str]:

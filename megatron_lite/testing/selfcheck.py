@@ -24,6 +24,7 @@ from megatron_lite.config import (
 )
 from megatron_lite.config.communicators import communicator_settings
 from megatron_lite.config.param_groups import parse_param_groups
+from megatron_lite.config.phases import largest_phase
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
 from megatron_lite.models import count_parameters
@@ -62,7 +63,9 @@ def selfcheck(config: JobLike, world: Group, say: Callable[[str], None]) -> Verd
     parsed.job.training.dry_run = True  # So it needs neither the tokenizer's files nor a checkpoint yet.
     resolved = resolve_job(parsed, world.size(), choose_layout=choose_layout)
     layout = resolved.layout
-    job = copy.deepcopy(resolved.job)  # The trial is a job of its own, and starts from the seed's weights.
+    job = copy.deepcopy(
+        largest_phase(resolved.job)
+    )  # The trial is a job of its own, and starts from the seed's weights.
     job.model.perform_initialization = True
     model, training = job.model, job.training
     training.seq_length = training.seq_length or model.max_position_embeddings
@@ -78,6 +81,8 @@ def selfcheck(config: JobLike, world: Group, say: Callable[[str], None]) -> Verd
     replica = layout.world_size // layout.dp
     training.global_batch_size = training.micro_batch_size * layout.dp * replica * -(-microbatches // replica)
     training.rampup_batch_size = ()
+    training.step_batch_size_schedule = None
+    training.phases = ()
     if shrunk := not _fits(job, world.device):
         _shrink(job, layout)
     _fit_globs(job, resolved.job)

@@ -119,6 +119,7 @@ def run_job(
     folder = locate(parsed.job.checkpoint.save) if parsed.job.checkpoint.save else None
     world, context = find_ranks(parsed.job, context)
     settings = settings_of(parsed.job) | {"the list of callbacks": callbacks.given() if callbacks else []}
+    settings["the plan of phases"] = training.phases
     check_ranks_agree(settings, world, "Start every node with the same command and settings file.")
 
     with ExitStack() as stack:
@@ -161,6 +162,11 @@ def run_job(
         engine = Engine(resolved, context=context, loss=loss, head=head, objective=objective)
         after_the_verdict.callback(engine.saver.abandon)
         engine.run_record = world.all_gather_json(run_record(resolved))[-1]  # Each rank draws an id of its own.
+        if resolved.resumed and engine.source and engine.iteration != resolved.resumed.iteration:
+            # That checkpoint was damaged, and the one before may lie in an earlier phase.
+            earlier = _from_checkpoint(parsed, engine)
+            resolved = resolve_on_ranks(earlier, world, engine.context, tokenizer=tokenizer, open_data=open_data)
+            assert resolved.splits is not None
         if engine.source:
             reporter.notice(f"{'Resumed' if resolved.resume else 'Took the weights'} from {engine.source.path}.")
         world.barrier()  # No rank is still looking at the folder.
@@ -169,8 +175,23 @@ def run_job(
         saved = engine.iteration if folder and holds(folder, resolved.resumed) else None
         watch.expects_calls = True
         reporter.open_wandb(engine.run_record)
-        Loop(engine, resolved.splits, reporter, stop, saved, callbacks=callbacks).run()
+        course = resolved.course
+        Loop(
+            engine, resolved.splits, reporter, stop, saved, callbacks=callbacks, course=course, own=own_data.names
+        ).run()
     return engine
+
+
+def _from_checkpoint(parsed: ParsedJob, engine: Engine) -> ParsedJob:
+    """The same job, from the checkpoint and in the layout that `engine` has."""
+    assert engine.source is not None
+    parsed = as_parsed(parsed)
+    parsed.job.checkpoint.load = str(engine.source.path)
+    parsed.job.checkpoint.finetune = False
+    if parsed.job.training.auto_parallel:
+        parsed.job.training.auto_parallel = False
+        parsed.job.training.micro_batch_size = engine.job.training.micro_batch_size
+    return parsed
 
 
 def _check_same_inputs(resolved: ResolvedJob, own_data: OwnData, world: Group) -> None:
@@ -180,5 +201,6 @@ def _check_same_inputs(resolved: ResolvedJob, own_data: OwnData, world: Group) -
         "the checkpoint": resolved.source and resolved.source.path.name,
         "the training data": resolved.job.data.fingerprint,
         "the datasets' checksum": f"{derive_key(*(digest.checksum for digest in resolved.digests)):x}",
+        "the blends of the phases": resolved.course and f"{derive_key(str(resolved.course.history.order.mixes)):x}",
     }
     check_ranks_agree(files, world, "Every node must see the same files: use a shared file system, or an object store.")

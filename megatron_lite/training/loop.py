@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import groupby
 
 import torch
 
@@ -20,10 +22,13 @@ from megatron_lite.engine.result import StepResult, pooled_loss, pooled_metrics
 from megatron_lite.errors import JobError
 from megatron_lite.models import count_parameters
 from megatron_lite.models.freezing import trained_sizes
+from megatron_lite.resolution.course import Course, plain_course
+from megatron_lite.resolution.validation_sets import ValidationSet
 from megatron_lite.training.callbacks import CallbackRunner, Callbacks
 from megatron_lite.training.checkpointing import RunCheckpoints
 from megatron_lite.training.from_flags import Engine
 from megatron_lite.training.logs.layer_norms import step_with_norms
+from megatron_lite.training.phases import PhaseFollower
 from megatron_lite.training.profiling import traced
 from megatron_lite.training.report import Interval, Reporter, Step
 from megatron_lite.training.supervision.consistency import find_slow_ranks
@@ -31,7 +36,10 @@ from megatron_lite.training.supervision.stopping import StopRequest
 
 
 class Loop:
-    """Every rank runs one. `saved` is the iteration that the --save folder already holds, if any."""
+    """Every rank runs one. `saved` is the iteration that the --save folder already holds, if any.
+
+    `course` has the run's phases, and `own` names the splits that a user made.
+    """
 
     def __init__(
         self,
@@ -42,13 +50,16 @@ class Loop:
         saved: int | None,
         *,
         callbacks: Callbacks | None = None,
+        course: Course | None = None,
+        own: Collection[str] = (),
     ) -> None:
         self._engine = engine
         self._job = engine.job
-        self._splits = splits
         self._reporter = reporter
         self._batches = BatchSchedule(engine.job.training, engine.context.layout.dp)
-        self._last = self._batches.last_iteration(engine.iteration, engine.consumed_samples)
+        course = course or plain_course(engine.job, engine.context.layout.dp, engine.iteration, engine.consumed_samples)
+        self._phases = PhaseFollower(engine, course, splits, reporter.notice, own=own)
+        self._last = course.last_iteration
         self._callbacks = CallbackRunner(callbacks or Callbacks(), engine, self._report_own_metrics)
         self._checkpoints = RunCheckpoints(engine, saved, reporter.notice, on_saved=self._callbacks.after_save)
         self._pending: list[Step] = []
@@ -84,12 +95,16 @@ class Loop:
         save_due = False
         self._since = time.perf_counter()
         ACTIVITY.waited_seconds = 0.0
-        for batch in traced(self._prefetch(self._training_batches(stop)), engine, self._reporter.notice):
-            self._step(batch)
+        for batch in traced(self._training_batches(stop), engine, self._reporter.notice):
+            if batch is None:
+                self._read_steps(leave=False)
+                self._phases.skip_step()
+            else:
+                self._step(batch)
             save_due |= due(self._job.checkpoint.save_interval)
             # A GPU's step is read while the next one runs, unless the host has to wait for it anyway.
             self._read_steps(leave=engine.context.device.type == "cuda" and not save_due)
-            if due(self._job.logging.log_interval) or engine.iteration == stop:
+            if self._pending and (due(self._job.logging.log_interval) or engine.iteration == stop):
                 self._report()
             if due(training.check_replicas_interval):
                 with self._off_the_clock():
@@ -101,7 +116,7 @@ class Loop:
                 save_due = False
                 self._save(background=self._job.checkpoint.async_save)
             if validated := due(training.eval_interval):
-                self._evaluate("validation", self._splits.valid)
+                self._evaluate("validation", self._phases.splits.valid)
             if self._stop_reason:
                 break
         if self._stop_reason:
@@ -117,8 +132,8 @@ class Loop:
         engine.saver.finish()
         if training.eval_interval and engine.iteration >= self._last and not self._stop_reason:
             if not validated:
-                self._evaluate("validation", self._splits.valid)
-            self._evaluate("test", self._splits.test)
+                self._evaluate("validation", self._phases.splits.valid)
+            self._evaluate("test", self._phases.splits.test)
         engine.synchronize()
         engine.votes.clear()
 
@@ -199,15 +214,25 @@ class Loop:
             say(f"Pipeline: {engine.plan.schedule}, with {[len(stage) for stage in engine.plan.stages]} layers.")
         if engine.iteration >= self._last:
             say(f"Iteration {engine.iteration} is already the run's end. Raise --train-iters or --train-samples.")
-        if self._job.training.eval_interval and self._splits.valid is None:
+        if (
+            self._job.training.eval_interval
+            and not self._phases.validation_sets()
+            and self._phases.splits.valid is None
+        ):
             say("There is not one sample of validation data, so nothing is evaluated. See --split.")
 
-    def _training_batches(self, stop: int) -> Iterator[Samples]:
-        consumed = self._engine.consumed_samples
-        for _ in range(self._engine.iteration, stop):
-            size = self._batches.size(consumed)
-            yield Samples(self._splits.train, range(consumed, consumed + size))
-            consumed += size
+    def _training_batches(self, stop: int) -> Iterator[LocalBatch | None]:
+        """None stands for a step to skip. A phase begins once the step before it is logged, saved and validated."""
+        for number, iterations in self._phases.stretches(stop):
+            if number:
+                if self._pending:
+                    self._report()
+                self._phases.begin(number)
+            for is_skipped, steps in groupby(iterations, self._phases.skips_after):
+                if is_skipped:
+                    yield from (None for _ in steps)
+                else:
+                    yield from self._prefetch(map(self._phases.batch_after, steps))
 
     def _prefetch(self, batches: Iterable[Samples]) -> Iterator[LocalBatch]:
         """Read each batch while the one before it runs."""
@@ -248,9 +273,9 @@ class Loop:
         (peak,) = readback.read(memory, "peak memory")
         norm = engine.weight_norm() if self._job.logging.log_params_norm else None
         own = self._callbacks.take_step_metrics()
-        self._reporter.training(
-            Interval(self._pending, seconds, self._last, self._peak_flops, peak, norm, own_metrics=own)
-        )
+        consumed = self._phases.consumed()
+        interval = Interval(self._pending, seconds, self._last, self._peak_flops, peak, norm)
+        self._reporter.training(replace(interval, own_metrics=own | consumed, unprinted=consumed.keys()))
         self._pending = []
 
     def _report_own_metrics(self, metrics: dict[str, float]) -> None:
@@ -258,27 +283,50 @@ class Loop:
 
     def _evaluate(self, name: str, dataset: Dataset | None) -> None:
         """Always on the same samples, each counted once, so that losses compare across steps and layouts."""
-        size = self._batches.full_size
-        count = self._job.training.eval_iters * size
-        if dataset is None or not count or self._stop_reason:
+        count = self._job.training.eval_iters * self._batches.full_size
+        if not count or self._stop_reason:
             return
-        samples = range(min(count, dataset.samples_per_epoch or count))
+        sets = self._phases.validation_sets() if name == "validation" else []
+        has_own_sets = bool(sets)
+        if not sets and dataset is not None:
+            sets = [ValidationSet(name, dataset, min(count, dataset.samples_per_epoch or count), is_original=True)]
+        if not sets:
+            return
         with self._off_the_clock():
-            batches = (Samples(dataset, samples[start : start + size]) for start in samples[::size])
-            results: list[StepResult] = []
-            for batch in self._prefetch(batches):
-                results.append(self._engine.eval_step(batch))
-                results[-1].send_to_host()
-                if len(results) > 1:
-                    self._read_stop_votes(results[-2])
-                if self._stop_reason:  # The grace period is for the save.
-                    return
-            StepResult.fetch(results)
-            loss = pooled_loss(results)
+            results = self._score(sets)
+            if self._stop_reason:  # The grace period is for the save.
+                return
+            # Datasets that came later stay out of the run's loss, which would jump with them.
+            original = [one for one in sets if one.is_original] or sets
+            counted = [result for one in original for result in results[one.name]]
+            loss = pooled_loss(counted)
             self._reporter.evaluation(
-                name, loss, self._engine.iteration, self._engine.consumed_samples, metrics=pooled_metrics(results)
+                name, loss, self._engine.iteration, self._engine.consumed_samples, metrics=pooled_metrics(counted)
             )
+            if has_own_sets:
+                self._report_own_metrics({f"valid_loss/{one.name}": pooled_loss(results[one.name]) for one in sets})
             self._callbacks.after_evaluation(name, loss)
+
+    def _score(self, sets: list[ValidationSet]) -> dict[str, list[StepResult]]:
+        """Each set's results, by its name. It ends early if the run is to stop."""
+        size = self._batches.full_size
+        batches = [
+            (one.name, Samples(one.dataset, range(start, min(start + size, one.samples))))
+            for one in sets
+            for start in range(0, one.samples, size)
+        ]
+        results: list[StepResult] = []
+        by_set: dict[str, list[StepResult]] = {one.name: [] for one in sets}
+        for (name, _), batch in zip(batches, self._prefetch(samples for _, samples in batches), strict=True):
+            results.append(self._engine.eval_step(batch))
+            results[-1].send_to_host()
+            by_set[name].append(results[-1])
+            if len(results) > 1:
+                self._read_stop_votes(results[-2])
+            if self._stop_reason:
+                return by_set
+        StepResult.fetch(results)
+        return by_set
 
     def _save(self, *, background: bool) -> None:
         if not self._checkpoints.behind:

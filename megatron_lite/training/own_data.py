@@ -51,6 +51,10 @@ class OwnData:
         datasets = {"train": self.train, "valid": self.valid, "test": self.test}
         return {name: dataset for name, dataset in datasets.items() if dataset is not None}
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._given())
+
     def check(self, job: JobConfig) -> None:
         """Refuse what is wrong whatever the samples hold."""
         for name, dataset in self._given().items():
@@ -59,6 +63,8 @@ class OwnData:
                 raise ConfigError(
                     f"Nothing would read `{name}_dataset`. Give --eval-interval, and --eval-iters over 0."
                 )
+        if self.valid is not None and job.training.multiple_validation_sets:
+            raise ConfigError("--multiple-validation-sets scores the flags' datasets, not `valid_dataset`. Drop one.")
         if self.train is None:
             return
         defaults = type(job.data)()

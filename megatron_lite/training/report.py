@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -50,6 +50,8 @@ class Interval:
     peak_memory_bytes: int
     weight_norm: float | None
     own_metrics: Mapping[str, float] = field(default_factory=dict, kw_only=True)
+    unprinted: Container[str] = field(default=(), kw_only=True)
+    """Those of `own_metrics` that would crowd the console."""
 
 
 class Reporter:
@@ -135,7 +137,7 @@ class Reporter:
             f"number of nan iterations: {diverged:3d}",
             f"tokens/s: {tokens_per_second:.0f}",
             f"MFU: {rank_flops / interval.peak_flops:.1%}",
-            *_console_fields(interval.own_metrics),
+            *_console_fields({name: x for name, x in interval.own_metrics.items() if name not in interval.unprinted}),
         ]
         _print(f" {' | '.join(fields)} |")
         self._record(

@@ -10,6 +10,7 @@ from megatron_lite.config import JobConfig, ParsedJob
 from megatron_lite.data import Splits, Tokenizer
 from megatron_lite.data.digests import Digest
 from megatron_lite.layout import Layout
+from megatron_lite.resolution.course import Course
 from megatron_lite.resolution.datasets import open_named_data, settle_data
 from megatron_lite.resolution.job import ResolvedJob
 from megatron_lite.resolution.resolve import resolve_job, resolve_model
@@ -27,6 +28,7 @@ class Setup:
     resume: bool = False
     notices: list[str] = field(default_factory=list)
     digests: list[Digest] = field(default_factory=list, kw_only=True)
+    course: Course | None = field(default=None, kw_only=True)
 
     @classmethod
     def of(cls, resolved: ResolvedJob) -> Setup:
@@ -49,8 +51,8 @@ class Setup:
     def open_data(self) -> Splits:
         """This also turns a length in epochs into iterations."""
         splits = open_named_data(self.job, self.tokenizer, self.notices)
-        self.digests = settle_data(self.job, splits, self.resumed, self.notices)
-        return splits
+        self.course, self.digests = settle_data(self.job, splits, self.resumed, self.notices, tokenizer=self.tokenizer)
+        return self.course.splits_of(0, splits) if len(self.course.history.order.mixes) > 1 else splits
 
     def frozen(self, context: ParallelContext | None = None) -> ResolvedJob:
         """Parallel sizes follow the `context`, if there is one."""
@@ -58,7 +60,12 @@ class Setup:
         if context is not None:
             job.model.set_layout(context.layout)
         return ResolvedJob(
-            job, tokenizer=self.tokenizer, source=self.source, resume=self.resume, digests=tuple(self.digests)
+            job,
+            tokenizer=self.tokenizer,
+            source=self.source,
+            resume=self.resume,
+            course=self.course,
+            digests=tuple(self.digests),
         )
 
 

@@ -79,6 +79,13 @@ class ParallelTransformerLayer(FramedModule):
             and not (self.recompute_norms or self.recompute_mlp)
         )
 
+    def follow_reach(self, config: TransformerConfig) -> None:
+        """Take the RoPE and the window that `config` gives this layer. All else in it must be as it was."""
+        spec = layer_spec(config, self.layer_number - 1)
+        if spec != self.spec:
+            self.spec = spec
+            self.self_attention.follow_reach(spec.mixer.sublayer)
+
     def _norm(self, spec: NormSpec | None, name: str) -> Norm | None:
         if spec is None:
             return None

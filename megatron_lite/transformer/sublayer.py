@@ -71,6 +71,10 @@ class Sublayer(FramedModule):
         """Given `recompute`, it need not save x for backward: that function gives x again."""
         return self(x, inputs, recompute)
 
+    def follow_reach(self, spec: Any) -> None:
+        """Take a spec that differs in RoPE or its window. Only built-in mixers are asked to."""
+        raise NotImplementedError
+
     def lora_targets(self) -> Iterator[tuple[str, nn.Module]]:
         """Its layers that can take an adapter, each with its name in --lora-target-modules."""
         for path, module in self.named_modules():

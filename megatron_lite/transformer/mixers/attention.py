@@ -93,12 +93,7 @@ class SelfAttention(Sublayer):
         self.dropout = config.attention_dropout
         self.fused = config.fused_attention
         self.causal = is_causal(attn_mask_type)
-        self.window = spec.window
-        if self.window is not None and not self.causal:
-            raise ConfigError("window_size needs causal attention. Pass self_attn_mask_type='causal'.")
-        self.rotary = None if spec.rotary is None else RotaryTable.of_spec(spec.rotary)
-        # Layers share the table's angles. A string keeps its hash, while the table would hash every frequency.
-        self._rotary_key = repr(self.rotary)
+        self.follow_reach(spec)
         # A subclass with a `core_attention` of its own passes this to the kernel.
         self.expand = KeyValueGather(context.group("cp")) if layout.cp > 1 else None
         self.cp_comm_type = config.cp_comm_type_of(layer_number - 1)
@@ -140,6 +135,15 @@ class SelfAttention(Sublayer):
     def build(cls, spec: AttentionSpec, slot: Slot) -> Self:
         mask_type = AttnMaskType.causal if slot.causal else AttnMaskType.padding
         return cls(slot.config, mask_type, slot.scope, spec=spec, layer_number=slot.layer_number)
+
+    def follow_reach(self, spec: AttentionSpec) -> None:
+        self.spec = spec
+        self.window = spec.window
+        if self.window is not None and not self.causal:
+            raise ConfigError("window_size needs causal attention. Pass self_attn_mask_type='causal'.")
+        self.rotary = None if spec.rotary is None else RotaryTable.of_spec(spec.rotary)
+        # Layers share the table's angles. A string keeps its hash, while the table would hash every frequency.
+        self._rotary_key = repr(self.rotary)
 
     def _qk_norm(self, name: str, width_of_all_heads: int) -> Norm | None:
         spec, scope = self.spec, self.scope.child(name)

@@ -53,20 +53,17 @@ class LatentAttention(Sublayer):
         super().__init__(config, scope)
         self.spec = spec
         self.causal = slot.causal
-        if spec.window is not None and not self.causal:
-            raise ConfigError("window_size needs causal attention. Pass self_attn_mask_type='causal'.")
         self.tp_group = scope.context.group("tp")
         self.cp_group = scope.context.group("cp")
         self.cp_comm_type = config.cp_comm_type_of(slot.layer_number - 1)
         self._gathers_latents = self.cp_group.size() > 1 and self.cp_comm_type == "all_gather"
         self.heads = spec.heads // self.tp_group.size()
-        self.rotary = None if spec.rotary is None else RotaryTable.of_spec(spec.rotary)
-        self._rotary_key = repr(self.rotary)
         self.dropout = config.attention_dropout
         self.fused = config.fused_attention
         self.recompute_core = config.recomputes("core_attn")
         self.recompute_heads = config.recomputes("mla_up_proj")
-        self._options: dict[str, Any] = {"scale": spec.scale, "fused": self.fused, **kernel_choice(config)}
+        self._options: dict[str, Any] = {"fused": self.fused, **kernel_choice(config)}
+        self.follow_reach(spec)
         if spec.softcap is not None:
             self._options["softcap"] = spec.softcap
 
@@ -91,6 +88,14 @@ class LatentAttention(Sublayer):
         self.linear_proj = output_projection(
             config, spec.heads * spec.v_head_dim, scope.child("linear_proj"), bias=spec.output_bias
         )
+
+    def follow_reach(self, spec: LatentAttentionSpec) -> None:
+        if spec.window is not None and not self.causal:
+            raise ConfigError("window_size needs causal attention. Pass self_attn_mask_type='causal'.")
+        self.spec = spec
+        self.rotary = None if spec.rotary is None else RotaryTable.of_spec(spec.rotary)
+        self._rotary_key = repr(self.rotary)
+        self._options["scale"] = spec.scale  # YaRN has a part in it.
 
     @classmethod
     def build(cls, spec: LatentAttentionSpec, slot: Slot) -> Self:

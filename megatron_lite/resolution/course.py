@@ -102,6 +102,11 @@ def check_planned_changes(job: JobConfig) -> None:
             f"The phase {phase} changes max-position-embeddings, which is the length of the position table. Give the "
             "run the longest from its start.",
         )
+        require(
+            after == before or job.objective.second_role != "reference",
+            f"The phase {phase} changes RoPE or a window, which DPO's reference would not follow. Give the run those "
+            "settings from its start.",
+        )
         for old, new in zip(before.layers, after.layers, strict=True):
             for was, now in zip(old.branches, new.branches, strict=True):
                 require(

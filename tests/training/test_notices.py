@@ -106,7 +106,7 @@ def test_loading_without_the_optimizer_starts_it_afresh(tmp_path):
         (MOE, "--moe-layer-freq [1]*3 --ffn-hidden-size 40 --moe-router-topk-scaling-factor 1", "--moe-layer-freq 2"),
         (f"{MOE} --moe-layer-freq 2", "--moe-layer-freq [1,0,1]", "--ffn-hidden-size 40"),
         (GPT, "--add-qkv-bias --rotary-base 5", "--num-experts 2"),
-        (LLAMA, "--rope-scaling-factor 2 --yarn-beta-fast 4", "--rope-scaling-type linear"),
+        (LLAMA, "--rope-scaling-factor 2 --yarn-beta-fast 4", "--rotary-interleaved"),
     ],
 )
 def test_architectures_are_compared_by_meaning(tmp_path, model, same, other):

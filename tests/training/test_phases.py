@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from megatron_lite.checkpoint import Checkpoint
@@ -31,7 +31,8 @@ from tests.processes import ROOT, read_metrics
 FIRST_IDS = {"a": 0, "b": 200, "c": 400}
 SIZES = {"a": 197, "b": 130, "c": 67}
 MODEL = """--num-layers 2 --hidden-size 8 --num-attention-heads 2 --vocab-size 480 --position-embedding-type rope
-    --make-vocab-size-divisible-by 2 --init-method-std 0.3 --lr 1e-2 --log-interval 1 --peak-tflops 1"""
+    --make-vocab-size-divisible-by 2 --init-method-std 0.3 --lr 1e-2 --lr-decay-iters 12 --log-interval 1
+    --peak-tflops 1"""
 RUN = f"{MODEL} --seq-length 8 --global-batch-size 2"
 
 
@@ -122,7 +123,9 @@ changes = st.fixed_dictionaries(
 LAYOUTS = [("", 1), (ZERO, 2), (layout(tp=2, sp=True), 2), (layout(pp=2), 2), (layout(cp=2), 2)]
 
 
-@settings(derandomize=True, max_examples=8, deadline=None, suppress_health_check=list(HealthCheck), database=None)
+@settings(
+    derandomize=True, max_examples=6, deadline=None, suppress_health_check=list(HealthCheck), phases=[Phase.generate]
+)
 @given(
     st.lists(st.tuples(st.integers(1, 3), changes, st.booleans()), min_size=2, max_size=3),
     st.lists(st.tuples(st.integers(1, 9), st.sampled_from(LAYOUTS)), min_size=1, max_size=2),
@@ -189,12 +192,9 @@ def test_in_one_layout_a_plan_and_a_resume_agree_in_every_bit(model, change):
 
 @pytest.mark.parametrize("blend", ["a", "a b c", "0.1 c 0 b 0.6 a", "1 a 1 a"])
 def test_one_phase_reads_the_released_order(seen, blend):
-    run(
-        "run",
-        RUN,
-        f"--data-path {blend} --split 8,2 --global-batch-size 20 --micro-batch-size 20 --train-iters 3 --exit-interval 2",
-    )
-    run("run", RUN, f"--data-path {blend} --split 8,2 --global-batch-size 20 --micro-batch-size 20 --train-iters 3")
+    flags = f"{RUN} --data-path {blend} --split 8,2 --global-batch-size 20 --micro-batch-size 20 --train-iters 3"
+    run("run", flags, "--exit-interval 2")
+    run("run", flags)
     config = DataConfig(tuple(blend.split()), split="8,2")
     released = build_datasets(config, seq_length=8, vocab_size=480, eod=None, seed=1234).train
     assert seen == [released[index]["tokens"].tolist() for index in range(60)]

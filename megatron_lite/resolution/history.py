@@ -132,7 +132,7 @@ def stored_history(
         if PHASES in settings:
             batch, length, seed = settings[PHASES]["first"]
             _counts([batch - 1, length - 1])
-            return History(timeline, _order_from_json(settings[PHASES]), FirstPhase(batch, length, int(seed)))
+            return History(timeline, order_from_json(settings[PHASES]), FirstPhase(batch, length, int(seed)))
         seed = int(settings.get("--seed", TrainingConfig.seed))
         first = FirstPhase(settings["--global-batch-size"], settings["--seq-length"], seed)
         return History(timeline, _order_from_flags(settings, first, files, notices, present), first)
@@ -143,7 +143,7 @@ def _check_rising(starts: Sequence[int]) -> None:
         raise ValueError("they are out of order")
 
 
-def _order_from_json(record: Mapping[str, Any]) -> DataOrder:
+def order_from_json(record: Mapping[str, Any]) -> DataOrder:
     members = []
     for name, prefix, checksum, bounds in record["datasets"]:
         start, stop, held_out_start, held_out_stop = _numbers(bounds)

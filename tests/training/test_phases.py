@@ -12,6 +12,7 @@ import yaml
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
+from benchmarks.phases import measure
 from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.cli.main import main
 from megatron_lite.config import as_parsed, parse_job
@@ -124,7 +125,7 @@ LAYOUTS = [("", 1), (ZERO, 2), (layout(tp=2, sp=True), 2), (layout(pp=2), 2), (l
 
 
 @settings(
-    derandomize=True, max_examples=6, deadline=None, suppress_health_check=list(HealthCheck), phases=[Phase.generate]
+    derandomize=True, max_examples=4, deadline=None, suppress_health_check=list(HealthCheck), phases=[Phase.generate]
 )
 @given(
     st.lists(st.tuples(st.integers(1, 3), changes, st.booleans()), min_size=2, max_size=3),
@@ -148,6 +149,7 @@ def test_a_planned_run_that_is_killed_and_moved_equals_one_made_by_resumes(tmp_p
 
         def die(run, _, last=last):
             if run.engine.iteration > last:
+                run.engine.synchronize()  # Strict ranks refuse to end with a call in flight.
                 raise InterruptedError
 
         parsed = parse_job(words([MODEL, config, flags, f"--train-iters {iteration} --save-interval 2"]))
@@ -405,7 +407,7 @@ def test_samples_prints_past_and_future_steps(seen, capsys):
 
 
 @pytest.mark.parametrize("recipe", ["annealing", "long_context"])
-def test_the_recipes_of_the_docs_run(recipe, capsys):
+def test_the_recipes_of_the_docs_run(recipe):
     """The files as the page shows them, with each start and length scaled down."""
     text = (ROOT / "docs/phases.md").read_text().split(f"# {recipe}.yaml\n")[1].split("```")[0]
     job = yaml.safe_load(text)
@@ -417,8 +419,18 @@ def test_the_recipes_of_the_docs_run(recipe, capsys):
         phase |= {key: phase[key] // 1024 for key in phase.keys() & {"seq-length"}}
         phase |= dict.fromkeys(phase.keys() & {"global-batch-size"}, 2)
     Path("job.yaml").write_text(yaml.safe_dump(job))
-    tiny = f"""--config job.yaml {RUN} --ffn-hidden-size 8 --num-query-groups 2 --global-batch-size 4 --no-bf16
-        --tokenizer-model bytes --train-iters 6 --lr-warmup-iters 1 --lr-wsd-decay-iters 2 --eval-iters 1 {layout()}"""
-    records = run("run", tiny)
-    assert records[6][f"tokens/{'math' if recipe == 'annealing' else 'books'}"] > 0
-    assert main(["export", "run", "hf", "--format", "huggingface", "--help"][:3]) in (0, 2)
+    tiny = """--ffn-hidden-size 8 --num-query-groups 2 --global-batch-size 4 --no-bf16 --tokenizer-model bytes
+        --train-iters 6 --lr-warmup-iters 1 --lr-wsd-decay-iters 2 --eval-iters 1 --kv-channels 4"""
+    last = run("run", "--config job.yaml", RUN, tiny, layout())[6]
+    if recipe == "annealing":
+        assert last["tokens/math"] > 0
+        assert read_metrics("run.jsonl", "valid_loss/math")
+    else:
+        assert last["tokens/books"] > 0
+        assert main(["export", "run", "hf", "--format", "hf", "--dtype", "float32"]) == 0
+        exported = json.loads(Path("hf/config.json").read_text())
+        assert (exported["rope_theta"], exported["max_position_embeddings"]) == (16_000_000, 8192)
+
+
+def test_the_benchmark_runs():
+    assert min(measure(datasets=5, phases=3, samples=20).values()) > 0

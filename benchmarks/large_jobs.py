@@ -156,7 +156,9 @@ def play_start(flags: str, ranks: int, rank: int, root: Path) -> dict[str, float
     def first_step(engine: Engine, *_: object, **__: object) -> Any:
         plan = engine.plan
         stage = engine.context.coordinates.pp
-        rank_program(plan.schedule, plan.pp, MICROBATCHES, plan.chunks, rank=stage, forward_only=False, late_receives=False)
+        rank_program(
+            plan.schedule, plan.pp, MICROBATCHES, plan.chunks, rank=stage, forward_only=False, late_receives=False
+        )
         return mock.Mock()
 
     roomy = shutil.disk_usage(root)._replace(free=1 << 60)

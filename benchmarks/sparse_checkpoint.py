@@ -60,7 +60,9 @@ def _regions(stage: Distribution, layout: Layout, rank: int, prefixes: list[str]
                 for part, box, _ in place_flat_range(spec, layout, rank, start - offset, start + share - offset):
                     yield from ((prefix + part.name, part.shape, box) for prefix in prefixes)
     for spec, _ in stage.fixed:
-        yield from ((piece.part.name, piece.part.shape, piece.box) for piece in place(spec, layout, rank) if piece.owner)
+        yield from (
+            (piece.part.name, piece.part.shape, piece.box) for piece in place(spec, layout, rank) if piece.owner
+        )
 
 
 def _write_rank(writer: CheckpointWriter, folder: Path, rank: int, regions: list[Region]) -> int:

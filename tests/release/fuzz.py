@@ -19,14 +19,16 @@ from pathlib import Path
 import psutil
 import torch
 
-from megatron_lite.checkpoint import Checkpoint
+from megatron_lite.checkpoint import Checkpoint, CheckpointWriter, Shard
 from megatron_lite.config import parse_job, validate_job
 from megatron_lite.convert.megatron.pickles import read_pickle
 from megatron_lite.convert.stored_model import StoredModel
 from megatron_lite.data import IndexedDataset, IndexedDatasetWriter
 from megatron_lite.errors import UserError
+from megatron_lite.layout import Box
 from megatron_lite.planner import load_hardware
 from megatron_lite.training import Engine
+from tests.checkpoint.rewriting import FirstPart
 
 ROOT = Path(__file__).parents[2]
 SECONDS, EXTRA_BYTES = 20, 1 << 30
@@ -46,6 +48,37 @@ def mutate(data, chance):
         else:
             data = data[:start] + data[chance.choice((len(data), chance.randrange(len(data) + 1))) :]
     return data
+
+
+def index_targets(folder):
+    """Those of format version 2. Each file's checksums are made right again, so that a mutation reaches its reader."""
+    weight = torch.arange(24.0).view(4, 6)
+    with CheckpointWriter(folder, 1, chunk_bytes=48) as writer:
+        shards = [Shard("w", (4, 6), Box.whole((4, 6)), weight), Shard("step", (), Box((), ()), torch.tensor(3))]
+        writer.write_file(0, shards)
+        saved = writer.commit({})
+    part = FirstPart(saved)
+    part.rewrite()
+    for piece in ("page", "tables", "file_list"):
+        (folder / piece).write_bytes(getattr(part, piece))
+    shutil.copytree(saved, folder / "edited")
+
+    def read(path):
+        checkpoint = Checkpoint(path)
+        for name in checkpoint.tensors:
+            checkpoint.read(name)
+        checkpoint.verify()
+
+    def read_with(piece):
+        part.rewrite(**{piece: (folder / piece).read_bytes()})
+        read(saved)
+
+    return {
+        "manifest of version 2": (folder / "edited/manifest.json", lambda: read(folder / "edited")),
+        "catalog page": (folder / "page", lambda: read_with("page")),
+        "chunk tables": (folder / "tables", lambda: read_with("tables")),
+        "list of files": (folder / "file_list", lambda: read_with("file_list")),
+    }
 
 
 def targets(folder):
@@ -96,6 +129,7 @@ def targets(folder):
     return {
         "dataset index": (folder / "text.idx", index),
         "manifest": (manifest, checkpoint),
+        **index_targets(folder / "indexed"),
         "metadata": (folder / "metadata.json", metadata),
         "settings": (folder / "job.yaml", settings),
         "hardware": (folder / "hardware.yaml", lambda: load_hardware(folder / "hardware.yaml")),

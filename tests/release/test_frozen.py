@@ -15,7 +15,7 @@ from tests.jobs import ZERO, layout
 from tests.processes import launch, read_metrics
 
 HERE = Path(__file__).parent
-# The run that wrote version_1/, on TP 2 x DP 2 with ZeRO-1, and the losses that it went on to without a break.
+# The run that wrote version_1/ and version_2/, on TP 2 x DP 2 with ZeRO-1, and the losses that it went on to.
 RUN = """--num-layers 2 --hidden-size 8 --num-attention-heads 2 --ffn-hidden-size 8 --swiglu --num-experts 2
     --moe-layer-freq 2 --moe-router-enable-expert-bias --position-embedding-type rope --seq-length 8 --mock-data
     --tokenizer-type NullTokenizer --vocab-size 12 --init-method-std 0.3 --global-batch-size 4 --lr 3e-2
@@ -32,9 +32,10 @@ def test_no_public_name_parameter_or_flag_has_gone_or_changed():
 
 
 @pytest.mark.parametrize(("flags", "ranks"), [("", 1), (f"{layout(pp=2, ep=2)} {ZERO}", 4)], ids=["alone", "pp ep"])
-def test_a_version_1_checkpoint_resumes_to_its_known_losses(tmp_path, flags, ranks):
-    Checkpoint(HERE / "version_1").verify()
-    shutil.copytree(HERE / "version_1", tmp_path / "run")
+@pytest.mark.parametrize("version", ["version_1", "version_2"])
+def test_a_checkpoint_of_each_version_resumes_to_its_known_losses(tmp_path, version, flags, ranks):
+    Checkpoint(HERE / version).verify()
+    shutil.copytree(HERE / version, tmp_path / "run")
     words = f"{RUN} {flags} --load {tmp_path}/run --metrics-file {tmp_path}/metrics".split()
     run_ranks(lambda _: train(words), ranks)
     assert [record["lm_loss"] for record in read_metrics(tmp_path / "metrics")] == pytest.approx(LOSSES, rel=1e-5)

@@ -41,6 +41,7 @@ test-outside: install
 	command -v weed || test -x $(SEAWEEDFS)/bin/weed || ! command -v micromamba || \
 		micromamba create --yes --quiet --prefix $(SEAWEEDFS) --channel conda-forge seaweedfs
 	$(BIN)/pip install --quiet --no-deps megatron-core==0.16.1 trl==1.20.0
+	$(BIN)/pip install --quiet lm-eval==0.4.13
 	PATH="$$PATH:$(SEAWEEDFS)/bin" $(BIN)/pytest -m download --quiet -rs
 
 lint: install

@@ -45,6 +45,16 @@ def test_between_reports_the_loop_waits_only_for_step_results():
     assert long - short == {"step result": 10}
 
 
+def test_the_spike_guard_adds_no_wait_and_norms_by_layer_only_on_their_steps(tmp_path):
+    flags = f"{TINY} {ZERO} --optimizer-cpu-offload --spike-factor 5 --log-norms-interval 4"
+    short, long = (
+        Counter(waits(after_the_first_step(pretrain(Role(rank=1, world_size=2), f"{flags} --train-iters {length}"))))
+        for length in (4, 7)
+    )
+    assert short["norms by layer"] == 1 and long - short == {"step result": 3}
+    assert Readback("gradient norms") in pretrain(ALONE, f"{flags} --train-iters 1 --save {tmp_path}").events
+
+
 def test_a_run_with_its_own_data_and_callbacks_waits_once_more_for_each_callback():
     run = example(Role(rank=1, world_size=2), "custom_run.py", "--num-layers 1 --train-epochs 1 --bf16")
     assert Counter(waits(run.events))["stop requests"] == 6 + 2  # Steps, and validations.

@@ -104,6 +104,8 @@ def draw_optimizer(random, mixers, moe):
         flags.append("--freeze *.key.*")
     if moe and random.random() < 0.3:
         flags.append("--freeze *.experts.[01].*")
+    if random.random() < 0.2:  # It skips the second step if that has the larger norm.
+        flags.append("--spike-factor 1.001 --spike-window 1")
     return flags
 
 

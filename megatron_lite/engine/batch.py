@@ -14,6 +14,7 @@ from megatron_lite.architecture.model import model_spec
 from megatron_lite.comm import ParallelContext
 from megatron_lite.config import TransformerConfig, validate_sequence
 from megatron_lite.data import Dataset
+from megatron_lite.data.fetching import read_samples
 from megatron_lite.engine.lookahead import look_ahead
 from megatron_lite.engine.objective import SAMPLE_KEYS, Objective
 from megatron_lite.errors import DataError
@@ -135,7 +136,11 @@ def load_batch(
     first_samples = range(first, first + -(-len(samples) // stride) * stride, stride)
     numbers = np.add.outer(first_samples, range(micro_batch_size)).ravel()
     real = numbers < len(samples)
-    rows = [samples[int(number)] for number in numbers * real]
+    chosen = (numbers * real).tolist()
+    if isinstance(samples, Samples):
+        rows = read_samples(samples.dataset, [samples.indices[number] for number in chosen])
+    else:
+        rows = [samples[number] for number in chosen]
     arrays = stack_samples(rows, sample_fields=sample_fields)
     if ignores_loss_mask:
         arrays.pop("loss_mask", None)

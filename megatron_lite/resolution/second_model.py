@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,6 +25,7 @@ from megatron_lite.layout import Box
 from megatron_lite.resolution.changes import SECOND_MODEL, shortened
 from megatron_lite.resolution.job import ResolvedJob
 from megatron_lite.resolution.weight_source import WeightSource
+from megatron_lite.storage import locate
 
 # The checksum is of the first row of this many tensors, which is quick at any size. Training changes them all.
 _TENSORS_SAMPLED = 16
@@ -187,9 +187,9 @@ def _have_same_tokens(theirs: Tokenizer, ours: Tokenizer) -> bool:
 def _check_never_pruned(job: JobConfig, record: dict[str, Any]) -> None:
     saving = job.checkpoint
     if saving.save and saving.newest_kept and "path" in record:
-        folder = Path(record["path"]).resolve().parent
+        folder = locate(record["path"]).resolve().parent
         require(
-            folder != Path(saving.save).resolve(),
+            folder != locate(saving.save).resolve(),
             f"The {job.objective.second_role} {record['path']} is among the checkpoints of --save, which this run "
             "prunes, so a resume would not find it. Give another --save.",
         )

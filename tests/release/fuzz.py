@@ -5,6 +5,7 @@ python -m tests.release.fuzz 20000
 
 import argparse
 import json
+import os
 import pickle
 import random
 import re
@@ -19,6 +20,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from megatron_lite import storage
 from megatron_lite.checkpoint import Checkpoint, CheckpointWriter, Shard
 from megatron_lite.config import parse_job, validate_job
 from megatron_lite.convert.megatron.pickles import read_pickle
@@ -98,8 +100,18 @@ def targets(folder):
     (folder / "pickle").write_bytes(pickle.dumps(sample, 2))
     shutil.copytree(folder / "run", folder / "resumed")
 
+    shutil.copy(folder / "text.idx", folder / "stored.idx")
+    storage.copy(folder / "text.bin", storage.locate("memory://fuzz/text.bin"))
+    os.environ["MEGATRON_LITE_CACHE"] = str(folder / "cache")
+    os.environ["MEGATRON_LITE_RANGE_CACHE_GIB"] = "0.001"
+
     def index():
         dataset = IndexedDataset(folder / "text")
+        return [dataset[n].sum() for n in range(len(dataset))]
+
+    def stored_index():
+        storage.copy(folder / "stored.idx", storage.locate("memory://fuzz/text.idx"))
+        dataset = IndexedDataset("memory://fuzz/text")
         return [dataset[n].sum() for n in range(len(dataset))]
 
     def checkpoint():
@@ -128,6 +140,7 @@ def targets(folder):
 
     return {
         "dataset index": (folder / "text.idx", index),
+        "dataset index in a store": (folder / "stored.idx", stored_index),
         "manifest": (manifest, checkpoint),
         **index_targets(folder / "indexed"),
         "metadata": (folder / "metadata.json", metadata),

@@ -2,6 +2,7 @@ import gzip
 import json
 import os
 import pickle
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,11 +15,13 @@ from hypothesis import strategies as st
 from megatron_lite import storage
 from megatron_lite.cli import main
 from megatron_lite.config import DataConfig
-from megatron_lite.data import IndexedDataset, IndexedDatasetWriter, build_datasets, build_tokenizer, ranges
+from megatron_lite.data import IndexedDataset, IndexedDatasetWriter, build_datasets, build_tokenizer, phased, ranges
 from megatron_lite.data.records import find_files
 from megatron_lite.data.tokenizer.builtin import ByteTokenizer
 from megatron_lite.errors import DataError
 from megatron_lite.storage import locate
+from megatron_lite.training import train
+from tests.jobs import GPT
 
 
 def write_dataset(prefix, seed=0):
@@ -58,6 +61,20 @@ def test_a_dataset_in_a_bucket_gives_the_same_samples_and_is_fetched_once(bucket
     (tmp_path / "cache" / "ranges").unlink()
     with pytest.raises(DataError, match="was replaced while in use"):
         copy[3]
+
+
+def test_a_step_fetches_its_samples_side_by_side(tmp_path, monkeypatch):
+    monkeypatch.setenv("MEGATRON_LITE_RANGE_CACHE_GIB", "0")
+    write_dataset(prefix := f"memory://{tmp_path.name}/web")
+    batch = threading.Barrier(4, timeout=60)
+    read = phased.read_checked
+
+    def read_once_all_have_begun(*arguments):
+        batch.wait()
+        return read(*arguments)
+
+    monkeypatch.setattr(phased, "read_checked", read_once_all_have_begun)
+    assert train(f"{GPT} --train-data-path {prefix} --train-iters 1 --peak-tflops 1").consumed_samples == 4
 
 
 @settings(max_examples=20)

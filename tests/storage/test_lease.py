@@ -3,6 +3,8 @@ import threading
 from datetime import timedelta
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from megatron_lite import storage
 from megatron_lite.checkpoint.lock import confirm, locked
@@ -78,3 +80,22 @@ def test_a_claim_whose_reply_was_lost_still_counts(relay, root):
     with locked(root):
         confirm(root)
         assert list(storage.files(root)) == [".lease/1"]
+
+
+JSON = st.recursive(st.none() | st.integers() | st.floats() | st.text(max_size=3), st.lists, max_leaves=3)
+RECORDS = st.fixed_dictionaries(
+    {}, optional={"process": JSON, "holder": JSON, "token": JSON, "machine": st.just("here")}
+)
+
+
+@settings(max_examples=40)
+@given(st.binary() | (JSON | RECORDS).map(lambda value: json.dumps(value).encode()), st.text("019²x", min_size=1))
+def test_no_file_among_the_leases_keeps_a_job_out_for_good(content, name):
+    root = storage.locate("memory://leases")
+    storage.put(root / ".lease" / name, content)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lease, "_machine", lambda: "here")
+        patch.setattr(lease, "EXPIRY_SECONDS", -1)
+        with locked(root):
+            confirm(root)
+    assert storage.files(root) == {}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -32,6 +31,8 @@ class RolloutEngine(RankEngine):
     """As with steps, every rank calls each of these methods together with the others, with the same arguments."""
 
     _has_unapplied_gradients = False
+    _decoder: BatchDecoder | None = None
+    _host_copies: list[HostCopy] | None = None
 
     def generate(
         self,
@@ -68,6 +69,8 @@ class RolloutEngine(RankEngine):
             stop_tokens = self.tokenizer.stop_tokens if self.tokenizer else ()
         sampling = Sampling(temperature, top_p, seed)
         self.synchronize()
+        if self._decoder is None:
+            self._decoder = BatchDecoder(self._chunks, self.context, self.plan)
         decoder = self._decoder
         with ExitStack() as stack:
             if self.residency is not None:  # Gathering each layer again for each token would take far too long.
@@ -76,10 +79,6 @@ class RolloutEngine(RankEngine):
             if self._adapters_are_off:
                 stack.enter_context(adapters_off(decoder.modules))
             return decoder.generate(prompts, max_new_tokens, sampling, stop_tokens=stop_tokens, batch_size=batch_size)
-
-    @cached_property
-    def _decoder(self) -> BatchDecoder:
-        return BatchDecoder(self._chunks, self.context, self.plan)
 
     def huggingface_weights(
         self, *, dtype: str | None = None, leave_out: Sequence[str] = ()
@@ -136,25 +135,30 @@ class RolloutEngine(RankEngine):
         return passes.whole_batch(), passes.routed_experts()
 
     def to_host(self) -> None:
-        """Move the weights and the optimizer's state to the host's memory, and free the device's, until `to_device`."""
+        """Move the weights, the optimizer's state and any `second` model to the host's memory, until `to_device`."""
         if self._is_on_host:
             return
-        self.synchronize()
-        self._follow_the_model()
-        if self.residency is not None:
-            self.residency.release_all()
-        self._host_copy.move_to_host(keep_gradients=self._has_unapplied_gradients)
-        self._is_on_host = True
+        engines = self._with_second()
+        if self._host_copies is None:
+            self._host_copies = [HostCopy(engine.state) for engine in engines]
+        for engine, host_copy in zip(engines, self._host_copies, strict=True):
+            engine.synchronize()
+            engine._follow_the_model()
+            if engine.residency is not None:
+                engine.residency.release_all()
+            host_copy.move_to_host(keep_gradients=self._has_unapplied_gradients)
+            engine._is_on_host = True
 
     def to_device(self) -> None:
         """Undo `to_host`. Training goes on with the same bits."""
-        if self._is_on_host:
-            self._host_copy.move_to_device()
-            self._is_on_host = False
+        if not self._is_on_host:
+            return
+        for engine, host_copy in zip(self._with_second(), self._host_copies or (), strict=True):
+            host_copy.move_to_device()
+            engine._is_on_host = False
 
-    @cached_property
-    def _host_copy(self) -> HostCopy:
-        return HostCopy(self.state)
+    def _with_second(self) -> list[RankEngine]:
+        return [self] if self.second is None else [self, self.second]
 
     def compute_gradients(self, batch: GlobalBatch | LocalBatch) -> StepResult:
         result = super().compute_gradients(batch)

@@ -41,6 +41,7 @@ def test_greedy_replies_are_those_of_whole_passes_over_each_prompt(model):
     ("model", "flags", "ranks"),
     [
         (f"{MOE} --lora-rank 2", f"{layout(tp=2, cp=2, ep=2, sp=True)} {ZERO_3}", 4),
+        (LLAMA, layout(cp=2), 2),
         (f"{GPT} --num-layers 4", f"{V_SCHEDULE} {ZERO}", 4),
     ],
 )
@@ -119,6 +120,16 @@ def test_a_visit_to_the_host_frees_the_state_and_changes_no_bit(flags, ranks):
     config = job(LLAMA, flags, "--num-layers 1 --bf16", dtype=None)
     stayed = on_engines(config, lambda engine: run(engine, moves=False), ranks)
     torch.testing.assert_close(on_engines(config, run, ranks), stayed, rtol=0, atol=0)
+
+
+def test_a_teacher_visits_the_host_too(tmp_path):
+    alone(f"{LLAMA} --seed 5").save(tmp_path)
+    engine = alone(f"{LLAMA} --objective distill --teacher-checkpoint {tmp_path}")
+    before = engine.eval_step(batch()).loss
+    engine.to_host()
+    assert not any(tensor.untyped_storage().nbytes() for _, tensor in engine.second.state.fixed)
+    engine.to_device()
+    assert engine.eval_step(batch()).loss == before > 0
 
 
 def test_recorded_experts_are_the_same_in_any_layout_and_replay_changes_nothing():

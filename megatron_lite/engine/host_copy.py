@@ -63,7 +63,7 @@ class HostCopy:
                 attach_sink(param, sink)
 
     def _storages(self, tensors: list[Tensor]) -> list[UntypedStorage]:
-        """Each that holds the device's memory, once."""
+        """Each that holds the device's memory, once. On a CPU, one that numpy has seen cannot shrink, and stays."""
         offload = self._state.optimizer.offload
         storages = dict.fromkeys(tensor.untyped_storage() for tensor in tensors if not offload.holds(tensor))
         return [storage for storage in storages if storage.nbytes() and storage.resizable()]

@@ -41,6 +41,7 @@ class LiveCheckpoint(Checkpoint):
             for name, (shape, dtype) in found.items()
         }
         self.tensors = tensors
+        self.shapes = {name: described.shape for name, described in tensors.items()}
 
     def read(self, name: str, box: Box | None = None, *, out: Tensor | None = None) -> Tensor:
         """Each element is on one rank, so a sum with the others' zeros is exact in any dtype."""

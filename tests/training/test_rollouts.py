@@ -127,7 +127,8 @@ def test_a_teacher_visits_the_host_too(tmp_path):
     engine = alone(f"{LLAMA} --objective distill --teacher-checkpoint {tmp_path}")
     before = engine.eval_step(batch()).loss
     engine.to_host()
-    assert not any(tensor.untyped_storage().nbytes() for _, tensor in engine.second.state.fixed)
+    with pytest.raises(ConfigError, match="to_device"):
+        engine.second.log_probs(batch())
     engine.to_device()
     assert engine.eval_step(batch()).loss == before > 0
 

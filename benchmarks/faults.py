@@ -38,6 +38,7 @@ from megatron_lite import storage
 from megatron_lite.checkpoint import Checkpoint, list_checkpoints
 from megatron_lite.cli import main as command
 from megatron_lite.data import IndexedDatasetWriter
+from megatron_lite.errors import UserError
 
 _MODEL = """--num-layers 2 --hidden-size 16 --num-attention-heads 4 --vocab-size 101 --seq-length 16
     --disable-bias-linear --normalization RMSNorm
@@ -237,6 +238,7 @@ def run(kills: int, jobs: int, seed: int, endpoint: str) -> Counter[str]:
     weather = Weather(seed)
     points = itertools.cycle(chance.sample(list(POINTS), len(POINTS)))
     struck = Counter[str]()
+    failures = []
     for (layout, in_bucket), count in zip(JOBS[:jobs], _shares(kills, jobs), strict=True):
         own = chance.sample(list(itertools.islice(points, count)), count)
         for _ in range(1 + count // _KILLS_FOR_AN_OUTAGE):
@@ -248,11 +250,19 @@ def run(kills: int, jobs: int, seed: int, endpoint: str) -> Counter[str]:
             launcher.variables = store_servers.environment(relay.endpoint) | {"MEGATRON_LITE_CACHE": str(scratch)}
             root = storage.locate(store_servers.new_bucket(endpoint)) if in_bucket else scratch
             faults = [_draw(point, layout.ranks, chance) for point in own]
-            steps = torment(launcher, layout, faults, weather, root, scratch)
+            try:
+                steps = torment(launcher, layout, faults, weather, root, scratch)
+            except (AssertionError, UserError) as error:  # The other jobs are still worth their time.
+                print(f"FAILED: {error}", flush=True)
+                failures.append(error)
+                weather.writes_before_outage = None
+                continue
         struck.update(own)
         where = "a bucket" if in_bucket else "a folder"
         job = f"{layout.ranks} rank(s), {layout.flags}{', in phases' if layout.phased else ''}"
         print(f"The same bits after {count} kills and {steps} steps, in {where}: {job}", flush=True)
+    if failures:
+        raise ExceptionGroup(f"{len(failures)} job(s) failed", failures)
     return struck + weather.injected
 
 

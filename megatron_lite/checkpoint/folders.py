@@ -219,8 +219,10 @@ def clear_temporary(final: Location, temporary: Location) -> None:
 def clear_all_leftovers(root: StrLocation) -> None:
     """Tidy up after every save or deletion that was killed. The caller must hold the folder's lock."""
     root = storage.locate(root)
-    names = [name for name in _names_in(root) if _TEMPORARY.fullmatch(name) or name.endswith(_REPLACED)]
+    everything = _names_in(root)
+    names = [name for name in everything if _TEMPORARY.fullmatch(name) or name.endswith(_REPLACED)]
     try:
+        storage.delete(*(root / name for name in everything if storage.is_probe(name)))
         for final in {match[0] for name in names if (match := re.match(r"iter_[0-9]+", name.lstrip(".")))}:
             clear_leftovers(root / final)
     except OSError as error:

@@ -98,7 +98,7 @@ def _taken(dest: StrLocation, *, is_file: bool) -> CheckpointError:
 
 def _check_in_store(dest: Url, *, is_file: bool) -> None:
     # Another rank of this job may be probing it, and the lease may be this job's own.
-    has_files = any(not name.startswith(lease.FOLDER) and not name.endswith(".probe") for name in storage.files(dest))
+    has_files = any(not name.startswith(lease.FOLDER) and not storage.is_probe(name) for name in storage.files(dest))
     if has_files or storage.exists(dest) or (is_file and dest == dest.parent):
         raise _taken(dest, is_file=is_file)
     storage.check_writable(dest.parent if is_file else dest)

@@ -28,6 +28,7 @@ from megatron_lite.storage.operations import delete_tree as delete_tree
 from megatron_lite.storage.operations import exists as exists
 from megatron_lite.storage.operations import files as files
 from megatron_lite.storage.operations import is_folder as is_folder
+from megatron_lite.storage.operations import is_probe as is_probe
 from megatron_lite.storage.operations import names as names
 from megatron_lite.storage.operations import open_stream as open_stream
 from megatron_lite.storage.operations import put as put

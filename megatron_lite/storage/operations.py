@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import secrets
 import shutil
 import tempfile
@@ -163,3 +164,8 @@ def check_writable(folder: Location) -> None:
     with tempfile.TemporaryFile(dir=folder, buffering=0) as stream:
         stream.write(bytes(4096))
         os.fsync(stream.fileno())
+
+
+def is_probe(name: str) -> bool:
+    """Whether `check_writable` made this file. A kill can leave one in a store."""
+    return bool(re.fullmatch(r"\.[0-9a-f]{16}\.probe", name))

@@ -53,10 +53,12 @@ def test_a_rollback_sets_later_checkpoints_aside(tmp_path):
     folder = f"memory://{tmp_path.name}/run"
     run(f"--save {folder} --save-interval 1 --train-iters 3")
     third = tensors(folder)
+    storage.put(probe := locate(folder) / ".0123456789abcdef.probe", b"left by a kill")
     with pytest.raises(CheckpointError, match="already holds iter_0000003"):
         run(f"--save {folder} --train-iters 3")
     run(f"--save {folder} --load {folder}/iter_0000001 --train-iters 2")
     assert list(list_checkpoints(folder)) == [1, 2]
+    assert not storage.exists(probe)
     assert list(list_checkpoints(f"{folder}/abandoned_1")) == [2, 3]
     torch.testing.assert_close(tensors(f"{folder}/abandoned_1"), third, rtol=0, atol=0)
 

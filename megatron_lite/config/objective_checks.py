@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from megatron_lite.architecture.option import check_ranges
+from megatron_lite.architecture.reach import REACH_SETTINGS
 from megatron_lite.architecture.requirements import require
 from megatron_lite.config.job import JobConfig
 from megatron_lite.config.objective import ObjectiveConfig
@@ -40,6 +41,11 @@ def validate_objective(job: JobConfig) -> None:
         require(
             settings.distill_alpha < 1 or not job.model.label_smoothing,
             "--label-smoothing has no effect while the loss is the teacher's alone. Lower --distill-alpha, or drop it.",
+        )
+    for phase in job.training.phases if name == "dpo" else ():
+        require(
+            phase.settings.keys().isdisjoint(REACH_SETTINGS),
+            f"The phase {phase} changes RoPE or windows, which the reference would not follow. Set them at the start.",
         )
     if settings.reads_pairs:
         for setting in _OTHER_DATA:

@@ -7,6 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 from megatron_lite.architecture.config import TransformerConfig
+from megatron_lite.architecture.reach import REACH_SETTINGS
 from megatron_lite.config.job import JobConfig
 from megatron_lite.config.objective import ObjectiveConfig
 from megatron_lite.config.pipeline import plan_pipeline
@@ -55,6 +56,7 @@ def second_job(job: JobConfig) -> JobConfig | None:
     second.training.phases = ()
     second.checkpoint.async_save = False
     second.checkpoint.add_weights = ()
+    second.checkpoint.asked_reach = tuple(REACH_SETTINGS)  # The starting weights run with the run's RoPE and windows.
     second.optimizer.freeze = ()
     second.optimizer.param_group = ()
     record = job.objective.second_model.record if job.objective.second_model else {}

@@ -94,7 +94,8 @@ def build_datasets(
     if not (config.mock_data or config.data_path or config.train_data_path or config.has_records):
         raise ConfigError(
             "There is no training data. Give --data-path PREFIX or --train-data-path PREFIX, or "
-            "--sft-data-path FILE to fine-tune on conversations, or --mock-data to run without files."
+            "--sft-data-path FILE to fine-tune on conversations, or --preference-data-path FILE for pairs, or "
+            "--mock-data to run without files."
         )
     form = sample_format(config, seq_length, vocab_size, eod)
     keys = [derive_key(seed, "data", name) for name in Splits._fields]

@@ -159,7 +159,7 @@ class ObjectivePasses(_ScoringPasses):
     def _check(self, sums: Sums) -> None:
         names = self._mean_names()
         if not isinstance(sums, Mapping) or sums.keys() != set(names):
-            found = sorted(sums) if isinstance(sums, Mapping) else f"a {type(sums).__name__}"
+            found = str(sorted(sums)) if isinstance(sums, Mapping) else f"a {type(sums).__name__}"
             raise ConfigError(
                 f"{self._name}.sums must return a dict of {list(names)}, but returned {found}. Name each metric in "
                 f"{self._name}.metrics."

@@ -49,7 +49,8 @@ def settle_second_model(
         if stored is not None:
             is_start = stored.get("checksum") == checksum and bool(stored.get("is_start"))
         else:
-            is_start = role == "reference" and source is not None and _checksum(source) == checksum
+            could_be = role == "reference" and not _reshapes_its_source(job)
+            is_start = could_be and source is not None and _checksum(source) == checksum
         found = _from_source(job, named, tokenizer, notices, is_start=is_start)
     elif stored is not None:
         found = _find_again(job, stored, tokenizer, notices)
@@ -110,13 +111,17 @@ def _starting_weights(
         record = {"seed": job.training.seed, "init_method_std": job.model.init_method_std}
         return SecondModel(record=record, architecture=without_adapters(job.model))
     require(
-        not (job.checkpoint.add_weights or job.checkpoint.moe_use_upcycling),
+        not _reshapes_its_source(job),
         f"The run starts from other weights than {source.path} holds, so that is not its reference unless you say so. "
         "Give --reference-checkpoint.",
     )
     if under_way:
         notices.append(f"DPO begins after iteration {source.iteration:,}, so those are its starting weights.")
     return _from_source(job, source, None, notices, is_start=True)
+
+
+def _reshapes_its_source(job: JobConfig) -> bool:
+    return bool(job.checkpoint.add_weights or job.checkpoint.moe_use_upcycling)
 
 
 def _find_again(job: JobConfig, stored: dict[str, Any], tokenizer: Tokenizer | None, notices: list[str]) -> SecondModel:

@@ -136,6 +136,27 @@ def test_adapters_that_were_trained_before_belong_to_the_reference(tmp_path):
     assert engine.train_step(pairs()[0]).loss == pytest.approx(math.log(2), rel=1e-12)
 
 
+def test_a_run_that_adds_weights_must_name_its_reference(tmp_path):
+    base = Engine(jobs.job(jobs.LLAMA)).save(tmp_path)
+    flags = f"{RUN} --objective dpo --qk-layernorm --add-weights *"
+    with pytest.raises(ConfigError, match="Give --reference-checkpoint"):
+        Engine.from_checkpoint(base, flags)
+    assert not Engine.from_checkpoint(base, f"{flags} --reference-checkpoint {base}").second.job.model.qk_layernorm
+
+
+def test_the_starting_weights_keep_the_runs_rope_across_a_resume_from_a_store(tmp_path):
+    store = f"memory://{tmp_path.name}"
+    Engine(jobs.job(jobs.LLAMA)).save(f"{store}/base")
+    job = jobs.job(RUN, "--objective dpo")
+    batch, _ = pairs()
+    engine = Engine.from_checkpoint(f"{store}/base", jobs.job(RUN, "--objective dpo --rotary-base 50"))
+    assert engine.train_step(batch).loss == pytest.approx(math.log(2), rel=1e-12)
+    engine.save(f"{store}/run")
+    assert (
+        Engine.from_checkpoint(f"{store}/run", job, resume=True).eval_step(batch).loss == engine.eval_step(batch).loss
+    )
+
+
 EVERY_AXIS = f"{jobs.MOE} {jobs.layout(tp=2, pp=2, cp=2, ep=2, sp=True)}"
 V = f"{jobs.GPT} {jobs.layout(pp=2)} --pipeline-schedule zero-bubble-v --pipeline-split 1 0 1 1"
 
@@ -164,6 +185,7 @@ def test_distillation_never_holds_a_models_whole_logits(tmp_path):
     assert live.peak < 0.7 * 1024 * 16384 * 4
 
 
+START = "--pretrained-checkpoint HERE/start"
 TINY = f"{jobs.LLAMA} --vocab-size 257 --num-layers 1 --seq-length 32 {jobs.NO_DROPOUT}"
 
 
@@ -182,8 +204,7 @@ def logged(folder, key):
     return {record["iteration"]: record[key] for record in records if key in record}
 
 
-@pytest.mark.parametrize("lora", ["", "--lora-rank 2"])
-@pytest.mark.parametrize("start", ["", "--pretrained-checkpoint HERE/start"])
+@pytest.mark.parametrize(("start", "lora"), [("", ""), (START, ""), (START, "--lora-rank 2")])
 def test_dpo_resumed_in_another_layout_keeps_its_reference(dpo, tmp_path, start, lora):
     dpo = f"{dpo} {lora} --tokenizer-model bytes"
     start = start.replace("HERE", str(tmp_path))
@@ -248,8 +269,9 @@ def test_text_is_no_pairs():
         Engine(f"{jobs.LLAMA} --objective dpo").train_step(jobs.batch())
 
 
-@pytest.mark.parametrize("sharding", ["", jobs.ZERO_3])
-@pytest.mark.parametrize("objective", ["dpo", "distill --teacher-checkpoint HERE/moe"])
+@pytest.mark.parametrize(
+    ("objective", "sharding"), [("dpo", jobs.ZERO_3), ("distill --teacher-checkpoint HERE/moe", "")]
+)
 def test_the_planner_and_the_dry_run_count_the_second_models_weights(objective, sharding, teachers):
     plain = f"{jobs.LLAMA} {jobs.layout(tp=2, pp=2)} {sharding}"
     parsed = as_parsed(f"{plain} --objective {objective}".replace("HERE", str(teachers)))

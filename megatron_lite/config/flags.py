@@ -286,7 +286,7 @@ def _read_phase(entries: Sequence[Entry], remarks: _Remarks) -> Phase:
 def _read(entries: Sequence[Entry], remarks: _Remarks) -> dict[str, Any]:
     """Field values by name. Of repeated entries the last wins."""
     values: dict[str, Any] = {}
-    refused = {}
+    refused: dict[str, str] = {}  # By name, since a later value may be neutral.
     for entry in entries:
         name, words, where = _under_our_name(entry)
         origin, dashes = (f"{where}: ", "") if where else ("", "--")

@@ -34,7 +34,7 @@ def flag_reference() -> str:
         for setting in settings:
             choices = f" Values: {_code(list(setting.details.choices))}." if setting.details.choices else ""
             kind = "" if section == "shorthands" else setting.details.kind
-            meaning = describe(setting).replace("*", "\\*")
+            meaning = describe(setting).replace("*", "\\*").replace("|", "\\|")
             lines.append(f"| `{setting.flag}` | {kind} | {meaning}{choices} |")
     return "\n".join(lines + _megatron_flags())
 

@@ -101,6 +101,7 @@ def features():
         "sinks-packed-a2a": Job(f"{GPT_OSS} {PACKED} {A2A} {EP}", 4, 1),
         "sinks-packed-ring": Job(f"{GPT_OSS} {PACKED} {RING} {EP}", 4, 1),
         "moe": Job(f"{MIXTRAL}"),
+        "moe-forced-balance": Job(f"{MIXTRAL} {EP} --moe-router-force-load-balancing", 2, 1),
         "ep": Job(f"{MIXTRAL} {EP}", 2, 1),
         "etp": Job(f"{MIXTRAL} {EP} {SP} --expert-tensor-parallel-size 2", 4, 3),
         "every-axis": Job(f"{MIXTRAL} {SP} {CP} {PP} {EP} {ZERO}", 16, 13),

@@ -230,3 +230,16 @@ def test_selfcheck_trains_layers_though_shrinking_leaves_only_frozen_ones(monkey
     verdict = run_ranks(lambda world: selfcheck(flags, world, lambda _: None), 1)[0]
     assert verdict.shrunk
     assert set(frozen) == {("embedding.*", "*.key.*")}
+
+
+def test_the_norms_of_queries_and_keys_can_be_decayed():
+    def stepped(flags):
+        engine = Engine(jobs.job(GPT, SMALL, "--qk-layernorm --weight-decay 0.5", flags))
+        engine.train_step(jobs.batch())
+        return engine.weights()
+
+    plain, decayed = stepped(""), stepped("--apply-wd-to-qk-layernorm")
+    for name, weight in plain.items():
+        # The scales start at 1, and the rate is 0.01.
+        decay = 0.005 if matches(name, "*.[qk]_layernorm.weight") else 0.0
+        torch.testing.assert_close(decayed[name], weight - decay, rtol=0, atol=1e-12)

@@ -84,7 +84,9 @@ def _commands():
         yield from (f"train {setting.flag} {choice}" for choice in setting.details.choices)
     yield from (f"train --{name}" for name in WITHOUT_EFFECT)
     # These were released without effect, and so without a default.
-    yield from (f"train {setting.flag}" for setting in all_settings() if setting.flag.startswith("--wandb-"))
+    yield from (
+        f"train {setting.flag}" for setting in all_settings() if setting.flag.startswith(("--wandb-", "--data-cache-"))
+    )
 
 
 def surface():

@@ -54,6 +54,7 @@ OPTIMIZER_SWITCHES = [
     "--use-mup --mup-base-hidden-size 8",
     "--freeze embedding.* decoder.layers.0.*",
     "--freeze *norm*.weight",
+    "--qk-layernorm --apply-wd-to-qk-layernorm",
     "--param-group decoder.layers.1.* lr_scale=0.5 weight_decay=0.2",
 ]
 STRUCTURES = [
@@ -91,6 +92,7 @@ MOE_SWITCHES = [
     "--moe-aux-loss-coeff 1",
     "--moe-z-loss-coeff 0.1",
     "--add-router-bias",
+    "--moe-router-force-load-balancing",
     "--moe-router-load-balancing-type aux_loss",
     "--moe-router-load-balancing-type global_aux_loss --moe-aux-loss-coeff 1",
     "--moe-router-topk 3",
@@ -124,6 +126,17 @@ def draw_objective(random, flags, teachers):
 
 
 def draw_job(random, moe, teachers=None):
+
+
+def draw_pipeline_layout(random, model, pp):
+    """Any stage may have any of the layers, or none."""
+    stages = [""] * len(plan_pipeline(model, pp).stages)
+    for _ in range(model.num_layers):
+        stages[random.randrange(len(stages))] += "t"
+    return f"--pipeline-model-parallel-layout E{'|'.join(stages)}m*{model.mtp_num_layers or 0}L"
+
+
+def draw_job(random, moe):
     """Uniform draws: hypothesis's own strategies favour the first choice, which is no parallelism."""
     while True:
         tp, cp, dp, pp = (random.choice(sizes) for sizes in ([1, 2, 4], [1, 1, 2, 4], [1, 2, 3], [1, 2, 3, 4]))
@@ -167,6 +180,8 @@ def draw_job(random, moe, teachers=None):
     flags += draw_optimizer(random, mixers, moe)
     if random.random() < 0.4:
         flags.append(f"--optimizer-cpu-offload --optimizer-offload-fraction {random.choice([1, 1, 0.5])}")
+    if random.random() < 0.3:
+        flags.append(draw_pipeline_layout(random, jobs.job(*flags).model, pp))
     model = jobs.job(*flags).model
     longest_stage = max(map(len, plan_pipeline(model, pp).stages))
     if longest_stage > (model.recompute_num_layers or 1) and random.random() < 0.6:

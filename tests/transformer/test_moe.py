@@ -204,3 +204,22 @@ def test_the_routers_product_keeps_its_precision_with_16_bit_operands(dtype, dev
     assert error(target, grad.double().flatten(0, 1).t() @ x.double().flatten(0, 1)) < 2**-16
     # Its own rounding to 16 bits, and no more.
     assert error(x.grad, grad.double() @ weight.double()) < torch.finfo(dtype).eps
+
+
+def test_forced_balancing_loads_the_experts_evenly_and_still_trains_the_router():
+    config = TransformerConfig(1, 8, 2, num_moe_experts=4, moe_router_force_load_balancing=True, params_dtype="float64")
+    layer = MoELayer(config)
+    x = torch.ones(500, 4, 8, dtype=torch.float64)  # Left to the router, all would go to the same two experts.
+    weights, experts = layer.router(x, layer.frame_for(x))
+    assert experts.flatten().bincount().tolist() == pytest.approx([1000] * 4, rel=0.1)
+
+    # The weights are a softmax over the chosen two, whose slope is their product.
+    (gradient,) = torch.autograd.grad(weights[..., 0].sum(), layer.router.weight)
+    slopes = weights.prod(-1, keepdim=True) * (F.one_hot(experts[..., 0], 4) - F.one_hot(experts[..., 1], 4))
+    torch.testing.assert_close(gradient, slopes.sum((0, 1)).unsqueeze(1).expand(4, 8), rtol=0, atol=1e-10)
+
+
+def test_forced_balancing_does_not_depend_on_the_layout():
+    assert matches(
+        LOSSES, "--moe-router-force-load-balancing", layout(tp=2, cp=2, ep=2), "--recompute-granularity full"
+    )

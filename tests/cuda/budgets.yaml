@@ -39,6 +39,7 @@ cp-ring-dropout: {launches: 1313, nccl_calls: 149}
 sinks-packed-a2a: {launches: 1097, nccl_calls: 435}
 sinks-packed-ring: {launches: 1587, nccl_calls: 323}
 moe: {launches: 920, nccl_calls: 0}
+moe-forced-balance: {launches: 783, nccl_calls: 87}
 ep: {launches: 472, nccl_calls: 87}
 etp: {launches: 545, nccl_calls: 203}
 every-axis: {launches: 360, nccl_calls: 124}

@@ -1,10 +1,12 @@
 """Megatron-LM's flags, as its example scripts combined them in August 2026."""
 
 import pytest
+import torch
 
 from megatron_lite.cli import main
 from megatron_lite.config import parse_job
 from megatron_lite.errors import ConfigError
+from tests.jobs import GPT
 
 GPT3 = """
     --adam-beta1 0.9 --adam-beta2 0.95 --attention-backend auto --clip-grad 1.0 --data-path a --eval-interval 1000
@@ -165,3 +167,14 @@ def test_their_close_relatives_are_accepted_with_one_notice():
 def test_what_we_do_not_do_is_refused_by_name(flags):
     with pytest.raises(ConfigError, match=flags.split()[0]):
         parse_job(flags.split())
+
+
+def test_cublas_can_be_kept_from_rounding_partial_sums(monkeypatch):
+    matmul = torch.backends.cuda.matmul
+    monkeypatch.setattr(matmul, "allow_bf16_reduced_precision_reduction", True)
+    flags = f"{GPT} --mock-data --train-iters 0 --peak-tflops 1 --disable-bf16-reduced-precision-matmul"
+    try:
+        assert main(["train", *flags.split()]) == 0
+    finally:
+        torch.set_flush_denormal(False)  # The command tunes its whole process.
+    assert not matmul.allow_bf16_reduced_precision_reduction

@@ -125,9 +125,6 @@ def draw_objective(random, flags, teachers):
     return random.choice(choices)
 
 
-def draw_job(random, moe, teachers=None):
-
-
 def draw_pipeline_layout(random, model, pp):
     """Any stage may have any of the layers, or none."""
     stages = [""] * len(plan_pipeline(model, pp).stages)
@@ -136,7 +133,7 @@ def draw_pipeline_layout(random, model, pp):
     return f"--pipeline-model-parallel-layout E{'|'.join(stages)}m*{model.mtp_num_layers or 0}L"
 
 
-def draw_job(random, moe):
+def draw_job(random, moe, teachers=None):
     """Uniform draws: hypothesis's own strategies favour the first choice, which is no parallelism."""
     while True:
         tp, cp, dp, pp = (random.choice(sizes) for sizes in ([1, 2, 4], [1, 1, 2, 4], [1, 2, 3], [1, 2, 3, 4]))

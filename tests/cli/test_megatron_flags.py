@@ -169,12 +169,11 @@ def test_what_we_do_not_do_is_refused_by_name(flags):
         parse_job(flags.split())
 
 
-def test_cublas_can_be_kept_from_rounding_partial_sums(monkeypatch):
+def test_cublas_can_be_kept_from_rounding_partial_sums():
     matmul = torch.backends.cuda.matmul
-    monkeypatch.setattr(matmul, "allow_bf16_reduced_precision_reduction", True)
     flags = f"{GPT} --mock-data --train-iters 0 --peak-tflops 1 --disable-bf16-reduced-precision-matmul"
     try:
         assert main(["train", *flags.split()]) == 0
+        assert not matmul.allow_bf16_reduced_precision_reduction
     finally:
-        torch.set_flush_denormal(False)  # The command tunes its whole process.
-    assert not matmul.allow_bf16_reduced_precision_reduction
+        matmul.allow_bf16_reduced_precision_reduction = True

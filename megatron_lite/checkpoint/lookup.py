@@ -253,7 +253,7 @@ class _ListedTensor(TensorInfo):
         vars(self).update(shape=shape, dtype=dtype, _load=load)  # The class is frozen.
 
     @cached_property
-    def chunks(self) -> tuple[Chunk, ...]:  # type: ignore[override]
+    def chunks(self) -> tuple[Chunk, ...]:
         return self._load()
 
 

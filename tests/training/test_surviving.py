@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import threading
 
@@ -156,6 +157,17 @@ def test_resume_passes_over_damage_loudly_and_clears_leftovers(tmp_path, capsys)
     assert f"Resumed from {folder}/iter_0000002" in printed
     assert sorted(os.listdir(folder)) == ["abandoned_1", *(f"iter_000000{n}" for n in range(1, 5))]
     assert_same(folder, tmp_path / "unbroken")
+
+
+def test_resume_passes_over_a_damaged_table_that_one_rank_alone_reads(tmp_path, capsys):
+    flags = f"--save-interval 1 --train-iters 2 {layout(pp=2)}"
+    run(tmp_path, flags, world_size=2)
+    with (tmp_path / "iter_0000002/index_00000.bin").open("r+b") as index:
+        index.write(b"\xff")
+    Checkpoint(tmp_path)
+    run(tmp_path, flags, world_size=2)
+    assert re.search(r"passing over .*iter_0000002.*the table of .* fails its checksum", capsys.readouterr().err)
+    Checkpoint(tmp_path).verify()
 
 
 def test_a_run_whose_every_checkpoint_is_damaged_does_not_start_afresh(tmp_path):

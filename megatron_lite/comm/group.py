@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -151,7 +152,9 @@ class Group(ABC):
         gathered = mine.new_empty(self.size() * len(mine))
         self.all_gather(gathered, mine)
         rows = readback.read_array(gathered.view(self.size(), -1), "messages")
-        return [json.loads(row.tobytes()) for row in rows]
+        # One parse for all, since a call for each of 16,384 ranks adds up to a large part of a commit.
+        separated = np.pad(rows, ((0, 0), (0, 1)), constant_values=ord(","))
+        return json.loads(b"[" + separated.tobytes()[:-1] + b"]")
 
     def _check_shard(self, whole: Tensor, shard: Tensor) -> None:
         if whole.numel() != shard.numel() * self.size() or whole.dtype != shard.dtype:

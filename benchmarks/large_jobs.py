@@ -39,7 +39,6 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.sparse_checkpoint import META, write_sparse_files
-from megatron_lite import storage
 from megatron_lite.checkpoint import Checkpoint, CheckpointWriter
 from megatron_lite.checkpoint.merging import groups_of
 from megatron_lite.comm import ParallelContext, together
@@ -51,6 +50,7 @@ from megatron_lite.display import format_bytes, format_table
 from megatron_lite.errors import CheckpointError
 from megatron_lite.layout import Layout
 from megatron_lite.schedule.lowering import rank_program
+from megatron_lite.storage import local
 from megatron_lite.training import Engine, launch
 
 # For each model: its flags, the layout that saves, and another that resumes.
@@ -147,7 +147,7 @@ def play_start(flags: str, ranks: int, rank: int, root: Path) -> dict[str, float
     context = ParallelContext(layout, world, META)
     tables: list[int] = []
 
-    def read(path: storage.Location, *span: int, real: Any = storage.read) -> bytes:
+    def read(path: Path, *span: int, real: Any = local.read) -> bytes:
         data = real(path, *span)
         if path.name.startswith("index_"):
             tables.append(len(data))
@@ -165,7 +165,7 @@ def play_start(flags: str, ranks: int, rank: int, root: Path) -> dict[str, float
     with (
         mock.patch.object(Checkpoint, "read", lambda self, name, box, out: self._index.touched(name, box)),
         mock.patch.object(launch, "Loop", first_step),
-        mock.patch.object(storage, "read", read),
+        mock.patch.object(local, "read", read),
         mock.patch("shutil.disk_usage", return_value=roomy),
     ):
         rest = seconds_of(lambda: launch.train(words, context=context))

@@ -12,12 +12,12 @@ import pytest
 import torch
 import xxhash
 
-from megatron_lite import storage
 from megatron_lite.checkpoint import Checkpoint, CheckpointWriter, Chunk, DamagedCheckpointError, Shard, index
 from megatron_lite.checkpoint.merging import Rounds
 from megatron_lite.errors import CheckpointError
 from megatron_lite.layout import Box
 from megatron_lite.resolution.weight_source import WeightSource
+from megatron_lite.storage import local
 from tests.checkpoint.rewriting import FirstPart
 
 
@@ -36,8 +36,8 @@ def requests(monkeypatch):
     """The names of the files that the store is asked about."""
     names = []
     for name in ("read", "reading", "size", "names"):
-        real = getattr(storage, name)
-        monkeypatch.setattr(storage, name, lambda path, *a, real=real: names.append(path.name) or real(path, *a))
+        real = getattr(local, name)
+        monkeypatch.setattr(local, name, lambda path, *a, real=real: names.append(path.name) or real(path, *a))
     return names
 
 

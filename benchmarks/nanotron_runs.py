@@ -99,6 +99,11 @@ def predict_runs(table: Path, hardware: Hardware) -> tuple[list[Run], Counter[st
     return runs, left_out
 
 
+def _ranks(values: Sequence[float]) -> list[float]:
+    """Equal values share the mean of their places."""
+    return [sum(other < value for other in values) + values.count(value) / 2 for value in values]
+
+
 def scores(runs: Sequence[Run]) -> list[str]:
     """Medians over the jobs, since to rank a small model above a large one takes no planner."""
     by_job = defaultdict(list)
@@ -111,7 +116,7 @@ def scores(runs: Sequence[Run]) -> list[str]:
     first_choices = []
     for layouts in jobs:
         published = [run.published for run in layouts]
-        correlations.append(correlation(published, [run.predicted for run in layouts], method="ranked"))
+        correlations.append(correlation(_ranks(published), _ranks([run.predicted for run in layouts])))
         first_choices.append(max(layouts, key=lambda run: run.predicted).published / max(published))
     too_fast = median(run.predicted / run.published for run in runs)
     medians = [f"{median(correlations):.2f}", f"{median(first_choices):.0%}", f"{too_fast:.2f}x"]

@@ -1,7 +1,12 @@
-"""The planner's predictions against published runs, and against runs on two ranks of this machine.
+"""The planner's predictions against real runs.
+
+  published: nine runs that its GPU profiles were fitted to. This checks the fit, and says little of other runs.
+  held-out:  nanotron's runs, to which nothing was fitted. docs/performance.md says where to get their table.
+  measured:  runs on two ranks of this machine.
 
 example:
   python -m benchmarks.planner published
+  python -m benchmarks.planner held-out --table bench_final2_mfu2.csv
   python -m benchmarks.planner measured
 """
 
@@ -13,15 +18,18 @@ import random
 import subprocess
 import sys
 import time
+from dataclasses import replace
+from pathlib import Path
 from statistics import fmean, median
 
+from benchmarks import nanotron_runs
 from benchmarks.contenders import megatron_lite
 from benchmarks.workloads import WORKLOADS, batch_for, with_experts
 from megatron_lite import parallel_state
 from megatron_lite.comm import shutdown_world
 from megatron_lite.display import format_table
 from megatron_lite.engine import hardware
-from megatron_lite.planner import Plan, plan_job, report
+from megatron_lite.planner import Plan, load_hardware, plan_job, report
 from megatron_lite.sizing.calibration import measure_hardware
 
 # Megatron-LM's README: heads, hidden size, layers, TP, PP, GPUs, batch, and TFLOP/s per GPU.
@@ -119,11 +127,18 @@ def _on_each_rank(rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("against", choices=("published", "measured"))
+    parser.add_argument("against", choices=("published", "held-out", "measured"))
+    parser.add_argument("--table", type=Path, help="For held-out: the CSV file of nanotron's runs.")
+    parser.add_argument("--network-hop-us", type=float, default=0.0, help="For held-out: that key of the hardware.")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     if arguments.against == "published":
         _print_errors(["run", "published"], published_runs())
+    elif arguments.against == "held-out":
+        if not (arguments.table and arguments.table.is_file()):
+            parser.error("held-out needs --table, the path of bench_final2_mfu2.csv.")
+        h100 = replace(load_hardware("h100-sxm"), network_hop_us=arguments.network_hop_us)
+        nanotron_runs.print_scores(*nanotron_runs.predict_runs(arguments.table, h100))
     elif "RANK" in os.environ:
         _on_each_rank(arguments.rounds)
     else:

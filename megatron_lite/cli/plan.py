@@ -52,7 +52,7 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     hardware, parsed.job.training.dry_run = load_hardware(parsed.job.training.hardware), True
     setup = resolve_model(parsed)
     parsed = replace(parsed, job=setup.job)
-    idle_groups = check_globs(setup.job)
+    idle_groups = check_globs(setup.job, head=())  # The command that it prints has no custom head.
     plans = [replace(plan, flags=(*job_flags, *plan.flags)) for plan in plan_job(parsed, gpus, hardware, top=top)]
     if picture:
         report.draw(plans[0], picture)

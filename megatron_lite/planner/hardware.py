@@ -11,15 +11,17 @@ from typing import Any
 
 from megatron_lite.config.yaml_file import read_entries
 from megatron_lite.errors import ConfigError
+from megatron_lite.planner import nccl
 
 _PROFILES = Path(__file__).parent / "profiles"
-# A collective's latency grows by this share with each step round its ring.
+# On CPUs, a collective's latency grows by this share with each step round its ring.
 _LATENCY_PER_STEP = 0.15
 # What a dense layer launches, forward and backward.
 _KERNELS_OF_A_DENSE_LAYER = 32
 HOST_TIMES = ("host_dense_layer_us", "host_moe_layer_us", "host_collective_us")
-_LATENCIES = ("kernel_latency_us", "intra_node_latency_us", "inter_node_latency_us")
+_LATENCIES = ("kernel_latency_us", "intra_node_latency_us", "inter_node_latency_us", "network_hop_us")
 _MAY_BE_ZERO = ("overlap", "dropout_ns", "fp8_tflops", *_LATENCIES, *HOST_TIMES)
+_COUNTS = ("ranks_per_node", "multiprocessors")
 _SHARES = ("overlap", "gemm_efficiency", "attention_efficiency")
 
 
@@ -32,6 +34,7 @@ class Hardware:
         peak_tflops, fp32_tflops: For 16-bit operands, and for wider ones.
         gemm_efficiency, attention_efficiency: The share of the peak that arithmetic reaches, memory traffic aside.
         overlap: The share of a transfer's time that compute beside it hides.
+        intra_node_latency_us, inter_node_latency_us: To start a transfer. A collective's hops come on top.
         all_reduce_cost: An all-reduce's time over that of a reduce-scatter and an all-gather.
         dropout_ns: For each element of a mask, where no kernel fuses it.
         host_dense_layer_us, host_moe_layer_us: What the host takes to launch a layer's kernels for one micro-batch,
@@ -39,6 +42,8 @@ class Hardware:
         host_collective_us: What the host takes more for each collective of the layer.
         offload_gb_per_s: Between the device and its host's pinned memory, in each direction at once.
         fp8_tflops: For FP8 operands. With 0, they count as 16-bit ones.
+        network_hop_us: What each hop between nodes takes more than on InfiniBand.
+        multiprocessors: Of a GPU. A kernel with fewer blocks of work leaves some idle.
     """
 
     name: str
@@ -64,6 +69,8 @@ class Hardware:
     host_collective_us: float = 80.0
     offload_gb_per_s: float = 45.0
     fp8_tflops: float = 0.0
+    network_hop_us: float = 0.0
+    multiprocessors: int = 132
 
     @property
     def memory_bytes(self) -> int:
@@ -95,13 +102,18 @@ class Hardware:
         local = min(max(self.ranks_per_node // stride, 1), size)
         inside, outside = self.intra_node_gb_per_s * 1e9, self.inter_node_gb_per_s * 1e9
         latency = (self.intra_node_latency_us if local == size else self.inter_node_latency_us) * 1e-6
+        hop = 0.0 if local == size else self.network_hop_us * 1e-6
         if op == "send":
-            return latency + nbytes / (inside if local == size else outside)
+            return latency + hop + nbytes / (inside if local == size else outside)
         if op == "all_to_all":
-            return latency + nbytes / size * max((local - 1) / inside, (size - local) / outside)
+            posts = (size - local) * nccl.POST_US * 1e-6
+            return latency + hop + posts + nbytes / size * max((local - 1) / inside, (size - local) / outside)
         # A ring leaves a node through the port of each member there.
         speed = inside if local == size else min(inside, local * outside) if local > 1 else outside
         rounds, cost = (2, self.all_reduce_cost) if op == "all_reduce" else (1, 1.0)
+        if self.device == "cuda":
+            ways = nccl.ways(op, size, local, speed, self.network_hop_us)
+            return cost * (latency + min(hops_us * 1e-6 + nbytes * per_byte for hops_us, per_byte in ways))
         steps = rounds * (size - 1)
         return cost * (latency * (1 + _LATENCY_PER_STEP * steps) + steps * nbytes / size / speed)
 
@@ -148,8 +160,8 @@ def _read_value(name: str, text: str, where: str) -> Any:
     except ValueError:
         number = math.nan
     least, most = 0 if name in _MAY_BE_ZERO else 1e-9, 1 if name in _SHARES else 1e9
-    if name == "device" or not least <= number <= most or (name == "ranks_per_node" and number % 1):
-        kind = "a whole number" if name == "ranks_per_node" else "a number"
+    if name == "device" or not least <= number <= most or (name in _COUNTS and number % 1):
+        kind = "a whole number" if name in _COUNTS else "a number"
         wanted = "cuda or cpu" if name == "device" else f"{kind} {'above' if least else 'from'} 0, up to {most:,.0f}"
         raise ConfigError(f"{where}: {name} is {text[:40]!r}, but it must be {wanted}.")
-    return int(number) if name == "ranks_per_node" else number
+    return int(number) if name in _COUNTS else number

@@ -8,7 +8,7 @@ from itertools import accumulate
 from megatron_lite.architecture.model import BranchSpec
 from megatron_lite.architecture.registry import FEED_FORWARD
 from megatron_lite.measuring.sublayer import Point, measure_sublayer
-from megatron_lite.measuring.trace import FORWARD, WEIGHT, Attend, Collective, Launch, Trace
+from megatron_lite.measuring.trace import BACKWARD, FORWARD, WEIGHT, Attend, Collective, Launch, Trace
 from megatron_lite.planner.activations import Activations
 from megatron_lite.planner.costs import PartCosts, host_us_of_experts
 from megatron_lite.planner.meshes import divisors
@@ -56,6 +56,7 @@ class Measured:
         host_us = kernels * timing.hardware.host_kernel_us
         if self._branch.sublayer.has_experts:
             host_us = max(host_us, host_us_of_experts(timing.hardware))
+        host_us += _fp8_host_us(trace, timing, expert_share=point.ep / wanted.ep)
         return PartCosts(work, activations, host_us, collectives)
 
     def _load(self, shapes: Shapes) -> float:
@@ -102,17 +103,24 @@ def _time(trace: Trace, timing: Timing, point: Point, *, scale: float, expert_sh
     return work, kernels
 
 
+def _fp8_host_us(trace: Trace, timing: Timing, *, expert_share: float) -> float:
+    """The trace is of 16-bit products. Each one with a weight is taken to run in FP8."""
+    total = 0.0
+    for step in trace.steps if timing.shapes.model.fp8 else ():
+        if isinstance(step, Launch) and step.products and step.weight_bytes:
+            total += timing.fp8_host_us(
+                forward=step.phase == FORWARD, backward=step.phase == BACKWARD, experts=step.experts * expert_share
+            )
+    return total
+
+
 def _add_collectives(work: Work, trace: Trace, timing: Timing, elapsed: list[float], *, scale: float) -> None:
     """`elapsed` is the compute time up to each step. A group runs its calls in turn, so a kernel hides only one."""
     busy_until: dict[tuple[str, ...], float] = {}
-    awaited_at: dict[tuple[object, ...], int] = {}
     for place, call in enumerate(trace.steps):
         if not isinstance(call, Collective) or call.in_attention:
             continue
         seconds = _transfer_seconds(call, timing, scale)
-        if awaited_at.get((call.axes, call.op), -1) >= place:  # The pieces of one transfer share its latency.
-            seconds -= _transfer_seconds(call, timing, 0)
-        awaited_at[call.axes, call.op] = place + call.hidden_by
         start = max(elapsed[place], busy_until.get(call.axes, 0))
         beside = max(elapsed[place + call.hidden_by] - start, 0)
         busy_until[call.axes] = start + min(seconds, beside)

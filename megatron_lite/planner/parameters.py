@@ -154,6 +154,8 @@ class State(NamedTuple):
     """Bytes that one rank holds, and the seconds that they cost it once a step.
 
     Attributes:
+        reduce_seconds, gather_seconds: Of the buckets that can travel behind a pass.
+        unhidden_seconds: Of those that cannot. Backward ends before their sums start, and forward waits for them.
         whole_weights: Under ZeRO-3, the bytes of the running unit and the next.
         whole_gradients, sent_gradients: Under ZeRO-2 and -3, the bytes of one unit's, and those of a layer beside it.
         pass_gather_seconds: Under ZeRO-3, for each forward and each backward pass of a micro-batch.
@@ -176,6 +178,7 @@ class State(NamedTuple):
     pass_copy_seconds: float
     update_scratch: int = 0
     offloaded: int = 0
+    unhidden_seconds: float = 0.0
 
     def whole_bytes(self, model: TransformerConfig, pipeline: PipelinePlan) -> int:
         """What ZeRO-2 and -3 hold for a while, beside the shares."""
@@ -194,18 +197,29 @@ def _ranks(axes: tuple[str, ...], layout: Layout) -> tuple[int, int]:
 
 
 class _Buffer(NamedTuple):
-    """`copies` equal buckets. Those that follow a layer name their `unit`: a part, and a unit within it."""
+    """`copies` equal buckets. Those that follow a layer name their `unit`: a part, and a unit within it.
+
+    Attributes:
+        messages: How many buckets it stands for, each of which pays a collective's latency.
+        is_last: Its gradients are complete only when backward ends.
+    """
 
     kind: Kind
     length: int
     copies: int = 1
     unit: tuple[int, int] | None = None
     trains: bool = True
+    messages: int = 1
+    is_last: bool = False
 
 
 def _length(kind: Kind, numels: Sequence[int], job: JobConfig, layout: Layout) -> int:
     instances = layout.instances(kind.reduce_axes, job.optimizer.num_distributed_optimizer_instances)
     return bucket_length(numels, _ranks(kind.reduce_axes, layout)[0] // instances)
+
+
+def _bucket_size(job: JobConfig, layout: Layout, hardware: Hardware) -> int:
+    return job.optimizer.ddp_bucket_size or default_bucket_size(hardware.device, layout)
 
 
 def _layer_buffers(
@@ -233,7 +247,7 @@ def _layer_buffers(
 
 
 def rough_state(parts: Sequence[tuple[list[Held], int]], job: JobConfig, layout: Layout, hardware: Hardware) -> State:
-    """Of all the parts, each with its count, as if each group had one bucket and no padding beside the layers' own."""
+    """Of all the parts, each with its count, as if each group had equal buckets and no padding beside the layers' own."""
     buffers, left = _layer_buffers(parts, job, layout)
     elements = Counter[Kind]()
     fixed = 0
@@ -243,7 +257,15 @@ def rough_state(parts: Sequence[tuple[list[Held], int]], job: JobConfig, layout:
                 elements[kind] += count * numel
             else:
                 fixed += count * numel * kind.dtype.itemsize
-    buffers += [_Buffer(kind, length) for kind, length in elements.items()]
+    size = _bucket_size(job, layout, hardware)
+    has_embedding, has_head = (bool(count) for _, count in parts[-2:])
+    for kind, length in elements.items():
+        if not kind.vocabulary:
+            buffers.append(_Buffer(kind, length, messages=max(length // size, 1)))
+        elif has_embedding and has_head and not job.model.share_embeddings_and_output_weights:
+            buffers += [_Buffer(kind, length // 2), _Buffer(kind, length - length // 2, is_last=True)]
+        else:
+            buffers.append(_Buffer(kind, length, is_last=has_embedding))
     state = _with_rules(_state(buffers, fixed, len(parts), job, layout, hardware), parts, job, layout, hardware)
     return _with_offload(state, job, hardware)
 
@@ -256,9 +278,9 @@ def exact_state(
     buffers, left = _layer_buffers(counted, job, layout)
     tensors = [held for place in order for held in left[place]]
     trained = [(held.kind, held.numel) for held in tensors if held.trains]
-    size = job.optimizer.ddp_bucket_size or default_bucket_size(hardware.device, layout)
-    for kind, run in fill_buckets(trained, size):
-        buffers.append(_Buffer(kind, _length(kind, [trained[index][1] for index in run], job, layout)))
+    for kind, run in fill_buckets(trained, _bucket_size(job, layout, hardware)):
+        length = _length(kind, [trained[index][1] for index in run], job, layout)
+        buffers.append(_Buffer(kind, length, is_last=0 in run or "ends" in kind.reduce_axes))
     fixed = sum(held.numel * held.kind.dtype.itemsize for held in tensors if not held.trains)
     state = _with_rules(_state(buffers, fixed, len(parts), job, layout, hardware), counted, job, layout, hardware)
     return _with_offload(state, job, hardware)
@@ -320,11 +342,12 @@ def _state(buffers: list[_Buffer], fixed: int, parts: int, job: JobConfig, layou
     moments = elementwise_states(settings)
     weights = fixed
     gradients = optimizer = update_bytes = 0
+    unhidden = 0.0
     reduce = gather = pass_gather = pass_reduce = pass_copies = 0.0
     if job.model.fp8 and level < 3:  # A step keeps a one-byte copy of each matrix in the layers.
         matrices = [buffer for buffer in buffers if buffer.kind.decays and not buffer.kind.vocabulary]
         weights += fixed // 2 + sum(buffer.copies * buffer.length for buffer in matrices)
-    for kind, length, copies, unit, trains in buffers:
+    for kind, length, copies, unit, trains, messages, is_last in buffers:
         size = kind.dtype.itemsize
         precise = max(size, 4)
         wire = 2 if settings.grad_reduce_in_bf16 else precise
@@ -332,7 +355,9 @@ def _state(buffers: list[_Buffer], fixed: int, parts: int, job: JobConfig, layou
         instances = layout.instances(kind.reduce_axes, settings.num_distributed_optimizer_instances)
         ranks = everyone // instances
         owned = length // ranks if level else length
-        one_gather = hardware.transfer_seconds("all_gather", length * size, ranks, stride) if level else 0.0
+        one_gather = 0.0
+        if level:
+            one_gather = messages * hardware.transfer_seconds("all_gather", length * size / messages, ranks, stride)
 
         has_master_copy = size < precise
         if unit is not None and level == 3:
@@ -342,26 +367,35 @@ def _state(buffers: list[_Buffer], fixed: int, parts: int, job: JobConfig, layou
             pass_gather += copies * one_gather
         else:
             weights += copies * length * size
-            gather += copies * one_gather
+            if is_last:
+                unhidden += one_gather
+            else:
+                gather += copies * one_gather
         if not trains:
             continue
 
-        one_sum = hardware.transfer_seconds("reduce_scatter" if level else "all_reduce", length * wire, ranks, stride)
+        op = "reduce_scatter" if level else "all_reduce"
+        one_sum = messages * hardware.transfer_seconds(op, length * wire / messages, ranks, stride)
+        once_a_step = copies * hardware.transfer_seconds("all_reduce", owned * precise, instances, stride * ranks)
         if unit is None:
             gradients += length * precise
             update_bytes += length * precise
-            reduce += one_sum
+            once_a_step += one_sum
         else:
             gradients += copies * owned * precise
             pass_reduce += copies * one_sum
             # Zeroing the buffer, and adding its sum to the share.
             pass_copies += copies * hardware.memory_seconds(precise * (length + 3 * owned), 2)
-        reduce += copies * hardware.transfer_seconds("all_reduce", owned * precise, instances, stride * ranks)
+        if is_last:
+            unhidden += once_a_step
+        else:
+            reduce += once_a_step
         optimizer += copies * owned * precise * (moments + has_master_copy)
         update_bytes += copies * owned * precise * (_UPDATE_PASSES + 2 * moments)
     update = hardware.memory_seconds(update_bytes, _UPDATE_KERNELS)
     whole = _whole_units(buffers, parts, job)
-    return State(weights, gradients, optimizer, reduce, gather, update, *whole, pass_gather, pass_reduce, pass_copies)
+    in_passes = pass_gather, pass_reduce, pass_copies
+    return State(weights, gradients, optimizer, reduce, gather, update, *whole, *in_passes, unhidden_seconds=unhidden)
 
 
 def _whole_units(buffers: list[_Buffer], parts: int, job: JobConfig) -> tuple[int, int, int]:
@@ -369,7 +403,7 @@ def _whole_units(buffers: list[_Buffer], parts: int, job: JobConfig) -> tuple[in
     weights = Counter[tuple[int, int]]()
     gradients = Counter[tuple[int, int]]()
     repeated = {buffer.unit for buffer in buffers if buffer.copies > 1}
-    for kind, length, _, unit, trains in buffers:
+    for kind, length, _, unit, trains, *_ in buffers:
         if unit is not None and job.optimizer.zero_level == 3:
             weights[unit] += length * kind.dtype.itemsize
         if unit is not None and trains:

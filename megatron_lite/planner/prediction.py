@@ -105,7 +105,8 @@ def exposed_data_parallel(state: State, job: JobConfig, hardware: Hardware, forw
         hardware.device == "cuda" if settings.overlap_param_gather is None else settings.overlap_param_gather
     )
     reduce = hardware.exposed_seconds(state.reduce_seconds, backward * settings.overlap_grad_reduce)
-    return reduce + hardware.exposed_seconds(state.gather_seconds, forward * gathers_behind)
+    gather = hardware.exposed_seconds(state.gather_seconds, forward * gathers_behind)
+    return reduce + gather + state.unhidden_seconds
 
 
 def exposed_in_passes(
@@ -204,7 +205,7 @@ def predict(
     busiest = max(loads, key=lambda load: load.total)
     causes = Counter({cause: microbatches * seconds for cause, seconds in busiest.causes.items()})
     data_parallel, update = map(max, zip(*tails, strict=True))
-    data_parallel += hardware.transfer_seconds("all_reduce", 0, min(gpus, 64), max(gpus // 64, 1))  # The norm's.
+    data_parallel += hardware.transfer_seconds("all_reduce", 0, gpus)  # The norm's.
     data_parallel += causes["DP"]
     extras = {"bubble": timeline.makespan - simulated * busiest.total, "DP": data_parallel, "optimizer": update}
     # Its passes go through the pipeline before the trained model's.

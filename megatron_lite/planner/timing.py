@@ -24,6 +24,8 @@ _BLOCK_QUERIES = 256
 _BLOCK_KEYS = 1024
 _BLOCK_KERNELS = (22, 32)
 _BLOCK_PASSES = (15, 28)
+# To find one scale for a whole tensor takes a reduction, and a fill before it.
+_LAUNCHES_OF_A_CAST = {"blockwise": 1, "tensorwise": 3}
 
 
 @dataclass
@@ -99,6 +101,27 @@ class Timing:
         cast = self.hardware.memory_seconds(rows * inputs * (reads * self.shapes.size + 1), kernels=reads)
         return cast + self.hardware.gemm_seconds(rows, inputs, outputs, itemsize=1)
 
+    def fp8_host_us(self, *, forward: float, backward: float, experts: float = 0) -> float:
+        """What FP8 adds to the host's time for so many products with a weight: casts, and backward's transposes.
+
+        Args:
+            experts: If each is a grouped product, of how many. FP8 multiplies them in turn, and copies each result.
+        """
+        model = self.shapes.model
+        if not model.fp8:
+            return 0.0
+        products = forward + backward
+        launches = products * _LAUNCHES_OF_A_CAST["blockwise" if model.fp8_recipe == "blockwise" else "tensorwise"]
+        launches += backward
+        if experts:  # A grouped product was two launches too.
+            launches = experts * launches + (experts - 1) * 2 * products
+        return launches * self.hardware.host_kernel_us
+
+    def fp8_host_us_of_column_then_row(self) -> float:
+        """The column-parallel layer's backward is not cut into pieces."""
+        pieces = self._pieces()
+        return self.fp8_host_us(forward=2 * pieces, backward=pieces + 1)
+
     def row_collectives(self) -> tuple[float, float]:
         """After a row-parallel layer, forward and backward."""
         shapes = self.shapes
@@ -125,11 +148,16 @@ class Timing:
         if not model.sequence_parallel:
             work.add("TP", seconds, reduction)
             return work
-        cover = (pieces - 1) / pieces
-        forward = exposed(seconds, cover * column[0]) + exposed(seconds, cover * row[0])
+        forward = self._exposed_in_pieces(column[0]) + self._exposed_in_pieces(row[0])
         regather = exposed(seconds, 0 if deferred else column[1])
-        work.add("TP", forward, exposed(seconds, cover * row[1]) + reduction, regather)
+        work.add("TP", forward, self._exposed_in_pieces(row[1]) + reduction, regather)
         return work
+
+    def _exposed_in_pieces(self, product_seconds: float) -> float:
+        """Each piece is a collective of its own, which makes all the hops again. One has no GEMM to hide behind."""
+        pieces = self._pieces()
+        piece = self.hardware.transfer_seconds("all_gather", self.shapes.whole_bytes / pieces, self.shapes.tp)
+        return piece + (pieces - 1) * self.hardware.exposed_seconds(piece, product_seconds / pieces)
 
     def collectives_of_column_then_row(self) -> tuple[int, int]:
         """Under SP, a column-parallel layer's backward gathers and scatters, and neither is cut into pieces."""
@@ -202,7 +230,12 @@ class Timing:
 
     def _flash(self, shape: AttentionShape, vectors: int) -> tuple[float, float]:
         hardware = self.hardware
-        flops = 2 * _computed_scores(shape, _FLASH_BLOCK[hardware.device]) * (shape.head_size + shape.value_size)
+        block = _FLASH_BLOCK[hardware.device]
+        scores = _computed_scores(shape, block)
+        if hardware.device == "cuda":  # With few heads, the rest wait for the multiprocessor that has the last queries.
+            most_keys = min(shape.seq_length, (shape.window or shape.seq_length) + block)
+            scores = max(scores, hardware.multiprocessors * min(block, shape.seq_length) * most_keys)
+        flops = 2 * scores * (shape.head_size + shape.value_size)
         seconds = flops / (hardware.peak_flops(shape.size) * hardware.attention_efficiency)
         seconds += hardware.memory_seconds(vectors, kernels=min(shape.cp, 3))
         return seconds, _FLASH_BACKWARD * seconds

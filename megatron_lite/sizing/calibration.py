@@ -105,7 +105,8 @@ def measure_hardware(world: Group, repeats: int = 9) -> Hardware:
     nodes = [range(start, start + local) for start in range(0, world.size(), local)]
     inside = world.split(nodes, "node") if local > 1 else None
     across = world.split(list(zip(*nodes, strict=True)), "rail") if len(nodes) > 1 else None
-    links = [_link(found, group, clock) for group in (inside, across) if group] or [(found.memory_gb_per_s, 0.0, 1.0)]
+    links = [_link(found, group, clock, stride=stride) for group, stride in ((inside, 1), (across, local)) if group]
+    links = links or [(found.memory_gb_per_s, 0.0, 1.0)]
     return replace(
         found,
         intra_node_gb_per_s=links[0][0],
@@ -200,8 +201,8 @@ def _with_compute(found: Hardware, dtype: torch.dtype, device: torch.device, clo
     )
 
 
-def _link(found: Hardware, group: Group, clock: _Clock) -> tuple[float, float, float]:
-    """GB/s, the latency in microseconds, and the relative cost of an all-reduce."""
+def _link(found: Hardware, group: Group, clock: _Clock, *, stride: int) -> tuple[float, float, float]:
+    """GB/s, the latency in microseconds, and the relative cost of an all-reduce. The ranks lie `stride` apart."""
     ranks = group.size()
 
     def seconds(nbytes: int, times: int) -> tuple[float, float]:
@@ -213,6 +214,11 @@ def _link(found: Hardware, group: Group, clock: _Clock) -> tuple[float, float, f
     nbytes = _MESSAGE_BYTES[found.device]
     (small, _) = seconds(0, 16)
     (large, reduced) = seconds(nbytes, 4)
-    unit = replace(found, ranks_per_node=ranks, intra_node_latency_us=1e6, intra_node_gb_per_s=1)
+
+    def modelled(latency_us: float) -> float:
+        links = replace(found, intra_node_latency_us=latency_us, inter_node_latency_us=latency_us)
+        return links.transfer_seconds("all_gather", 0, ranks, stride)
+
+    latency_us = max(small - modelled(0), 0) / (modelled(1) - modelled(0))
     speed = nbytes * (ranks - 1) / ranks / max(large - small, large / 4) / 1e9
-    return speed, 1e6 * small / unit.transfer_seconds("all_gather", 0, ranks), reduced / (2 * large)
+    return speed, latency_us, reduced / (2 * large)

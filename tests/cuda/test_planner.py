@@ -16,11 +16,11 @@ from megatron_lite.planner.timing import Timing
 from megatron_lite.sizing.calibration import measure_hardware
 from megatron_lite.training import Engine
 from null_gpu.engine import batch_for
-from null_gpu.events import NcclCall, of_type
+from null_gpu.events import Launch, NcclCall, of_type
 from null_gpu.processes import run_as
 from null_gpu.role import Role
 from null_gpu.tracing import trace
-from tests.cuda.jobs import JOBS
+from tests.cuda.jobs import BLOCKWISE_FP8, JOBS
 
 GIB = 2**30
 COMMON = "--bf16 --lr 1e-4 --train-iters 9"
@@ -149,6 +149,33 @@ def test_the_host_floor_counts_a_layers_collectives(flags):
     timing = Timing(Shapes.of(job.model, job.training.seq_length, 1, "cuda"), load_hardware("h100-sxm"))
     counted = sum(CostModel(job.model).parts(timing)[0].collectives)
     assert run_as(Role(world_size=4), collectives_of_a_layer, flags) == counted
+
+
+def launches_of_a_layer(flags):
+    """For each further micro-batch, so without what a step does once."""
+
+    def of_a_step(layers, microbatches):
+        job = job_of(flags, layers)
+        job.training.global_batch_size = microbatches
+        job.model.perform_initialization = False
+        engine = Engine(job)
+        batch = batch_for(engine)
+        engine.compute_gradients(batch)
+        return len(of_type(trace(lambda: engine.compute_gradients(batch)), Launch))
+
+    return of_a_step(2, 2) - of_a_step(2, 1) - of_a_step(1, 2) + of_a_step(1, 1)
+
+
+def test_the_host_floor_counts_the_launches_of_fp8():
+    hardware = load_hardware("h100-sxm")
+
+    def beyond_the_counted(fp8):
+        flags = f"llama3-8b --seq-length 512 --vocab-size 1024 {fp8}"
+        model = job_of(flags, layers=1).model
+        layer = CostModel(model).parts(Timing(Shapes.of(model, 512, 1, "cuda"), hardware))[0]
+        return run_as(Role(), launches_of_a_layer, flags) - layer.host_us / hardware.host_kernel_us
+
+    assert beyond_the_counted(BLOCKWISE_FP8) == pytest.approx(beyond_the_counted(""))
 
 
 def saved_by_a_forward_pass(flags):

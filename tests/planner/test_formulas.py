@@ -70,6 +70,29 @@ def test_the_planner_s_formulas_give_what_is_measured(flags):
         assert measured.activations.scratch <= formula.activations.scratch + 3 * shapes.whole_bytes
 
 
+@pytest.mark.parametrize(
+    ("flags", "launches"),
+    [
+        (f"{LLAMA_8B} --fp8-recipe blockwise", 12),
+        (f"{LLAMA_8B} --fp8-recipe tensorwise", 28),
+        (f"{MIXTRAL} --fp8-recipe blockwise", 110),
+    ],
+)
+def test_fp8_costs_the_host_its_launches_by_formula_and_by_measurement(flags, launches):
+    """The counts are the null GPU's. A measurement also takes the router's products for FP8."""
+
+    def launches_of(*flags):
+        timing = timing_of(*flags)
+        formulas = sum(formula_for(branch)(branch.sublayer, timing, 0).host_us for branch in branches_of(timing))
+        measured = sum(Measured(branch, rough=True).costs(timing).host_us for branch in branches_of(timing))
+        return formulas / timing.hardware.host_kernel_us, measured / timing.hardware.host_kernel_us
+
+    plain = launches_of(flags.split(" --fp8")[0])
+    in_fp8 = launches_of(flags, "--fp8-format e4m3")
+    assert in_fp8[0] - plain[0] == pytest.approx(launches)
+    assert in_fp8[1] - plain[1] == pytest.approx(launches, rel=0.03)
+
+
 def test_a_measurement_sees_what_latent_attention_spares():
     def costs(*flags):
         timing = timing_of("--preset deepseek-v3 --bf16", *flags)

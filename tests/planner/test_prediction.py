@@ -173,3 +173,12 @@ def test_freezing_saves_the_time_of_the_products_that_the_engine_leaves_out(froz
     all_seconds, all_flops = seconds_and_flops("")
     seconds, flops = seconds_and_flops(f"--freeze {frozen}")
     assert seconds / all_seconds == pytest.approx(flops / all_flops, abs=0.02)
+
+
+def test_attention_gains_nothing_from_fewer_heads_once_multiprocessors_are_idle():
+    def seconds(tp):
+        job = jobs.job("--preset llama2-7b --bf16", layout(tp=tp, sp=True), dtype=None)
+        return predict(job, tp, "h100-sxm").seconds_by_cause["attention"]
+
+    assert seconds(tp=2) == pytest.approx(seconds(tp=1) / 2, rel=0.02)
+    assert seconds(tp=32) == pytest.approx(seconds(tp=16), rel=0.03)

@@ -167,3 +167,11 @@ def test_measure_writes_a_file_that_auto_parallel_trains_by(tmp_path, capsys):
 def test_a_size_below_one_is_refused(flag):
     with pytest.raises(ConfigError, match="at least 1"):
         plan_job(f"--preset llama3-8b {flag}", 8)
+
+
+@pytest.mark.parametrize(("glob", "message"), [("*", "no parameter to train"), ("head.*", "matches no parameter")])
+def test_globs_that_train_refuses_get_no_plan(capsys, glob, message):
+    assert main(["plan", *f"{LLAMA_8B} --gpus 8 --hardware h100-sxm --freeze {glob}".split()]) != 0
+    printed = capsys.readouterr()
+    assert message in printed.err
+    assert not printed.out

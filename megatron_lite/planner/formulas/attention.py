@@ -53,7 +53,7 @@ def costs(spec: AttentionSpec, timing: Timing, kept_input: int) -> PartCosts:
         calls = shape.cp - 1 if shape.ring else 1
         forward += calls
         backward += calls * (3 if recomputed else 2)
-    host_us = HOST_SHARE_OF_ATTENTION * timing.hardware.host_dense_layer_us
+    host_us = HOST_SHARE_OF_ATTENTION * timing.hardware.host_dense_layer_us + timing.fp8_host_us_of_column_then_row()
     return PartCosts(work, _activations(spec, shapes, shape, kept_input), host_us, (forward, backward))
 
 

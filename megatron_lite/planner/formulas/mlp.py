@@ -20,7 +20,7 @@ def costs(spec: MLPSpec, timing: Timing, kept_input: int) -> PartCosts:
     activations = inner._replace(
         saved=kept_input + inner.saved, deferred=shapes.input_bytes + shapes.whole_bytes + inner.deferred
     )
-    host_us = HOST_SHARE_OF_MLP * timing.hardware.host_dense_layer_us
+    host_us = HOST_SHARE_OF_MLP * timing.hardware.host_dense_layer_us + timing.fp8_host_us_of_column_then_row()
     return PartCosts(work, activations, host_us, timing.collectives_of_column_then_row())
 
 

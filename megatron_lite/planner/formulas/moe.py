@@ -61,7 +61,11 @@ def costs(spec: MoESpec, timing: Timing, kept_input: int) -> PartCosts:
     balances = model.moe_aux_loss_coeff and model.moe_router_load_balancing_type != "none"
     if balances and shapes.tp * model.context_parallel_size > 1:
         forward += 1
-    return PartCosts(work, activations, host_us_of_experts(hardware), (forward, backward))
+    local_experts = spec.router.experts // model.expert_model_parallel_size
+    host_us = host_us_of_experts(hardware) + timing.fp8_host_us(forward=2, backward=2, experts=local_experts)
+    if spec.shared:
+        host_us += timing.fp8_host_us_of_column_then_row()
+    return PartCosts(work, activations, host_us, (forward, backward))
 
 
 def _experts_work(spec: MoESpec, timing: Timing, rows: int) -> Work:

@@ -7,6 +7,7 @@ fp32_tflops: 19.5
 gemm_efficiency: 0.85
 attention_efficiency: 0.6
 memory_gb_per_s: 1700
+multiprocessors: 108
 kernel_latency_us: 5
 overlap: 0.6
 ranks_per_node: 8

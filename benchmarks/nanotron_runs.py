@@ -32,6 +32,7 @@ class Run(NamedTuple):
     pp: int
     published: float
     predicted: float
+    after_pp_fix: bool = True
 
 
 _SUBSETS: dict[str, Callable[[Run], bool]] = {
@@ -41,6 +42,9 @@ _SUBSETS: dict[str, Callable[[Run], bool]] = {
     "16 to 64 nodes, no pipeline": lambda run: run.nodes > 8 and run.pp == 1,
     "16 to 64 nodes, pipeline": lambda run: run.nodes > 8 and run.pp > 1,
     "TP across nodes": lambda run: run.tp > 8,
+    "pipeline, before nanotron's fix": lambda run: run.pp > 1 and not run.after_pp_fix,
+    "1 to 8 nodes, pipeline, after it": lambda run: run.nodes <= 8 and run.pp > 1 and run.after_pp_fix,
+    "16 to 64 nodes, pipeline, after it": lambda run: run.nodes > 8 and run.pp > 1 and run.after_pp_fix,
 }
 
 
@@ -94,6 +98,7 @@ def predict_runs(table: Path, hardware: Hardware) -> tuple[list[Run], Counter[st
             pp=plan.layout.pp,
             published=float(row["tok/s/gpu"]),
             predicted=tokens / gpus / plan.iteration_time,
+            after_pp_fix=row["after_pp_fix"] == "True",
         )
         runs.append(run)
     return runs, left_out

@@ -247,7 +247,7 @@ def _layer_buffers(
 
 
 def rough_state(parts: Sequence[tuple[list[Held], int]], job: JobConfig, layout: Layout, hardware: Hardware) -> State:
-    """Of all the parts, each with its count, as if each group had equal buckets and no padding beside the layers' own."""
+    """Of all the parts, each with its count, as if each group's buckets were equal, and only layers' were padded."""
     buffers, left = _layer_buffers(parts, job, layout)
     elements = Counter[Kind]()
     fixed = 0

@@ -34,3 +34,4 @@ with contextlib.suppress(ImportError):
     fsspec.config.conf["s3"] = {"session": session}
 
 gc.freeze()  # Otherwise each worker's first collection would copy every page of the heap.
+gc.set_threshold(100_000)

@@ -226,8 +226,9 @@ def _draw(point: str, ranks: int, chance: random.Random) -> Fault:
 
 
 def _shares(kills: int, jobs: int) -> list[int]:
-    """A quarter of the kills are in buckets, where a start costs three times as much."""
-    weights = list(itertools.accumulate((1 if in_bucket else 3 for _, in_bucket in JOBS[:jobs]), initial=0))
+    """Each job gets about the same time. So a sixth of the kills are in buckets, where a start costs most."""
+    cheapness = [(4 if in_bucket else 20) // layout.ranks for layout, in_bucket in JOBS[:jobs]]
+    weights = list(itertools.accumulate(cheapness, initial=0))
     return [kills * stop // weights[-1] - kills * start // weights[-1] for start, stop in itertools.pairwise(weights)]
 
 

@@ -75,12 +75,12 @@ class RangeCache:
             except OSError as error:
                 _unwritable.add(self.file)
                 notify(f"Cannot write {self.file}: {error.strerror}. Set MEGATRON_LITE_CACHE to another folder.")
-                descriptor = None
-            else:
-                stack.callback(os.close, descriptor)
-                # A node's TP ranks want the same block at the same moment. The lock only saves them the requests.
-                with suppress(OSError):
-                    fcntl.lockf(descriptor, fcntl.LOCK_EX, 1, offset)
+                yield None
+                return
+            stack.callback(os.close, descriptor)
+            # A node's TP ranks want the same block at the same moment. The lock only saves them the requests.
+            with suppress(OSError):
+                fcntl.lockf(descriptor, fcntl.LOCK_EX, 1, offset)
             yield descriptor
 
 

@@ -35,7 +35,7 @@ def find_files(
     left_out: list[str] = []
     repeated: list[str] = []
     for pattern in [patterns] if isinstance(patterns, str) else map(str, patterns):
-        found = []
+        found: list[str] = []
         for path, is_named in _expand(pattern, flag):
             is_data = format_suffix(path) in suffixes and PurePath(path).stem.lower() not in _NOT_DATA
             (found if is_named or is_data else left_out).append(path)

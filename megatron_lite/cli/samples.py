@@ -75,7 +75,7 @@ def _open(parsed: ParsedJob) -> RunReader:
 
 def _step(reader: RunReader, iteration: int) -> dict[str, Any]:
     def as_json(sample: StepSample) -> dict[str, Any]:
-        return sample._asdict() | {"documents": [passage._asdict() for passage in sample.documents]}
+        return vars(sample) | {"documents": [passage._asdict() for passage in sample.documents]}
 
     stride = reader.history.timeline.stride_after(iteration - 1)
     return {

@@ -9,11 +9,9 @@ from itertools import pairwise
 from typing import Any
 
 from megatron_lite.architecture.model import model_spec
-from megatron_lite.architecture.option import flag_of
 from megatron_lite.architecture.requirements import require
 from megatron_lite.config import BatchSchedule, JobConfig
 from megatron_lite.config.phases import check_phases, later_phases, next_phase
-from megatron_lite.config.settings import all_settings
 from megatron_lite.config.timeline import PhaseStart, Timeline, plan_steps
 from megatron_lite.data import MockDataset, Splits
 from megatron_lite.data.blend_files import with_blends_read
@@ -75,7 +73,9 @@ def plain_course(job: JobConfig, dp: int, iteration: int, samples: int) -> Cours
     return Course(history=history, phases=tuple(phases), last_iteration=last_iteration, files=OpenFiles())
 
 
-def begin_reached_phases(job: JobConfig, resumed: WeightSource | None) -> tuple[JobConfig, frozenset[str]]:
+def begin_reached_phases(
+    job: JobConfig, resumed: WeightSource | None, notices: list[str]
+) -> tuple[JobConfig, frozenset[str]]:
     """The job of a resumed run's next step, and the names that its phases have set."""
     check_phases(job)
     names: set[str] = set()
@@ -89,7 +89,14 @@ def begin_reached_phases(job: JobConfig, resumed: WeightSource | None) -> tuple[
     while job.training.phases and job.training.phases[0].has_begun(resumed.iteration, tokens):
         names.update(job.training.phases[0].settings)
         job = next_phase(job)
+    if names:
+        flags = ", ".join(sorted(_flag(name) for name in names))
+        notices.append(f"The plan's phases that have begun decide these, whatever the flags say: {flags}.")
     return job, frozenset(names)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def check_planned_changes(job: JobConfig) -> None:
@@ -232,12 +239,11 @@ def _last_iteration(job: JobConfig, timeline: Timeline, phases: Sequence[PhaseSt
 def _describe_plan(
     job: JobConfig, timeline: Timeline, phases: Sequence[PhaseStart], last_iteration: int
 ) -> Iterator[str]:
-    flags = {setting.name: flag_of(setting.name, setting.details) for setting in all_settings()}
     for phase, (start, _) in zip(job.training.phases, phases[1:], strict=True):
         changes = []
         for name, value in phase.settings.items():
             words = " ".join(map(str, value)) if isinstance(value, tuple) else value
-            changes.append(f"{flags[name]} {shortened(words)}")
+            changes.append(f"{_flag(name)} {shortened(words)}")
         notice = f"Planned, after iteration {start:,}: {', '.join(changes)}."
         yield notice if start < last_iteration else f"{notice} The run ends before that, at {last_iteration:,}."
     for step in job.training.iterations_to_skip:

@@ -99,7 +99,7 @@ def stored_timeline(source: WeightSource) -> Timeline | None:
         if PHASES in settings:
             if settings[PHASES]["version"] != _VERSION:
                 raise ValueError("it has another version")
-            strides = [Stride(*_counts(row[:5]), skipped=bool(row[5])) for row in settings[PHASES]["strides"]]
+            strides = [Stride._make(_counts(row)) for row in settings[PHASES]["strides"]]
             _check_rising([stride.iteration for stride in strides])
             if strides[0].iteration:
                 raise ValueError("its start is missing")

@@ -122,7 +122,7 @@ def resolve_model(parsed: ParsedJob, *, tokenizer: Tokenizer | None = None) -> R
             )
         notices.append(f"--load {job.checkpoint.load} holds no checkpoint yet, so the run starts at iteration 0.")
     source, resume = settle_upcycling(job, source, parsed.given, resume=resume, notices=notices)
-    job, planned = begin_reached_phases(job, source if resume else None)
+    job, planned = begin_reached_phases(job, source if resume else None, notices)
     given = (parsed.given - parsed.from_preset.intersection(REACH_SETTINGS)) | planned
     job.checkpoint.asked_reach = tuple(name for name in REACH_SETTINGS if name in given)
     if source:

@@ -39,7 +39,8 @@ class Passage(NamedTuple):
     text: str
 
 
-class StepSample(NamedTuple):
+@dataclass(frozen=True)
+class StepSample:
     """`index` counts the run's samples from 0. Data that is not from indexed files has no `dataset` and no `epoch`."""
 
     index: int

@@ -166,7 +166,6 @@ def run_job(
             # That checkpoint was damaged, and the one before may lie in an earlier phase.
             earlier = _from_checkpoint(parsed, engine)
             resolved = resolve_on_ranks(earlier, world, engine.context, tokenizer=tokenizer, open_data=open_data)
-            assert resolved.splits is not None
         if engine.source:
             reporter.notice(f"{'Resumed' if resolved.resume else 'Took the weights'} from {engine.source.path}.")
         world.barrier()  # No rank is still looking at the folder.
@@ -175,6 +174,7 @@ def run_job(
         saved = engine.iteration if folder and holds(folder, resolved.resumed) else None
         watch.expects_calls = True
         reporter.open_wandb(engine.run_record)
+        assert resolved.splits is not None
         course = resolved.course
         Loop(
             engine, resolved.splits, reporter, stop, saved, callbacks=callbacks, course=course, own=own_data.names

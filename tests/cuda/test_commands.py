@@ -61,6 +61,15 @@ def test_a_run_with_its_own_data_and_callbacks_waits_once_more_for_each_callback
     assert "clipped_share" in run.output
 
 
+def test_a_planned_phase_and_a_skipped_step_run(tmp_path):
+    phase = "{after-iteration: 2, seq-length: 512, global-batch-size: 8, rotary-base: 1e6, window-size: 63}"
+    (tmp_path / "plan.yaml").write_text(f"phases: [{phase}]")
+    flags = f"{TINY} {SP} {PP} --config {tmp_path}/plan.yaml --train-iters 5 --iterations-to-skip 4 --log-interval 1"
+    run = pretrain(Role(rank=3, world_size=4), flags)
+    assert re.findall(r"iteration +(\d+)/", run.output) == ["1", "2", "3", "5"]
+    assert re.findall(r"global batch size: +(\d+)", run.output)[2:] == ["8", "8"]
+
+
 def test_every_report_and_check_runs(tmp_path):
     flags = f"""{TINY} {EXPERTS} {SP} {EP} {ZERO} --train-iters 4 --log-interval 2 --log-params-norm --log-straggler
         --log-throughput --check-weight-hash-across-dp-replicas-interval 2 --eval-interval 2 --eval-iters 2

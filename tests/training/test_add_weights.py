@@ -98,7 +98,7 @@ def test_a_hugging_face_model_takes_new_weights_too(tmp_path, capsys, recwarn):
     ("flags", "message"),
     [
         ("--qk-layernorm --add-weights '*.q_layernorm.*'", r"That lacks decoder\.layers\.0\.self_attention\.k_layer"),
-        ("--qk-layernorm --rotary-base 500 --add-weights '*'", r": --rotary-base is 500.0 here but 10000.0 there\. A"),
+        ("--qk-layernorm --rotary-percent 0.5 --add-weights '*'", r": --rotary-percent is 0.5 here but 1.0 there\. A"),
         ("--normalization LayerNorm --add-weights '*'", "allows only what adds tensors or swaps a kind"),
         ("--norm-placement post --add-weights '*' --leave-out '*'", "allows only what adds tensors or swaps a kind"),
         ("--ffn-hidden-size 32 --add-weights '*'", "--ffn-hidden-size is 32 here but 24 there"),

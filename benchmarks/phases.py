@@ -59,7 +59,7 @@ def measure(datasets: int, phases: int, samples: int) -> dict[str, float]:
         order_from_json(record)
         figures["reading that record (s)"] = time.perf_counter() - start
 
-        train = resolved.course.splits_of(0, resolved.splits).train
+        train = resolved.course.in_order(resolved.splits).train
         indices = random.Random(1).choices(range(phases * _STEPS_A_PHASE * _BATCH), k=samples)
         for name, call in (("finding a sample", history.order.locate), ("finding and reading it", train.__getitem__)):
             times = []

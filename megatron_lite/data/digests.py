@@ -53,6 +53,8 @@ def changed_files(before: Sequence[Digest], sources: Sequence[IndexedDataset]) -
         old = by_prefix.get(source.prefix)
         if old is None and len(before) == len(sources) and before[place].prefix not in prefixes:
             old = before[place]
+            if old.tokens != source.num_tokens:
+                continue  # Another dataset has taken its place.
         if old is None:
             continue  # The changed flag names a dataset that was added.
         if (old.tokens, old.sequences) != (source.num_tokens, len(source)):

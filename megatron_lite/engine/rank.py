@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -18,6 +18,7 @@ from megatron_lite.checkpoint import DamagedCheckpointError, Saver, Shard
 from megatron_lite.comm import ParallelContext
 from megatron_lite.config import BatchSchedule, JobConfig, plan_pipeline, validate_batch
 from megatron_lite.config.phases import largest_phase, phase_settings_of, set_phase_settings
+from megatron_lite.data.digests import Digest
 from megatron_lite.engine.batch import GlobalBatch, LocalBatch, load_batch
 from megatron_lite.engine.distillation import DistillationPasses, TeacherPasses
 from megatron_lite.engine.load_history import EXPERT_LOADS, LoadHistory, load_history
@@ -262,8 +263,15 @@ class RankEngine:
         if self._adapters_are_off:
             raise ConfigError("With its adapters off the model has nothing to train. Step outside adapters_off().")
 
-    def begin_phase(self, job: JobConfig) -> None:
-        """Take the blend, length, batch sizes, RoPE and windows of another phase of this run, between two steps."""
+    def begin_phase(self, job: JobConfig, *, digests: Sequence[Digest] | None = None) -> None:
+        """The training loop calls this between two steps, when a plan's next phase begins.
+
+        Args:
+            job: Gives the blend, the length, the batch sizes, RoPE and windows.
+            digests: Of that phase's files, for checkpoints to record.
+        """
+        if digests is not None:
+            self._digests = tuple(digests)
         set_phase_settings(self.job, phase_settings_of(job))
         training = self.job.training
         full_batch = BatchSchedule(training, self.context.layout.dp).full_size

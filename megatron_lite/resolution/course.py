@@ -46,15 +46,21 @@ class Course:
     form: SampleFormat | None = None
 
     def splits_of(self, number: int, present: Splits) -> Splits:
-        """The datasets of `phases[number]`, given those of the present phase as a run would start with them."""
+        """The datasets of a run that would start with `phases[number]`, given those of the `present` phase."""
         training = self.phases[number].job.training
         length = training.seq_length or 0
+        if not number:
+            return present
         if self.form is None:
             return Splits(*(_at_length(dataset, length) for dataset in present))
-        if number:
-            present = blend_parts(self.parts[number], replace(self.form, seq_length=length), training.seed, None)
-        train = PhasedDataset(self.history.order, self.files, self.form, present.train.samples_per_epoch)
-        return present._replace(train=train)
+        return blend_parts(self.parts[number], replace(self.form, seq_length=length), training.seed, None)
+
+    def in_order(self, splits: Splits) -> Splits:
+        """Those `splits`, with the training samples of this run: each dataset goes on from its position."""
+        if self.form is None:
+            return splits
+        train = PhasedDataset(self.history.order, self.files, self.form, splits.train.samples_per_epoch)
+        return splits._replace(train=train)
 
 
 def _at_length(dataset: Any, length: int) -> Any:

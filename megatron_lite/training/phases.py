@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator
 
 from megatron_lite.data import Dataset, Splits
+from megatron_lite.data.digests import digests_of, indexed_sources
 from megatron_lite.engine.batch import Samples
 from megatron_lite.resolution.course import Course
 from megatron_lite.resolution.validation_sets import ValidationSet, validation_sets
@@ -49,8 +50,10 @@ class PhaseFollower:
     def begin(self, number: int) -> None:
         """No batch of this phase may have been loaded, and none of the last may still be loading."""
         start, job = self._course.phases[number]
-        self._engine.begin_phase(job)
-        self.splits = self._course.splits_of(number, self._first_splits)._replace(**self._own)
+        splits = self._course.splits_of(number, self._first_splits)._replace(**self._own)
+        self._engine.begin_phase(job, digests=digests_of(indexed_sources(splits)) if number else None)
+        self._engine.job.data.fingerprint = splits.fingerprint
+        self.splits = self._course.in_order(splits)
         self._number = number
         self._sets = None
         if number:

@@ -52,7 +52,7 @@ class Setup:
         """This also turns a length in epochs into iterations."""
         splits = open_named_data(self.job, self.tokenizer, self.notices)
         self.course, self.digests = settle_data(self.job, splits, self.resumed, self.notices, tokenizer=self.tokenizer)
-        return self.course.splits_of(0, splits) if len(self.course.history.order.mixes) > 1 else splits
+        return self.course.in_order(splits) if len(self.course.history.order.mixes) > 1 else splits
 
     def frozen(self, context: ParallelContext | None = None) -> ResolvedJob:
         """Parallel sizes follow the `context`, if there is one."""

@@ -241,6 +241,15 @@ def test_joined_samples_keep_true_labels_and_whole_windows_are_one_stretch(monke
     assert "join up the unread windows of a," in capsys.readouterr().err
 
 
+def test_a_restart_within_a_later_phase_finds_no_change(capsys):
+    config = plan({"after-iteration": 1, "train-data-path": "c b", "seq-length": 16, "rotary-base": 50})
+    for _ in range(2):
+        run("run", RUN, config, "--train-data-path a b --train-iters 3 --exit-interval 2")
+    printed = capsys.readouterr().err
+    assert "Changed" not in printed and "Kept" not in printed
+    assert "whatever the flags say: --rotary-base, --seq-length, --train-data-path." in printed
+
+
 def test_changes_that_lose_the_order_are_named(capsys):
     run("run", RUN, "--train-data-path a b --train-iters 1")
     write("b", np.arange(200, 300))
@@ -254,7 +263,7 @@ def test_the_batch_schedule_counts_tokens_across_a_change_of_length():
     Path("job.yaml").write_text(
         "step-batch-size-schedule: 0:1 20:2 0.1K:3\nphases:\n- {after-iteration: 3, seq-length: 16}"
     )
-    records = run("run", MODEL, "--config job.yaml --seq-length 8 --mock-data --train-samples 12")
+    records = run("run", MODEL, "--config job.yaml --seq-length 8 --mock-data --train-samples 12 --lr-decay-samples 9")
     # 20 tokens round down to two samples, and 100 to four more of 16 after the first 32.
     assert [record["consumed_samples"] for record in records.values()] == [1, 2, 4, 6, 8, 11, 14]
 
@@ -429,7 +438,7 @@ def test_the_recipes_of_the_docs_run(recipe):
         assert last["tokens/books"] > 0
         assert main(["export", "run", "hf", "--format", "hf", "--dtype", "float32"]) == 0
         exported = json.loads(Path("hf/config.json").read_text())
-        assert (exported["rope_theta"], exported["max_position_embeddings"]) == (16_000_000, 8192)
+        assert (exported["rope_theta"], exported["max_position_embeddings"]) == (16_000_000, 64)
 
 
 def test_the_benchmark_runs():

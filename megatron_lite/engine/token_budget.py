@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from megatron_lite.config import JobConfig
+from megatron_lite.config import JobConfig, validate_sequence
 from megatron_lite.engine.batch import ROUTED_EXPERTS, to_numpy
-from megatron_lite.errors import DataError
+from megatron_lite.errors import ConfigError, DataError
 from megatron_lite.layout import Layout
 from megatron_lite.tensor_parallel.cross_entropy import IGNORE_INDEX
 
@@ -42,6 +42,10 @@ def pack_for(
     job: JobConfig, layout: Layout, samples: Sequence[Mapping[str, Any]], max_tokens: int, *, together: int
 ) -> PackedBatch:
     """Every rank gets the same number of rows."""
+    try:
+        validate_sequence(job.model, layout, max_tokens)
+    except ConfigError as error:
+        raise ConfigError(f"max_tokens is a row's length, as --seq-length is: {error}") from None
     if _rows_shape_the_result(job):
         return pack_samples(samples, max_tokens, rows_unit=job.training.global_batch_size or 1, together=together)
     # Sequence parallelism cuts each of a CP rank's two runs.
@@ -54,7 +58,7 @@ def _rows_shape_the_result(job: JobConfig) -> bool:
     """Then the rows must not follow the layout. Masks go by a token's place, and routers' statistics by its row."""
     model = job.model
     balances = model.moe_aux_loss_coeff or model.moe_z_loss_coeff or model.moe_router_enable_expert_bias
-    drops = model.hidden_dropout or model.attention_dropout
+    drops = model.hidden_dropout or model.attention_dropout or model.moe_router_force_load_balancing
     return bool(drops or (model.num_moe_experts and balances) or model.rope_scaling_type == "longrope")
 
 

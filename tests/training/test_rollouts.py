@@ -198,6 +198,8 @@ def test_packed_samples_score_as_they_do_alone():
         torch.testing.assert_close(part, own[0], rtol=0, atol=1e-12)
     with pytest.raises(DataError, match="Sample 1 has 16 tokens, but max_tokens is 8"):
         engine.pack(samples, 8)
+    with pytest.raises(ConfigError, match=r"max_tokens .* position table"):
+        engine.pack(samples, 32)
 
 
 @pytest.mark.parametrize("flags", [NO_DROPOUT, "--moe-aux-loss-coeff 0.1"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import difflib
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +12,6 @@ from megatron_lite.architecture.option import check_ranges
 from megatron_lite.config import JobConfig, parse_job
 from megatron_lite.config.flags import Parser, describe
 from megatron_lite.config.megatron_flags import foreign_flag
-from megatron_lite.config.misspelling import likely_meant
 from megatron_lite.config.settings import Setting, spellings
 from megatron_lite.errors import ConfigError
 
@@ -43,8 +43,8 @@ def parse_some_flags(
     if flags := [word.removeprefix("--").partition("=")[0] for word in unknown if word.startswith("--")]:
         if flags[0] in spellings() or foreign_flag(flags[0]):
             raise ConfigError(f"--{flags[0]} {refusal}")
-        meant = likely_meant(flags[0], re.findall(r"--([a-z0-9-]+)", parser.format_help()))
-        hint = f"Did you mean --{meant}?" if meant else f"See {parser.prog} --help."
+        close = difflib.get_close_matches(f"--{flags[0]}", re.findall(r"--[a-z0-9-]+", parser.format_help()), n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"See {parser.prog} --help."
         raise ConfigError(f"There is no flag --{flags[0]}. {hint}")
     if unknown:
         parser.error(f"unexpected argument {unknown[0]!r}")

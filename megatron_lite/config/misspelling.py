@@ -16,7 +16,8 @@ def likely_meant(name: str, known: Iterable[str]) -> str | None:
     found = []
     for candidate in known:
         theirs = _words(candidate)
-        if "".join(theirs) == "".join(words):
+        # Other frameworks say --tensor-parallel-size.
+        if "".join(words) in ("".join(theirs), "".join(theirs).replace("modelparallel", "parallel")):
             return candidate
         if len(theirs) == len(words):
             differing = [pair for pair in zip(words, theirs, strict=True) if pair[0] != pair[1]]

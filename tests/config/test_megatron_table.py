@@ -105,6 +105,7 @@ def test_a_harmless_flag_is_refused_where_it_would_matter(flags):
         ("seq-len", "seq-length"),
         ("microbatch-size", "micro-batch-size"),
         ("use-flash-atn", "use-flash-attn"),
+        ("tensor-parallel-size", "tensor-model-parallel-size"),
         ("k-lora-rank", None),
         ("v-lora-alpha", None),
         ("adam-beta3", None),

@@ -188,6 +188,9 @@ def _from_checkpoint(parsed: ParsedJob, engine: Engine) -> ParsedJob:
     parsed = as_parsed(parsed)
     parsed.job.checkpoint.load = str(engine.source.path)
     parsed.job.checkpoint.finetune = False
+    parsed.job.checkpoint.moe_use_upcycling = False  # It would look for the folder's newest checkpoint again.
+    parsed.job.checkpoint.moe_upcycling_granularity = 1
+    parsed.job.checkpoint.use_checkpoint_args = True
     if parsed.job.training.auto_parallel:
         parsed.job.training.auto_parallel = False
         parsed.job.training.micro_batch_size = engine.job.training.micro_batch_size

@@ -32,7 +32,7 @@ from tests.processes import ROOT, read_metrics
 FIRST_IDS = {"a": 0, "b": 200, "c": 400}
 SIZES = {"a": 197, "b": 130, "c": 67}
 MODEL = """--num-layers 2 --hidden-size 8 --num-attention-heads 2 --vocab-size 480 --position-embedding-type rope
-    --make-vocab-size-divisible-by 2 --init-method-std 0.3 --lr 1e-2 --lr-decay-iters 12 --log-interval 1
+    --make-vocab-size-divisible-by 2 --init-method-std 0.3 --lr 1e-2 --lr-decay-style constant --log-interval 1
     --peak-tflops 1"""
 RUN = f"{MODEL} --seq-length 8 --global-batch-size 2"
 
@@ -184,7 +184,7 @@ def test_a_planned_run_that_is_killed_and_moved_equals_one_made_by_resumes(tmp_p
 )
 def test_in_one_layout_a_plan_and_a_resume_agree_in_every_bit(model, change):
     change = {"seq-length": 16, "global-batch-size": 6, "micro-batch-size": 3, "train-data-path": "c b", **change}
-    common = f"{RUN} {model} --train-data-path a b --train-iters 5 --lr-warmup-iters 3"
+    common = f"{RUN} {model} --train-data-path a b --train-iters 5 --lr-warmup-iters 3 --lr-decay-style cosine"
     run("planned", common, plan({"after-iteration": 2, **change}))
     run("by_hand", common, "--exit-interval 2")
     run("by_hand", common, *(f"--{name} {value}" for name, value in change.items()))
@@ -263,7 +263,7 @@ def test_the_batch_schedule_counts_tokens_across_a_change_of_length():
     Path("job.yaml").write_text(
         "step-batch-size-schedule: 0:1 20:2 0.1K:3\nphases:\n- {after-iteration: 3, seq-length: 16}"
     )
-    records = run("run", MODEL, "--config job.yaml --seq-length 8 --mock-data --train-samples 12 --lr-decay-samples 9")
+    records = run("run", MODEL, "--config job.yaml --seq-length 8 --mock-data --train-samples 12")
     # 20 tokens round down to two samples, and 100 to four more of 16 after the first 32.
     assert [record["consumed_samples"] for record in records.values()] == [1, 2, 4, 6, 8, 11, 14]
 
@@ -429,7 +429,7 @@ def test_the_recipes_of_the_docs_run(recipe):
         phase |= dict.fromkeys(phase.keys() & {"global-batch-size"}, 2)
     Path("job.yaml").write_text(yaml.safe_dump(job))
     tiny = """--ffn-hidden-size 8 --num-query-groups 2 --global-batch-size 4 --no-bf16 --tokenizer-model bytes
-        --train-iters 6 --lr-warmup-iters 1 --lr-wsd-decay-iters 2 --eval-iters 1 --kv-channels 4"""
+        --train-iters 6 --lr-warmup-iters 1 --lr-wsd-decay-iters 2 --eval-iters 1 --kv-channels 4 --lr-decay-style WSD"""
     last = run("run", "--config job.yaml", RUN, tiny, layout())[6]
     if recipe == "annealing":
         assert last["tokens/math"] > 0

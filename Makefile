@@ -4,6 +4,8 @@ INSTALLED := .venv/installed
 CUDA_BIN := .venv-cuda/bin
 CUDA_INSTALLED := .venv-cuda/installed
 SEAWEEDFS := $(CURDIR)/.venv/seaweedfs
+# What TRL and verl import. Their own requirements would replace our transformers, and verl's hydra breaks pytest.
+PEERS_IMPORT := datasets ray omegaconf codetiming fastapi uvicorn torchdata cloudpickle importlib_metadata orjson pyvers
 
 .PHONY: install install-cuda demo test test-cuda test-layouts test-outside lint benchmark benchmark-cuda gpu-check
 
@@ -35,12 +37,13 @@ test-cuda: install-cuda
 test-layouts: install
 	LAYOUT_EXAMPLES=100 $(BIN)/pytest --numprocesses 2 --quiet tests/training/test_any_layout.py
 
-# Real models from Hugging Face, megatron-core, and llama.cpp if it is on PATH or in LLAMA_CPP_BIN.
+# Real models from Hugging Face, megatron-core, TRL, verl, and llama.cpp if it is on PATH or in LLAMA_CPP_BIN.
 # The tests of object stores run again on SeaweedFS, which comes from conda-forge unless `weed` is on PATH.
 test-outside: install
 	command -v weed || test -x $(SEAWEEDFS)/bin/weed || ! command -v micromamba || \
 		micromamba create --yes --quiet --prefix $(SEAWEEDFS) --channel conda-forge seaweedfs
-	$(BIN)/pip install --quiet --no-deps megatron-core==0.16.1 trl==1.20.0
+	$(BIN)/pip install --quiet --no-deps megatron-core==0.16.1 trl==1.20.0 verl==0.9.1 tensordict==0.10.0
+	$(BIN)/pip install --quiet --constraint constraints.txt $(PEERS_IMPORT)
 	$(BIN)/pip install --quiet lm-eval==0.4.13
 	PATH="$$PATH:$(SEAWEEDFS)/bin" $(BIN)/pytest -m download --quiet -rs
 

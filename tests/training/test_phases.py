@@ -429,7 +429,8 @@ def test_the_recipes_of_the_docs_run(recipe):
         phase |= dict.fromkeys(phase.keys() & {"global-batch-size"}, 2)
     Path("job.yaml").write_text(yaml.safe_dump(job))
     tiny = """--ffn-hidden-size 8 --num-query-groups 2 --global-batch-size 4 --no-bf16 --tokenizer-model bytes
-        --train-iters 6 --lr-warmup-iters 1 --lr-wsd-decay-iters 2 --eval-iters 1 --kv-channels 4 --lr-decay-style WSD"""
+        --train-iters 6 --lr-warmup-iters 1 --lr-wsd-decay-iters 2 --eval-iters 1 --kv-channels 4
+        --lr-decay-style WSD"""
     last = run("run", "--config job.yaml", RUN, tiny, layout())[6]
     if recipe == "annealing":
         assert last["tokens/math"] > 0

@@ -47,7 +47,6 @@ class Checkpoint:
         folder = path if is_committed_iteration(path) else find_checkpoint(path)
         if folder is None:
             raise CheckpointError(explain_absence(path))
-        self.path: Location = folder
         contents = _load_manifest(folder / MANIFEST)
         self._index: WholeIndex | PartedIndex
         if isinstance(contents, index.Root):
@@ -56,16 +55,37 @@ class Checkpoint:
         else:
             self._folder = folder
             self._index = WholeIndex(contents)
-        self.iteration = contents.iteration
-        self.metadata: dict[str, JSON] = contents.metadata
-        self.tensors: Mapping[str, TensorInfo] = self._index.tensors
-        self.shapes: Mapping[str, tuple[int, ...]] = self._index.shapes
-        self.extras: Mapping[str, FileInfo] = contents.extras
+        self._describe(
+            folder,
+            contents.iteration,
+            contents.metadata,
+            tensors=self._index.tensors,
+            shapes=self._index.shapes,
+            extras=contents.extras,
+        )
         self._files = storage.ReadAhead()
         self._local_extras: Path | None = None
         sizes = self._index.sizes_to_check() | {name: info.size for name, info in self.extras.items()}
         side_by_side(lambda name: check_size(self._folder / name, sizes[name]), list(sizes))
         self._known_sizes = sizes
+
+    def _describe(
+        self,
+        path: Location,
+        iteration: int,
+        metadata: dict[str, JSON],
+        *,
+        tensors: Mapping[str, TensorInfo],
+        shapes: Mapping[str, tuple[int, ...]],
+        extras: Mapping[str, FileInfo],
+    ) -> None:
+        """Set every public attribute. A subclass that has no files calls this in place of the constructor."""
+        self.path = path
+        self.iteration = iteration
+        self.metadata = metadata
+        self.tensors = tensors
+        self.shapes = shapes
+        self.extras = extras
 
     def __repr__(self) -> str:
         return f"Checkpoint({str(self.path)!r})"

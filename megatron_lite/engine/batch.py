@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -118,7 +120,6 @@ def load_batch(
     *,
     masks_eod: bool = False,
     objective: Objective | None = None,
-    ignores_loss_mask: bool = False,
 ) -> LocalBatch:
     """Read this rank's samples, on the host. As in Megatron-LM, consecutive micro-batches go round the ranks.
 
@@ -142,8 +143,6 @@ def load_batch(
     else:
         rows = [samples[number] for number in chosen]
     arrays = stack_samples(rows, sample_fields=sample_fields)
-    if ignores_loss_mask:
-        arrays.pop("loss_mask", None)
     given = batch if isinstance(batch, Mapping) else rows[0]
     in_bf16 = {key for key, values in given.items() if getattr(values, "dtype", None) is torch.bfloat16} - {"loss_mask"}
 
@@ -198,6 +197,29 @@ def load_batch(
     return LocalBatch(
         len(samples), seq_length, first_samples, tensors, documents, lengths=lengths, lookahead=lookahead, whole=whole
     )
+
+
+def without_loss_inputs(batch: GlobalBatch) -> GlobalBatch:
+    """For scoring: without the loss mask, or the fields that the batch carries for some engine's objective.
+
+    A key that seems meant for the model stays, to be refused, since the scores would be wrong without it.
+    """
+
+    def kept(entries: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: values for key, values in entries.items() if _is_meant_for_the_model(key)}
+
+    if isinstance(batch, Mapping):
+        return kept(batch)
+    if not hasattr(batch, "__len__"):
+        return batch  # `load_batch` says what a batch is.
+    samples = [batch[number] for number in range(len(batch))]
+    return [kept(sample) if isinstance(sample, Mapping) else sample for sample in samples]
+
+
+@cache
+def _is_meant_for_the_model(key: str) -> bool:
+    inputs = (*_ID_KEYS, "document_ids", ROUTED_EXPERTS, "attention_mask")
+    return bool(get_close_matches(str(key), inputs, cutoff=0.85))
 
 
 def _padding_starts(is_target: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,9 +26,9 @@ class _Described(NamedTuple):
 class LiveCheckpoint(Checkpoint):
     """It has no files. Every rank builds one from its `unique` shards, and all read the same regions together."""
 
-    def __init__(self, shards: Iterable[Shard], metadata: Metadata, context: ParallelContext) -> None:
-        self.path = Path("The engine")
-        self.metadata = metadata.to_json()
+    def __init__(
+        self, shards: Iterable[Shard], metadata: Metadata, context: ParallelContext, *, iteration: int
+    ) -> None:
         self._context = context
         self._shards: defaultdict[str, list[Shard]] = defaultdict(list)
         own = {}
@@ -40,8 +40,8 @@ class LiveCheckpoint(Checkpoint):
             for found in context.world.all_gather_json(own)
             for name, (shape, dtype) in found.items()
         }
-        self.tensors = tensors
-        self.shapes = {name: described.shape for name, described in tensors.items()}
+        shapes = {name: described.shape for name, described in tensors.items()}
+        self._describe(Path("The engine"), iteration, metadata.to_json(), tensors=tensors, shapes=shapes, extras={})
 
     def read(self, name: str, box: Box | None = None, *, out: Tensor | None = None) -> Tensor:
         """Each element is on one rank, so a sum with the others' zeros is exact in any dtype."""
@@ -59,7 +59,12 @@ class LiveCheckpoint(Checkpoint):
 
 
 def huggingface_tensors(
-    weights: LiveCheckpoint, device: torch.device, *, dtype: str | None, leave_out: Sequence[str]
+    weights: LiveCheckpoint,
+    device: torch.device,
+    *,
+    dtype: str | None,
+    leave_out: Sequence[str],
+    before_each: Callable[[], None],
 ) -> Iterator[tuple[str, Tensor]]:
     """Those of `export --format hf`, made one at a time. A model that no family fits is refused at once."""
     model = StoredModel(weights, leave_out=leave_out)
@@ -67,6 +72,7 @@ def huggingface_tensors(
     target = HuggingFaceTarget(model, dtype, may_rewrite=True)
 
     def whole(name: str) -> Tensor:
+        before_each()
         with torch.no_grad(), torch.device(device):
             return target.fill(name, torch.empty_like(target.layout(name), device=device))
 

@@ -29,7 +29,7 @@ class _PairObjective(Objective):
         counts = [len(bounds) - 1 for bounds in batch.documents]
         for targets in batch.sum_by_document(batch["loss_mask"]).split(counts):
             paired = len(targets) // 2 * 2
-            if not paired or not targets[:paired].all() or targets[paired:].any():
+            if not targets[:paired].all() or targets[paired:].any():
                 raise DataError(
                     f"A sample must hold whole pairs, but one has documents with {targets[:20].tolist()} targets. Give "
                     "'document_ids' that mark a chosen text, its rejected one and so on, each with a target, and any "

@@ -16,10 +16,10 @@ from megatron_lite import readback, rng
 from megatron_lite.architecture.mup import width_ratio
 from megatron_lite.checkpoint import DamagedCheckpointError, Saver, Shard
 from megatron_lite.comm import ParallelContext
-from megatron_lite.config import BatchSchedule, JobConfig, plan_pipeline, validate_batch
+from megatron_lite.config import BatchSchedule, JobConfig, plan_pipeline, validate_batch, validate_sequence
 from megatron_lite.config.phases import largest_phase, phase_settings_of, set_phase_settings
 from megatron_lite.data.digests import Digest
-from megatron_lite.engine.batch import GlobalBatch, LocalBatch, load_batch
+from megatron_lite.engine.batch import GlobalBatch, LocalBatch, load_batch, without_loss_inputs
 from megatron_lite.engine.distillation import DistillationPasses, TeacherPasses
 from megatron_lite.engine.load_history import EXPERT_LOADS, LoadHistory, load_history
 from megatron_lite.engine.loading import load_state
@@ -147,7 +147,7 @@ class RankEngine:
         self.source: WeightSource | None = None
         if resolved.source:
             self._load_newest_whole(resolved.source, resume=resolved.resume)
-        if job.checkpoint.async_save and device.type != "meta":
+        if job.checkpoint.async_save and trainable and device.type != "meta":
             self.saver.reserve(self._shards(optimizer=job.checkpoint.save_optim))
         second = resolve_second_job(job, with_weights=device.type != "meta")
         self.second = None if second is None else RankEngine(second, context=context, trainable=False)
@@ -280,7 +280,7 @@ class RankEngine:
             for layer in chunk.transformer_layers():
                 layer.follow_reach(self.job.model)
 
-    def load_batch(self, batch: GlobalBatch | LocalBatch, *, ignores_loss_mask: bool = False) -> LocalBatch:
+    def load_batch(self, batch: GlobalBatch | LocalBatch) -> LocalBatch:
         """The host's part of a step. It needs no other rank, so a thread may do it ahead of time."""
         if isinstance(batch, LocalBatch):
             return batch
@@ -293,10 +293,22 @@ class RankEngine:
             self.context,
             masks_eod=masks_eod,
             objective=self._objective,
-            ignores_loss_mask=ignores_loss_mask,
         )
         if self._loss is None:
             local.check_all_used()
+        if self.second is not None:
+            try:
+                validate_sequence(self.second.job.model, self.context.layout, local.seq_length)
+            except ConfigError as error:
+                raise ConfigError(f"The batch must suit the {job.objective.second_role} too. For it, {error}") from None
+        return local
+
+    def _load_to_score(self, batch: GlobalBatch) -> LocalBatch:
+        if self._has_custom_head:
+            raise ConfigError("A custom head predicts no tokens. Score them with an engine that has none.")
+        job = self.job
+        local = load_batch(without_loss_inputs(batch), job.training.micro_batch_size, job.model, self.context)
+        local.check_all_used()
         return local
 
     def train_step(self, batch: GlobalBatch | LocalBatch) -> StepResult:
@@ -362,11 +374,11 @@ class RankEngine:
         """The labels' log-probabilities, `[batch, s]` in at least fp32, on every rank. There is no dropout.
 
         Args:
-            batch: Of any size. A label of -100 gets 0, and a loss mask changes nothing.
+            batch: Of any size. A label of -100 gets 0. A loss mask and any objective's fields change nothing.
             temperature: Divides the logits.
         """
         check_temperature(temperature)
-        local = self.load_batch(batch, ignores_loss_mask=True)
+        local = self._load_to_score(batch)
         return self.forward_passes(LogProbPasses, local, temperature=temperature).whole_batch()
 
     @torch.no_grad()

@@ -9,7 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from megatron_lite import rng
+from megatron_lite.config import JobConfig
 from megatron_lite.convert.export_options import FLOAT_DTYPES
+from megatron_lite.data.digests import Digest
 from megatron_lite.engine.batch import GlobalBatch, LocalBatch
 from megatron_lite.engine.host_copy import HostCopy
 from megatron_lite.engine.live_weights import LiveCheckpoint, huggingface_tensors
@@ -33,6 +35,7 @@ class RolloutEngine(RankEngine):
     _has_unapplied_gradients = False
     _decoder: BatchDecoder | None = None
     _host_copies: list[HostCopy] | None = None
+    _unseeded_calls = (0, 0)  # An iteration, and how often `generate` has chosen a seed in it.
 
     def generate(
         self,
@@ -55,7 +58,7 @@ class RolloutEngine(RankEngine):
             temperature: Divides the logits. 0 takes the likeliest token.
             top_p: Draw from the fewest likeliest tokens that have this much probability.
             seed: A draw depends on this, the prompt's place in the list and the token's position, and on no layout.
-                Default: one that follows from --seed and the iteration.
+                Default: a new one for each call, from --seed, the iteration and the calls so far in it.
             stop_tokens: One of these ends a reply, and is its last token. Default: the tokenizer's.
             batch_size: The prompts that a replica continues at a time. It bounds the memory of their keys and values.
         """
@@ -64,7 +67,7 @@ class RolloutEngine(RankEngine):
         if self._has_custom_head:
             raise ConfigError("A custom head predicts no tokens. Generate with an engine that has none.")
         if seed is None:
-            seed = rng.derive_key(self.job.training.seed, "generate", self.iteration)
+            seed = self._next_seed() if temperature else 0
         if stop_tokens is None:
             stop_tokens = self.tokenizer.stop_tokens if self.tokenizer else ()
         sampling = Sampling(temperature, top_p, seed)
@@ -79,6 +82,18 @@ class RolloutEngine(RankEngine):
             if self._adapters_are_off:
                 stack.enter_context(adapters_off(decoder.modules))
             return decoder.generate(prompts, max_new_tokens, sampling, stop_tokens=stop_tokens, batch_size=batch_size)
+
+    def _next_seed(self) -> int:
+        """A loop that asks for one reply to each prompt, several times, must not get the same replies each time."""
+        iteration, calls = self._unseeded_calls
+        if iteration != self.iteration:
+            calls = 0
+        self._unseeded_calls = (self.iteration, calls + 1)
+        return rng.derive_key(self.job.training.seed, "generate", self.iteration) + calls
+
+    def begin_phase(self, job: JobConfig, *, digests: Sequence[Digest] | None = None) -> None:
+        super().begin_phase(job, digests=digests)
+        self._decoder = None  # It has the last phase's RoPE and windows.
 
     def huggingface_weights(
         self, *, dtype: str | None = None, leave_out: Sequence[str] = ()
@@ -100,8 +115,20 @@ class RolloutEngine(RankEngine):
         metadata = Metadata(
             model.architecture(), params_dtype=model.dtype_name, settings=run_settings(self.job), origin=self._origin
         )
-        weights = LiveCheckpoint(self._shards(optimizer=False), metadata, self.context)
-        return huggingface_tensors(weights, self.context.device, dtype=dtype, leave_out=leave_out)
+        weights = LiveCheckpoint(self._shards(optimizer=False), metadata, self.context, iteration=self.iteration)
+        source = self.source
+
+        def check_unchanged() -> None:
+            self._check_is_on_device()
+            if self.iteration != weights.iteration or self.source is not source:
+                raise ConfigError(
+                    "The weights have changed since huggingface_weights() was called, so its tensors would be of two "
+                    "models. Take them all before the next step or load."
+                )
+
+        return huggingface_tensors(
+            weights, self.context.device, dtype=dtype, leave_out=leave_out, before_each=check_unchanged
+        )
 
     def pack(
         self, samples: Sequence[Mapping[str, Any]], max_tokens: int | None = None, *, together: int = 1
@@ -120,6 +147,23 @@ class RolloutEngine(RankEngine):
         max_tokens = max_tokens or self.job.training.seq_length
         if not max_tokens:
             raise ConfigError("Packing needs a budget. Give max_tokens, or --seq-length.")
+        if (objective := self._objective) is not None:
+            name = type(objective).__name__
+            if objective.sample_fields:
+                raise ConfigError(
+                    f"A packed row holds several samples, so each of its tokens has its own "
+                    f"{objective.sample_fields[0]!r}. Name that in {name}.token_fields, not in sample_fields."
+                )
+            if objective.group_size > 1:
+                raise ConfigError(
+                    f"{name}.group_size counts rows, but packing mixes the samples of a row. Set it to 1, and keep a "
+                    f"group's samples side by side with together={objective.group_size}."
+                )
+        if self.job.objective.reads_pairs and together % 2:
+            raise ConfigError(
+                f"--objective {self.job.objective.objective} takes each chosen sample with the rejected one after it, "
+                "and packing would part them. Give together=2."
+            )
         return pack_for(self.job, self.context.layout, samples, max_tokens, together=together)
 
     def record_routing(self, batch: GlobalBatch, *, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
@@ -130,7 +174,7 @@ class RolloutEngine(RankEngine):
         if not self.job.model.moe_enable_routing_replay:
             raise ConfigError("Recording the routers' choices needs --moe-enable-routing-replay. Add it.")
         check_temperature(temperature)
-        local = self.load_batch(batch, ignores_loss_mask=True)
+        local = self._load_to_score(batch)
         passes = self.forward_passes(RecordingPasses, local, temperature=temperature)
         return passes.whole_batch(), passes.routed_experts()
 

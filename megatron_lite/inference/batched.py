@@ -84,7 +84,8 @@ class BatchDecoder:
     ) -> list[list[int]]:
         """Each prompt's new tokens, on every rank. The trained weights must be whole. See `Engine.generate`."""
         check_count(batch_size, "batch_size", least=1)
-        if not isinstance(stop_tokens, Collection):
+        stop_tokens = as_list(stop_tokens)
+        if not isinstance(stop_tokens, Collection) or not all(hasattr(token, "__index__") for token in stop_tokens):
             raise ConfigError(f"stop_tokens is {stop_tokens!r}, but it must be a list or a set of ids.")
         prompts = [as_list(prompt) for prompt in prompts]
         if not all(isinstance(prompt, Sequence) for prompt in prompts):
@@ -94,7 +95,7 @@ class BatchDecoder:
         per_round = batch_size * self._context.layout.dp
         with self._borrowed_weights():
             for first in range(0, len(waiting), per_round):
-                self._complete(waiting[first : first + per_round], sampling, set(as_list(list(stop_tokens))))
+                self._complete(waiting[first : first + per_round], sampling, set(map(int, stop_tokens)))
         return [text.tokens[text.prompt_length :] for text in texts]
 
     def _complete(self, texts: list[_Text], sampling: Sampling, stop_tokens: Collection[int]) -> None:
@@ -108,8 +109,12 @@ class BatchDecoder:
         length = texts[0].prompt_length
         while any(text.is_open for text in texts):
             known = cache.positions.stop
-            if config.rope_scaling_type == "longrope" and known == config.rope_original_max_position_embeddings:
-                # From here on every token has other angles, so all that the layers remember is stale.
+            # From here on every token has other angles, so all that the layers remember is stale.
+            is_stale = config.rope_scaling_type == "longrope" and known == config.rope_original_max_position_embeddings
+            # With the shorter texts ended, one pass over the longer prompts saves a pass for each token between.
+            shortest = min(len(text.tokens) for text in texts if text.is_open)
+            if is_stale or shortest >= 2 * length:
+                length = shortest
                 cache = KeyValueCache(cache.capacity)
                 known = 0
             cache.advance(length - known)

@@ -118,7 +118,7 @@ def describe_job(parsed: ParsedJob, world_size: int | None) -> tuple[str, list[s
         if is_sharded:
             sizes.append(rank.whole_layers)
         if has_second:
-            sizes.append(rank.second_weights)
+            sizes.append(rank.second_weights + _teachers_hidden_bytes(job, layout, plan, pp_rank, microbatches))
         layers = ", ".join(_describe_stage(plan, stage) for stage in plan.stages_of(pp_rank))
         if job.model.mtp_num_layers and len(plan.stages) - 1 in plan.stages_of(pp_rank):
             layers += "+MTP"
@@ -140,6 +140,19 @@ def describe_job(parsed: ParsedJob, world_size: int | None) -> tuple[str, list[s
         render(timeline),
     ]
     return "\n".join(lines), list(resolved.notices)
+
+
+def _teachers_hidden_bytes(job: JobConfig, layout: Layout, plan: PipelinePlan, pp_rank: int, microbatches: int) -> int:
+    """Its final hidden states wait on the last stage: under a pipeline, those of the whole step."""
+    second = second_job(job)
+    if second is None or job.objective.second_role != "teacher" or len(plan.stages) - 1 not in plan.stages_of(pp_rank):
+        return 0
+    teacher = second.model
+    tokens = job.training.micro_batch_size * (job.training.seq_length or 0) // layout.cp
+    if teacher.sequence_parallel:
+        tokens //= layout.tp
+    waiting = microbatches if len(plan.stages) > 1 else 1
+    return waiting * tokens * teacher.hidden_size * getattr(torch, teacher.dtype_name).itemsize
 
 
 def _describe_phases(job: JobConfig) -> list[str]:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megatron_lite.errors import ConfigError
+from megatron_lite.errors import ConfigError, DataError
 from megatron_lite.testing import run_ranks
 from megatron_lite.training import Engine, from_flags
 from tests.jobs import GPT, LLAMA, MOE, ZERO_3, batch, job, layout, on_engines
@@ -64,3 +64,21 @@ def test_only_the_last_engine_to_close_leaves_the_job(monkeypatch):
     assert torch.isfinite(torch.tensor(policy.train_step(batch()).loss))
     policy.close()
     assert left == [True]
+
+
+def test_a_reference_scores_a_batch_that_has_another_engines_fields():
+    reference = Engine(job(GPT, "--num-layers 1"), trainable=False)
+    expected = reference.log_probs(batch())
+    fuller = batch() | {"advantage": torch.ones(4), "old_log_probs": expected, "loss_mask": torch.zeros(4, 16)}
+    assert torch.equal(reference.log_probs(fuller), expected)
+    samples = [{key: values[n] for key, values in fuller.items()} for n in range(4)]
+    assert torch.equal(reference.log_probs(samples), expected)
+    for key in ("attention_mask", "position_id", "documents"):
+        with pytest.raises(DataError, match=f"Nothing reads the batch's '{key}'"):
+            reference.log_probs(batch() | {key: torch.ones(4, 16)})
+
+
+def test_a_custom_head_has_no_log_probabilities():
+    engine = Engine(job(GPT, "--num-layers 1"), head=lambda _: torch.nn.Linear(16, 1), loss=lambda out, _: out[..., 0])
+    with pytest.raises(ConfigError, match="predicts no tokens"):
+        engine.log_probs(batch())

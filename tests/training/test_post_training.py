@@ -11,10 +11,11 @@ import torch.nn.functional as F
 
 from megatron_lite.config import as_parsed
 from megatron_lite.data import ByteTokenizer
+from megatron_lite.display import format_bytes
 from megatron_lite.errors import CheckpointError, ConfigError, DataError
 from megatron_lite.planner import predict
 from megatron_lite.resolution.resolve import resolve_model
-from megatron_lite.sizing.dry_run import measure_rank
+from megatron_lite.sizing.dry_run import describe_job, measure_rank
 from megatron_lite.sizing.memory import LiveBytes
 from megatron_lite.testing import assert_matches_single_process, run_ranks
 from megatron_lite.training import Engine, train
@@ -282,3 +283,19 @@ def test_the_planner_and_the_dry_run_count_the_second_models_weights(objective, 
     assert both.memory[-1].weights - without.memory[-1].weights == held[0]
     assert both.iteration_time > without.iteration_time
     assert measure_rank(job, both.layout, 1).second_weights == held[0]
+
+
+def test_the_dry_run_counts_a_teachers_hidden_states_that_wait_for_the_pipeline(teachers):
+    flags = f"{jobs.LLAMA} {jobs.layout(pp=2)} --objective distill --teacher-checkpoint {teachers}/dense --mock-data"
+    parsed = as_parsed(f"{flags} --num-layers 2 --global-batch-size 8")
+    report, _ = describe_job(parsed, 2)
+    job = resolve_model(parsed).job
+    expected = measure_rank(job, job.model.layout(2), 1).second_weights + 8 * 16 * 32 * 4
+    (last_stage,) = [line for line in report.splitlines() if "+head" in line]
+    assert f" {format_bytes(expected)} " in last_stage
+
+
+def test_a_batch_that_only_the_teacher_cannot_take_is_refused_before_any_pass(teachers):
+    engine = Engine(f"{jobs.LLAMA} --objective distill --teacher-checkpoint {teachers}/dense")
+    with pytest.raises(ConfigError, match=r"must suit the teacher too.* position table"):
+        engine.load_batch(jobs.batch(length=17))

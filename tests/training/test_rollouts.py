@@ -9,13 +9,15 @@ from hypothesis import strategies as st
 from megatron_lite.convert import export_checkpoint
 from megatron_lite.engine.token_budget import pack_samples
 from megatron_lite.errors import ConfigError, DataError
+from megatron_lite.inference.cache import KeyValueCache
 from megatron_lite.inference.sampling import Sampling
 from megatron_lite.testing import assert_matches_single_process
-from megatron_lite.training import Engine
+from megatron_lite.training import Engine, Objective
 from tests.jobs import DELTA_NET, GPT, LLAMA, MOE, NO_DROPOUT, ZERO, ZERO_2, ZERO_3, batch, job, layout, on_engines
 
 PROMPTS = [[5, 6, 7, 8, 9], [1], [40, 41, 42], [1], [9, 8, 7, 6, 5, 4, 3, 2, 1, 0, 1, 2, 3, 4]]
 V_SCHEDULE = f"{layout(pp=2)} --num-layers 4 --pipeline-schedule zero-bubble-v"
+SMALL = f"{LLAMA} --num-layers 1"
 REPLAY = f"{MOE} --moe-enable-routing-replay --moe-layer-freq 2"
 
 
@@ -66,6 +68,57 @@ def test_with_the_adapters_off_replies_are_the_base_models():
     with engine.adapters_off():
         assert engine.generate(PROMPTS, 3) == first
     assert engine.generate(PROMPTS, 3) != first
+
+
+def test_calls_without_a_seed_draw_anew_and_repeat_in_another_run():
+    def two_calls(engine):
+        return [engine.generate(PROMPTS[:2], 3, temperature=1.0) for _ in range(2)]
+
+    first, second = two_calls(alone(SMALL))
+    assert first != second
+    again = alone(SMALL)
+    again.generate(PROMPTS[:2], 1)
+    assert two_calls(again) == [first, second]
+
+
+def test_a_long_prompt_is_not_fed_token_by_token_once_the_short_ones_have_ended(monkeypatch):
+    engine = alone(SMALL)
+    prompts = [[1], list(range(40))]
+    expected = engine.generate(prompts, 2, batch_size=1)
+    counts = []
+    advance = KeyValueCache.advance
+    monkeypatch.setattr(KeyValueCache, "advance", lambda cache, count: counts.append(count) or advance(cache, count))
+    assert engine.generate(prompts, 2) == expected
+    assert counts == [1, 1, 40, 1]
+
+
+def test_replies_follow_a_new_phases_window():
+    engine = alone(SMALL)
+    before = engine.generate(PROMPTS, 2)
+    windowed = alone(f"{SMALL} --window-size 1,0")
+    engine.begin_phase(windowed.job)
+    assert engine.generate(PROMPTS, 2) == windowed.generate(PROMPTS, 2) != before
+
+
+@pytest.mark.parametrize("stop_tokens", ["</s>", ["</s>"], [[1]], 1])
+def test_stop_tokens_that_could_never_match_are_refused(stop_tokens):
+    with pytest.raises(ConfigError, match="set of ids"):
+        alone(SMALL).generate(PROMPTS, 1, stop_tokens=stop_tokens)
+
+
+def test_a_stream_of_weights_never_outlives_them(tmp_path):
+    engine = alone(SMALL)
+    saved = engine.save(tmp_path)
+    for change, message in [
+        (lambda: engine.load(saved), "have changed"),
+        (lambda: engine.train_step(batch(1)), "have changed"),
+        (engine.to_host, "to_device"),
+    ]:
+        stream = engine.huggingface_weights()
+        next(stream)
+        change()
+        with pytest.raises(ConfigError, match=message):
+            next(stream)
 
 
 @pytest.mark.parametrize(("top_p", "expected"), [(1.0, [100, 0, 600, 300]), (0.7, [0, 0, 667, 333])])
@@ -211,3 +264,25 @@ def test_a_packed_step_is_the_same_in_any_layout(flags):
     expected = gradients(alone(f"{MOE} {flags}"))
     for found in on_engines(job(MOE, flags, layout(cp=2, ep=2)), gradients, 4):
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("declared", "message"), [({"sample_fields": ("advantage",)}, "token_fields"), ({"group_size": 2}, "together=2")]
+)
+def test_packing_refuses_an_objective_that_takes_rows_for_samples(declared, message):
+    objective = type("Mine", (Objective,), {"sums": None} | declared)()
+    with pytest.raises(ConfigError, match=message):
+        Engine(job(SMALL, "--micro-batch-size 2"), objective=objective).pack(samples_of([3, 4]))
+
+
+def test_packed_pairs_stay_together_and_may_leave_a_row_empty():
+    samples = [sample | {"loss_mask": 1} for sample in samples_of([3, 4, 2, 5])]
+
+    def gradients(flags):
+        engine = alone(f"{SMALL} {NO_DROPOUT} --objective dpo {flags}")
+        with pytest.raises(ConfigError, match="together=2"):
+            engine.pack(samples)
+        assert engine.compute_gradients(engine.pack(samples, together=2)).count == 2
+        return engine.gradients()
+
+    torch.testing.assert_close(gradients("--micro-batch-size 4"), gradients(""), rtol=0, atol=1e-12)

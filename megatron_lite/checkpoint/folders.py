@@ -303,14 +303,14 @@ def _is_incomplete(folder: Location) -> bool:
     """Of a folder with no manifest. In a store, the files of a save or a deletion that is marked do not count."""
     names = set(filter(_TENSOR_DATA.fullmatch, _names_in(folder)))
     if names and isinstance(folder, Url):
-        for temporary in _temporary_folders(folder):
-            marks = _names_in(temporary)
-            if _DELETING in marks:
-                return False
-            if marks:
-                names.discard(_data_folder_of(temporary))
-        # Some stores go on listing a folder whose files have all gone.
+        # Some stores go on listing a folder whose files have all gone, so only files count.
         with _reading(folder):
+            for temporary in _temporary_folders(folder):
+                marks = storage.files(temporary)
+                if _DELETING in marks:
+                    return False
+                if marks:
+                    names.discard(_data_folder_of(temporary))
             return any(not name.startswith("data_") or storage.files(folder / name) for name in names)
     return bool(names)
 

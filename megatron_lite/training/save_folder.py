@@ -119,7 +119,7 @@ def check_space(folder: Path, job: JobConfig) -> None:
     surplus = []
     if keep := job.checkpoint.newest_kept:  # They go before the first save.
         surplus = surplus_checkpoints(folder, keep, retain_interval=job.checkpoint.save_retain_interval)
-    freed = sum(file.stat().st_size for old in surplus for file in old.glob("*.safetensors"))
+    freed = sum(size for old in surplus for size in storage.files(old).values())
     if usage.total and usage.free + freed < needed:  # Some network file systems report no size.
         raise CheckpointError(
             f"A checkpoint takes {format_bytes(needed)}, but --save {folder} has {format_bytes(usage.free)} free. "

@@ -229,15 +229,15 @@ def clear_all_leftovers(root: StrLocation) -> None:
         raise write_error(root, error) from error
 
 
-def surplus_checkpoints(root: Location, keep: int, *, retain_interval: int | None = None) -> list[Location]:
-    """The committed checkpoints before the newest `keep`, but for those at a multiple of `retain_interval`."""
+def surplus_checkpoints(root: Location, keep: int, *, spares: Callable[[int], bool] | None = None) -> list[Location]:
+    """The committed checkpoints before the newest `keep`, but for the iterations of which `spares` is true."""
     older = list(list_checkpoints(root).items())[:-keep]
-    return [folder for iteration, folder in older if not retain_interval or iteration % retain_interval]
+    return [folder for iteration, folder in older if not (spares and spares(iteration))]
 
 
-def prune_checkpoints(root: Location, keep: int, *, retain_interval: int | None = None) -> None:
+def prune_checkpoints(root: Location, keep: int, *, spares: Callable[[int], bool] | None = None) -> None:
     """Delete the `surplus_checkpoints`."""
-    for folder in surplus_checkpoints(root, keep, retain_interval=retain_interval):
+    for folder in surplus_checkpoints(root, keep, spares=spares):
         delete_checkpoint(folder)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -76,16 +76,16 @@ class Saver:
             self._pruning.join()
         return path
 
-    def prune(self, root: StrLocation, keep: int, *, retain_interval: int | None = None) -> None:
+    def prune(self, root: StrLocation, keep: int, *, spares: Callable[[int], bool] | None = None) -> None:
         """Finish the save in flight, then delete all but the newest `keep` checkpoints, in the background.
 
-        Those at a multiple of `retain_interval` stay too.
+        The iterations of which `spares` is true stay too.
         """
 
         def run() -> None:
             try:
                 confirm(storage.locate(root))
-                prune_checkpoints(storage.locate(root), keep, retain_interval=retain_interval)
+                prune_checkpoints(storage.locate(root), keep, spares=spares)
             except (OSError, CheckpointError) as error:
                 warnings.warn(f"Could not delete an old checkpoint in {root}: {error}", stacklevel=1)
 

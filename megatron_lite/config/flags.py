@@ -48,6 +48,8 @@ _EXPANSIONS: dict[str, dict[str, tuple[Any, Any]]] = {
 # Beside the lists. Megatron-LM's GPT-3 example lets the shell split its schedule of batches.
 _TAKE_SEVERAL_WORDS = {*ONE_VALUE_ONLY, "step-batch-size-schedule"}
 
+_PHASE_STARTS = ("after-iteration", "after-tokens")
+
 _RIVALS = (
     ("train_iters", "train_samples", "train_epochs"),
     ("lr_warmup_iters", "lr_warmup_samples", "lr_warmup_fraction"),
@@ -259,6 +261,10 @@ def _read_file(path: Path, remarks: _Remarks) -> dict[str, Any]:
     for entry in read_entries(path):
         if found := re.fullmatch(r"phases\.(\d+)\.(.*)", entry.name):
             phases.setdefault(found[1], []).append(entry._replace(name=found[2]))
+        elif entry.name in _PHASE_STARTS:
+            remarks.refusals.append(
+                f"{entry.where}: {entry.name} starts a phase. List it under 'phases:', after a '-'."
+            )
         else:
             entries.append(entry)
     return _read(entries, remarks) | {"phases": tuple(_read_phase(phase, remarks) for phase in phases.values())}
@@ -268,7 +274,7 @@ def _read_phase(entries: Sequence[Entry], remarks: _Remarks) -> Phase:
     starts = {}
     settings = []
     for entry in entries:
-        if entry.name not in ("after-iteration", "after-tokens"):
+        if entry.name not in _PHASE_STARTS:
             settings.append(entry)
             continue
         try:

@@ -133,6 +133,11 @@ class _Walker:
             if setting or name not in JobConfig().sections():  # Otherwise it is a heading with nothing under it.
                 yield Entry(name, None, self._where(key))
         elif isinstance(value, yaml.SequenceNode):
+            if any(isinstance(item, yaml.MappingNode) for item in value.value):
+                raise ConfigError(
+                    f"{self._where(key)}: {name[:100]} lists 'name: value' entries, which only 'phases' may. Correct "
+                    "the key, or list plain values, as in 'data-path: [0.7, web, 0.3, code]'."
+                )
             words = [self._text(item) for item in value.value]
             joined = setting and (setting[0].details.parse or setting[0].name == "split")
             yield Entry(name, [",".join(words) + "," * (len(words) == 1)] if joined else words, self._where(key))

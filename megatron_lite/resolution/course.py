@@ -23,8 +23,9 @@ from megatron_lite.data.sample import SampleFormat
 from megatron_lite.data.vocabulary import scan_vocabulary
 from megatron_lite.errors import DataError
 from megatron_lite.resolution.changes import shortened
-from megatron_lite.resolution.history import FirstPhase, History, stored_history, stored_timeline
+from megatron_lite.resolution.history import FirstPhase, History, phases_to_come, stored_history, stored_timeline
 from megatron_lite.resolution.mixes import MixPlanner
+from megatron_lite.resolution.resume import describe_idle_changes
 from megatron_lite.resolution.weight_source import WeightSource
 
 
@@ -92,6 +93,12 @@ def begin_reached_phases(
     tokens = timeline.tokens_in(samples) if timeline else samples * (job.training.seq_length or 0)
     job.training.resumed_samples = samples
     job.training.resumed_tokens = tokens
+    trains = job.training.train_iters or job.training.train_samples or job.training.train_epochs
+    if trains and not job.training.phases and (dropped := phases_to_come(resumed)):
+        notices.append(
+            f"WARNING: the checkpoint's command planned {len(dropped):,} more phase(s), from iteration "
+            f"{dropped[0] + 1:,} on, and this one has no plan. To keep them, give the --config that lists them."
+        )
     while job.training.phases and job.training.phases[0].has_begun(resumed.iteration, tokens):
         names.update(job.training.phases[0].settings)
         job = next_phase(job)
@@ -105,10 +112,14 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def check_planned_changes(job: JobConfig) -> None:
-    """Refuse a later phase that a running model cannot follow."""
+def check_planned_changes(job: JobConfig) -> list[str]:
+    """Refuse a later phase that a running model cannot follow. Returns notices."""
+    notices = []
     before = model_spec(job.model)
+    previous = job
     for phase, later in later_phases(job):
+        notices += describe_idle_changes(previous.model, later.model)
+        previous = later
         after = model_spec(later.model)
         require(
             after.embedding == before.embedding,
@@ -127,6 +138,7 @@ def check_planned_changes(job: JobConfig) -> None:
                     f"The phase {phase} changes RoPE or the window of {now.kind.name}, a plug-in's layer, which is "
                     "built with them. Stop there with --exit-interval, and resume with those flags.",
                 )
+    return notices
 
 
 def plan_course(
@@ -163,7 +175,7 @@ def plan_course(
         order.append(Mix(first_sample=samples, seq_length=length, seed=training.seed, weights={}))
     first = past.first if past else FirstPhase(BatchSchedule(training, dp).full_size, length, training.seed)
     return Course(
-        history=History(timeline, order, first),
+        history=History(timeline, order, first, tuple(phase.iteration for phase in phases[1:])),
         phases=tuple(phases),
         last_iteration=last_iteration,
         parts=tuple(parts),
@@ -201,6 +213,10 @@ def _open_later_phases(
     for (_, before), (start, job) in pairwise(phases):
         try:
             parts = opened[-1] if job.data == before.data else open_parts(with_blends_read(job.data), files)
+            if not parts[0]:
+                raise DataError(
+                    "The blend has no dataset to train on. Name one, or leave the key out to keep the blend."
+                )
             check_training_length(parts[0], job.data, job.training.seq_length or 0)
         except DataError as error:
             raise DataError(f"In the phase after iteration {start:,}: {error}") from None

@@ -37,17 +37,22 @@ class FirstPhase(NamedTuple):
 
 @dataclass(frozen=True)
 class History:
-    """All that a run has read, and all that it plans to. A resume keeps the past, and plans the rest anew."""
+    """All that a run has read, and all that it plans to. A resume keeps the past, and plans the rest anew.
+
+    `planned` has the iterations after which this start's later phases begin.
+    """
 
     timeline: Timeline
     order: DataOrder
     first: FirstPhase
+    planned: tuple[int, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
         """Positions follow from the rest. Long lists are strings, since a save checks each value of a manifest."""
         return {
             "version": _VERSION,
             "first": list(self.first),
+            "planned": list(self.planned),
             "strides": [list(stride) for stride in self.timeline.strides],
             "datasets": [
                 [name, prefix, checksum, _words([tokens.start, tokens.stop, held_out.start, held_out.stop])]
@@ -114,6 +119,13 @@ def stored_timeline(source: WeightSource) -> Timeline | None:
         if timeline.samples_after(source.iteration).start != samples:  # The batch has changed on the way.
             timeline, _ = plan_steps(job, 1, iteration=source.iteration, samples=samples)
         return timeline
+
+
+def phases_to_come(source: WeightSource) -> list[int]:
+    """The starts of those that the checkpoint's command had planned, and not yet begun."""
+    with _reading(source):
+        planned = _counts(source.metadata.settings.get(PHASES, {}).get("planned", ()))
+    return [start for start in planned if start >= source.iteration]
 
 
 def stored_history(

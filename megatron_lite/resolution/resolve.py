@@ -77,7 +77,7 @@ def resolve_job(
         job, notice = choose_layout(job, given, world_size)
         notices.append(notice)
     _settle_layout(job, world_size)
-    check_planned_changes(job)
+    notices += check_planned_changes(job)
     notices += check_globs(job)
     notices += _describe_unread_settings(job.model, given)
     if "recompute_modules" in given and (idle := idle_recompute_modules(job.model)):
@@ -114,7 +114,7 @@ def resolve_model(parsed: ParsedJob, *, tokenizer: Tokenizer | None = None) -> R
     notices = list(parsed.notices)
     validate_paths(job)
     source, resume = _find_source(job.checkpoint, notices, dry_run=job.training.dry_run)
-    if job.checkpoint.load and not find_checkpoint(job.checkpoint.load):
+    if job.checkpoint.load and not resume and not find_checkpoint(job.checkpoint.load):
         if job.checkpoint.exit_on_missing_checkpoint and not source and not job.training.dry_run:
             raise ConfigError(
                 f"--load {job.checkpoint.load} holds no checkpoint. Check the path, or drop "

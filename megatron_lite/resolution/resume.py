@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection, Container, Sequence
+from contextlib import suppress
 from typing import Any
 
 from megatron_lite.architecture.differences import differing_settings
+from megatron_lite.architecture.model import model_spec
 from megatron_lite.architecture.option import flag_of
 from megatron_lite.architecture.reach import REACH_SETTINGS, with_reach_of
 from megatron_lite.config import JobConfig, OptimizerConfig, TransformerConfig
@@ -38,6 +40,22 @@ def describe_kept(described: TransformerConfig, adopted: TransformerConfig, name
     return [f"Kept from the checkpoint, since no flag asks for a change: {', '.join(kept)}."] if kept else []
 
 
+def describe_idle_changes(before: TransformerConfig, after: TransformerConfig) -> list[str]:
+    """Warns of the changes to RoPE and windows that leave the model as it is, such as a factor without a scaling."""
+    idle = []
+    for name in REACH_SETTINGS:
+        if name != "max_position_embeddings" and after.setting(name) != before.setting(name):
+            with suppress(ConfigError):  # The model cannot do without this change.
+                if model_spec(with_reach_of(after, before, [name])) == model_spec(after):
+                    idle.append(flag_of(name, after.details(name)))
+    if not idle:
+        return []
+    return [
+        f"WARNING: the change of {', '.join(idle)} has no effect on this model. RoPE's settings need "
+        "--position-embedding-type rope, and those of a scaling need its --rope-scaling-type."
+    ]
+
+
 def check_architecture(
     model: TransformerConfig,
     source: WeightSource,
@@ -62,6 +80,7 @@ def check_architecture(
         for name in asked
         if stored.setting(name) != before.setting(name)
     ]
+    notices += describe_idle_changes(before, stored)
     if fresh:
         _allow_additions(stored, model)
         if model.reward_head and not stored.reward_head:

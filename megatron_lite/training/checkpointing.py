@@ -7,6 +7,7 @@ from collections.abc import Callable
 from megatron_lite.engine.result import StepResult
 from megatron_lite.storage import Location
 from megatron_lite.training.from_flags import Engine
+from megatron_lite.training.milestones import Milestones
 
 
 class RunCheckpoints:
@@ -29,6 +30,7 @@ class RunCheckpoints:
         self.latest = latest
         self._engine = engine
         self._config = engine.job.checkpoint
+        self._milestones = Milestones(self._config, engine.run_record)
         self._say = say
         self._on_saved = on_saved
         self._in_flight: Location | None = None
@@ -43,11 +45,11 @@ class RunCheckpoints:
     @property
     def at_milestone(self) -> bool:
         """Whether --save-retain-interval keeps this iteration's checkpoint."""
-        interval = self._config.save_retain_interval
-        return interval is not None and self._engine.iteration % interval == 0
+        return self._milestones.includes(self._engine.iteration)
 
     def save(self, background: bool) -> None:
         self.finish()
+        self._engine.run_record = self._engine.run_record | self._milestones.record([self._engine.iteration])
         path = self._engine.save(self._config.save or "", optimizer=self._config.save_optim, background=background)
         self.latest = self._engine.iteration
         self._in_flight = path if background else None
@@ -76,7 +78,7 @@ class RunCheckpoints:
         config = self._config
         if config.save and config.newest_kept and self._unpruned and not self._in_flight:
             keep = max(config.newest_kept, least)
-            self._engine.saver.prune(config.save, keep, retain_interval=config.save_retain_interval)
+            self._engine.saver.prune(config.save, keep, spares=self._milestones.includes)
             self._unpruned = False
 
 

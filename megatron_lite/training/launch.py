@@ -134,7 +134,7 @@ def run_job(
                 check_save_folder(folder, resolved.resumed)
                 claim_folder()
                 if world.rank() == 0 and isinstance(folder, Path):
-                    check_space(folder, resolved.job)
+                    check_space(folder, resolved.job, resumed=resolved.resumed)
 
         def open_data(job: JobConfig, tokenizer: Tokenizer | None, notices: list[str]) -> Splits:
             validate_run(job, has_own_loss=loss is not None or objective is not None)

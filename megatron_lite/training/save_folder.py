@@ -33,6 +33,7 @@ from megatron_lite.resolution.job import ResolvedJob
 from megatron_lite.resolution.weight_source import WeightSource
 from megatron_lite.storage import Location, locate
 from megatron_lite.training.logs.weights_and_biases import WANDB_RUN, identify_run
+from megatron_lite.training.milestones import Milestones
 
 # For a network file system to show a new name on other nodes.
 _VISIBLE_SECONDS = 5.0
@@ -50,6 +51,8 @@ def run_record(resolved: ResolvedJob) -> dict[str, Any]:
     if saving.save and resolved.resumed:
         if holds(locate(saving.save), resolved.resumed):
             record = dict(resolved.resumed.metadata.run)
+            held = [number for number in list_checkpoints(locate(saving.save)) if number <= resolved.resumed.iteration]
+            record |= Milestones(saving, record).record(held)
         elif saving.load:
             record = record_of_branch(saving.load)
     if resolved.job.logging.wandb_project:
@@ -106,7 +109,7 @@ def check_shared(folder: Location, world: Group) -> None:
         ).on_all_ranks()
 
 
-def check_space(folder: Path, job: JobConfig) -> None:
+def check_space(folder: Path, job: JobConfig, *, resumed: WeightSource | None = None) -> None:
     """A save needs room for a whole new checkpoint, since nothing is pruned before it is committed."""
     itemsize = getattr(torch, job.model.dtype_name).itemsize
     trained = sum(trained_sizes(job.model, job.optimizer.freeze).values())
@@ -118,7 +121,8 @@ def check_space(folder: Path, job: JobConfig) -> None:
     usage = shutil.disk_usage(folder)
     surplus = []
     if keep := job.checkpoint.newest_kept:  # They go before the first save.
-        surplus = surplus_checkpoints(folder, keep, retain_interval=job.checkpoint.save_retain_interval)
+        milestones = Milestones(job.checkpoint, resumed.metadata.run if resumed else {})
+        surplus = surplus_checkpoints(folder, keep, spares=milestones.includes)
     freed = sum(size for old in surplus for size in storage.files(old).values())
     if usage.total and usage.free + freed < needed:  # Some network file systems report no size.
         raise CheckpointError(

@@ -162,6 +162,8 @@ def test_their_close_relatives_are_accepted_with_one_notice():
         "--moe-expert-capacity-factor 1.5",
         "--tokenizer-type TikTokenizer",
         "--fp8-recipe delayed",
+        "--allow-ambiguous-pad-tokens",  # It takes the end-of-document token out of the inputs and the loss.
+        "--result-rejected-tracker-filename steps.txt",  # The steps that it lists are skipped.
     ],
 )
 def test_what_we_do_not_do_is_refused_by_name(flags):

@@ -11,7 +11,8 @@ from megatron_lite.testing import run_ranks
 from megatron_lite.training import train
 from tests.jobs import GPT, ZERO
 
-RUN = f"{GPT} --num-layers 1 --mock-data --peak-tflops 1 --save-interval 1"
+RUN = f"""{GPT} --num-layers 1 --disable-bias-linear --normalization RMSNorm --micro-batch-size 2 --mock-data
+    --peak-tflops 1 --save-interval 1"""
 
 
 def run(*flags, world_size=1, **arguments):
@@ -46,7 +47,7 @@ def trunk(tmp_path):
     return tmp_path / "trunk"
 
 
-def test_a_requeued_cool_down_is_the_run_that_was_planned_so_and_leaves_the_trunk_alone(trunk, tmp_path):
+def test_a_requeued_cool_down_is_the_run_that_was_planned_so_and_leaves_the_trunk_alone(trunk, tmp_path, capsys):
     cool = "--train-iters 7 --lr-decay-style WSD --lr-wsd-decay-iters 5"
     command = f"{cool} --load {trunk}/iter_0000002 --save {tmp_path}/cool --keep-last 1"
     before = files_of(trunk)
@@ -61,6 +62,7 @@ def test_a_requeued_cool_down_is_the_run_that_was_planned_so_and_leaves_the_trun
     run(command, f"--exit-interval 6 --load {tmp_path}/cool", after_step=note)
     shutil.rmtree(trunk)  # As its own run's pruning may.
     branch = run(command, after_step=note).weights()
+    assert "starts at iteration 0" not in capsys.readouterr().err
     assert len(steps) == 5 and list(list_checkpoints(tmp_path / "cool")) == [7]
     torch.testing.assert_close(branch, run(cool, f"--save {tmp_path}/planned").weights(), rtol=0, atol=0)
 
@@ -78,3 +80,11 @@ def test_another_command_does_not_take_a_branch_for_its_own(trunk, tmp_path, fla
     run(f"--train-iters 3 --load {trunk}/iter_0000002 --save {tmp_path}/branch")
     with pytest.raises(CheckpointError, match="already holds iter_0000003"):
         run(f"--train-iters 5 --save {tmp_path}/branch", flags.format(trunk=trunk))
+
+
+def test_a_milestone_outlives_a_start_with_another_interval_or_none(tmp_path):
+    folders = f"--save {tmp_path} --load {tmp_path} --keep-last 1"
+    run(folders, "--train-iters 3 --save-retain-interval 2")
+    run(folders, "--train-iters 4 --save-retain-interval 3")
+    run(folders, "--train-iters 5")
+    assert list(list_checkpoints(tmp_path)) == [2, 3, 5]

@@ -33,8 +33,8 @@ FIRST_IDS = {"a": 0, "b": 200, "c": 400}
 SIZES = {"a": 197, "b": 130, "c": 67}
 MODEL = """--num-layers 2 --hidden-size 8 --num-attention-heads 2 --vocab-size 480 --position-embedding-type rope
     --make-vocab-size-divisible-by 2 --init-method-std 0.3 --lr 1e-2 --lr-decay-style constant --log-interval 1
-    --peak-tflops 1"""
-RUN = f"{MODEL} --seq-length 8 --global-batch-size 2"
+    --peak-tflops 1 --disable-bias-linear --normalization RMSNorm"""  # A start takes time by the tensor.
+RUN = f"{MODEL} --num-layers 1 --seq-length 8 --global-batch-size 2"
 
 
 def write(name, ids):
@@ -356,6 +356,7 @@ def test_blends_in_files_equal_those_on_the_command_line(seen):
         ([{"train-data-path": "nowhere"}], "", DataError, "after iteration 2: .*no dataset at nowhere"),
         ([{"train-data-path": "c", "seq-length": 80}], "", DataError, "c.bin has 67 tokens"),
         ([{"train-data-path": "c"}], "--vocab-size 300", DataError, "c.bin has token 466"),
+        ([{"train-data-path": None}], "", DataError, "after iteration 2: The blend has no dataset"),
         ([{"data-path": "c"}], "", ConfigError, "cannot be used together"),
         ([{"lr": 1}], "", ConfigError, "sets lr, but a phase may change only"),
         ([{}], "", ConfigError, "changes nothing"),
@@ -370,6 +371,35 @@ def test_a_mistake_in_any_phase_comes_before_the_first_step(phases, flags, error
     with pytest.raises(error, match=message):
         run("run", RUN, "--train-data-path a --train-iters 9", config, flags, world_size=1 + ("context" in flags))
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("phase:\n- after-iteration: 1\n  seq-length: 4", "line 1: phase lists .* only 'phases' may"),
+        ("data-path:\n- a: 1\n- b: 2", "line 1: data-path lists .* plain values"),
+        ("after-tokens: 1B\nseq-length: 4", "line 1: after-tokens starts a phase"),
+    ],
+)
+def test_a_plan_in_the_wrong_place_is_told_the_right_one(text, message):
+    Path("job.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=message):
+        parse_job(["--config", "job.yaml"])
+
+
+def test_a_dropped_plan_and_a_change_of_rope_that_does_nothing_are_warned_of(capsys):
+    flags = f"{RUN} --mock-data --train-iters 2"
+    config = plan({"after-iteration": 1, "rotary-base": 50, "rope-scaling-factor": 4})
+    run("run", flags, config, "--exit-interval 1")
+    assert "the change of --rope-scaling-factor has no effect" in capsys.readouterr().err
+
+    def warnings(*more):
+        _, notices = describe_job(as_parsed(words([flags, "--load run --dry-run", *more])), 1)
+        return " ".join(notice for notice in notices if "WARNING" in notice)
+
+    assert "planned 1 more phase(s), from iteration 2 on" in warnings()
+    assert "the change of --rope-scaling-factor has no effect" in warnings(config)
+    assert not warnings(config, "--rope-scaling-type linear")
 
 
 def test_a_malformed_record_is_refused(monkeypatch):

@@ -7,8 +7,10 @@ import threading
 
 import pytest
 
+from megatron_lite.config import parse_job
 from megatron_lite.testing import run_ranks
 from megatron_lite.training import train
+from megatron_lite.training.logs.weights_and_biases import identify_run
 from tests.jobs import GPT
 from tests.processes import read_metrics
 
@@ -65,6 +67,15 @@ def test_a_resume_continues_the_run_and_a_branch_starts_its_own(wandb, tmp_path)
     assert list(curve(rows, "lm loss")) == [3, 4] and list(curve(rows, "update_norm/embedding")) == [4]
     branches = [start(f"--train-iters {end} --save {tmp_path}/branch", str(end))[0].run_id for end in (5, 6)]
     assert branches[0] == branches[1] != first.run_id
+
+
+def test_only_another_name_starts_another_run_and_one_left_out_does_not():
+    def identify(flags, stored):
+        return identify_run(parse_job(f"--wandb-project p {flags}".split()).job, stored)
+
+    first = identify("--wandb-entity team --wandb-exp-name a", None)
+    assert identify("", first) == first
+    assert identify("--wandb-exp-name b", first)["id"] != first["id"]
 
 
 def test_a_server_that_refuses_costs_a_warning_and_no_points(wandb, tmp_path, monkeypatch, capsys):

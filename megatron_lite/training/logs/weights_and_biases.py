@@ -33,8 +33,10 @@ def identify_run(job: JobConfig, stored: object) -> dict[str, str | None]:
     logging = job.logging
     names = {"entity": logging.wandb_entity, "project": logging.wandb_project, "name": logging.wandb_exp_name}
     run_id = secrets.token_hex(6)
-    if isinstance(stored, dict) and isinstance(stored.get("id"), str) and names.items() <= stored.items():
+    given = {key: name for key, name in names.items() if name}
+    if isinstance(stored, dict) and isinstance(stored.get("id"), str) and given.items() <= stored.items():
         run_id = stored["id"]
+        names = {key: stored.get(key) for key in names}
     return {**names, "id": os.environ.get("WANDB_RUN_ID") or run_id}
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ from megatron_lite.resolution.weight_source import WeightSource
 
 _VERSION = 1
 _CHECKED_TOKENS = 1024
+# Datasets often share a file name, and differ in a folder not far above it.
+_NAME_STEPS = 4
 
 
 class FirstPhase(NamedTuple):
@@ -192,7 +195,7 @@ def _order_from_flags(
     prefixes = [prefix for place, prefix in enumerate(blend.prefixes) if not blend.weights or blend.weights[place]]
     names: set[str] = set()
     members = []
-    for prefix, source in zip(prefixes, _find_files(prefixes, files, present), strict=True):
+    for prefix, source in zip(prefixes, _find_files(prefixes, files, present, notices), strict=True):
         if source is None:
             members.append(Member(new_name(place_of(prefix), names), place_of(prefix), "", range(0), range(0)))
             continue
@@ -222,21 +225,40 @@ def _order_from_flags(
 
 
 def _find_files(
-    prefixes: Sequence[str], files: OpenFiles, present: Sequence[IndexedDataset]
+    prefixes: Sequence[str], files: OpenFiles, present: Sequence[IndexedDataset], notices: list[str]
 ) -> list[IndexedDataset | None]:
-    """One that is gone is taken to have moved if, in a blend that is as long, a new one has its place."""
+    """One that is gone has moved if a new one has its name or else, in a blend that is as long, its place."""
     sources: list[IndexedDataset | None] = []
     for prefix in prefixes:
         try:
             sources.append(files.open(prefix))
         except DataError:
             sources.append(None)
-    if len(present) == len(sources):
-        found = {place_of(source.prefix) for source in sources if source is not None}
-        for number, source in enumerate(present):
-            if sources[number] is None and place_of(source.prefix) not in found:
-                sources[number] = source
+    found = {place_of(source.prefix) for source in sources if source is not None}
+    new = {place: source for place, source in enumerate(present) if place_of(source.prefix) not in found}
+    gone = {number: prefixes[number] for number, source in enumerate(sources) if source is None}
+    for steps in range(1, _NAME_STEPS + 1):
+        old_names = _unique_ends(gone, steps)
+        new_names = _unique_ends({place: place_of(source.prefix) for place, source in new.items()}, steps)
+        for name in old_names.keys() & new_names.keys():
+            sources[old_names[name]] = new.pop(new_names[name])
+            del gone[old_names[name]]
+    if len(present) == len(sources) and (guessed := sorted(gone.keys() & new.keys())):
+        for number in guessed:
+            sources[number] = new[number]
+        notices.append(
+            f"{len(guessed):,} dataset(s) of the checkpoint are gone, and it is too old to tell them by their tokens. "
+            f"Each is taken to be the one in its place, as {prefixes[guessed[0]]} to be {new[guessed[0]].prefix}, "
+            "which goes on from its position. If that is other text, put the old files back for this one start."
+        )
     return sources
+
+
+def _unique_ends(prefixes: Mapping[int, str], steps: int) -> dict[str, int]:
+    """The keys of `prefixes` by the last `steps` of their paths, where no two share those."""
+    ends = {key: "/".join(prefix.split("/")[-steps:]) for key, prefix in prefixes.items()}
+    counts = Counter(ends.values())
+    return {end: key for key, end in ends.items() if counts[end] == 1}
 
 
 def place_of(prefix: str) -> str:

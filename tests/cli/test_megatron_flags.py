@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from megatron_lite.cli import main
-from megatron_lite.config import parse_job
+from megatron_lite.config import parse_job, validate_job
 from megatron_lite.errors import ConfigError
 from tests.jobs import GPT
 
@@ -129,13 +129,13 @@ RELATIVES = """--norm-epsilon 1e-6 --squared-relu --add-qkv-bias --qk-layernorm 
     --transformer-impl transformer_engine --tp-comm-overlap --fp8-recipe tensorwise --fp8-margin 0"""
 
 
-# The whole DeepSeek-V3 would take too long to build, even on the meta device.
+# The report on memory runs every layer, which takes time even on the meta device. So the deep models are cut short.
 SCRIPTS = {
-    "gpt3": GPT3,
+    "gpt3": f"{GPT3} --num-layers 4 --pipeline-model-parallel-size 4",
     "llama": LLAMA,
-    "mixtral": MIXTRAL,
+    "mixtral": f"{MIXTRAL} --num-layers 4",
     "gpt-oss": GPT_OSS,
-    "llama-fsdp": LLAMA_FSDP,
+    "llama-fsdp": f"{LLAMA_FSDP} --num-layers 2",
     "deepseek": f"{DEEPSEEK} --num-layers 2 --moe-layer-freq [0,1] --num-experts 32 --tokenizer-model /nowhere",
 }
 
@@ -146,6 +146,12 @@ def test_a_script_passes_a_dry_run_without_its_files(flags, tmp_path, capsys):
     assert main(["train", *f"{flags} {folders} --dry-run".split()]) == 0
     assert "The job is valid" in capsys.readouterr().out
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("flags", [GPT3, MIXTRAL, LLAMA_FSDP, DEEPSEEK], ids=["gpt3", "mixtral", "fsdp", "deepseek"])
+def test_a_script_that_is_cut_short_above_is_valid_at_its_full_depth(flags):
+    job = parse_job(f"{flags} --vocab-size 1024 --dry-run".split()).job
+    assert validate_job(job, None).pp == job.model.pipeline_model_parallel_size
 
 
 def test_their_close_relatives_are_accepted_with_one_notice():

@@ -134,12 +134,13 @@ LAYOUTS = [("", 1), (ZERO, 2), (layout(tp=2, sp=True), 2), (layout(pp=2), 2), (l
 def test_a_planned_run_that_is_killed_and_moved_equals_one_made_by_resumes(tmp_path_factory, seen, phases, kills):
     folder = tmp_path_factory.mktemp("runs")
     seen.clear()
+    alone = f"{MODEL} --micro-batch-size 2"
     now = {"train-data-path": "2 a 1 b", "seq-length": 8, "global-batch-size": 2}
     base, entries, iteration, tokens = dict(now), [], 0, 0
     for steps, change, by_tokens in [*phases, (2, {}, False)]:
         iteration += steps
         tokens += steps * now["seq-length"] * now["global-batch-size"]
-        by_hand = run(folder / "by_hand", MODEL, f"--train-iters {iteration}", *(f"--{k} {v}" for k, v in now.items()))
+        by_hand = run(folder / "by_hand", alone, f"--train-iters {iteration}", *(f"--{k} {v}" for k, v in now.items()))
         entries.append({**({"after-tokens": tokens - 1} if by_tokens else {"after-iteration": iteration}), **change})
         now |= change
     read = list(seen)
@@ -163,7 +164,7 @@ def test_a_planned_run_that_is_killed_and_moved_equals_one_made_by_resumes(tmp_p
                 return
 
         run_ranks(attempt, world_size)
-    planned = run(folder / "planned", MODEL, config, f"--train-iters {iteration}")
+    planned = run(folder / "planned", alone, config, f"--train-iters {iteration}")
 
     torch.testing.assert_close(tensors(folder / "planned"), tensors(folder / "by_hand"), rtol=0, atol=1e-9)
     for step, record in planned.items():
@@ -239,6 +240,25 @@ def test_joined_samples_keep_true_labels_and_whole_windows_are_one_stretch(monke
     assert batches[1].documents == [((0, 8, 16),), ((0, 16),)]
     assert np.diff(whole["tokens"]).tolist() == [1] * 15
     assert "join up the unread windows of a," in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("blend", "is_guessed"), [("1 new/b 1 new/a", False), ("1 c 1 new/b 1 new/a", False), ("1 x 1 y", True)]
+)
+def test_datasets_of_the_first_release_go_on_when_they_move_as_the_blend_changes(
+    seen, monkeypatch, capsys, blend, is_guessed
+):
+    flags = f"{RUN} --global-batch-size 12 --micro-batch-size 12"
+    with monkeypatch.context() as patch:
+        patch.setattr(rank, "PHASES", "--unknown")
+        run("run", flags, "--train-data-path 2 a 1 b --train-iters 1")
+    Path("new").mkdir()
+    for old, new in zip("ab", "xy" if is_guessed else ["new/a", "new/b"], strict=True):
+        for suffix in (".bin", ".idx"):
+            shutil.move(old + suffix, new + suffix)
+    run("run", flags, f"--train-data-path {blend} --train-iters 2")
+    assert len({sample[0] for sample in seen}) == 24
+    assert ("as a to be x" in capsys.readouterr().err) == is_guessed
 
 
 def test_a_restart_within_a_later_phase_finds_no_change(capsys):

@@ -89,7 +89,7 @@ class Relay(ThreadingHTTPServer):
     """Passes requests on to a server, as `verdict(method, path)` says for each.
 
     None passes it on. "500" and "503" answer so, "drop" hangs up, "lose reply" hangs up after the server has obeyed,
-    and "cut reply" hangs up halfway through the answer.
+    and "cut reply" hangs up halfway through the answer. "404" is the bare answer of a gateway with no server behind it.
     """
 
     daemon_threads = True
@@ -122,6 +122,9 @@ class _Relaying(BaseHTTPRequestHandler):
         verdict = self.server.verdict(self.command, self.path)
         if verdict == "drop" or len(body) < length:
             self.close_connection = True
+            return
+        if verdict == "404":
+            self.answer(404, [("Content-Length", "0")], b"")
             return
         if verdict in ("500", "503"):
             code = "InternalError" if verdict == "500" else "SlowDown"

@@ -34,6 +34,8 @@ Result = TypeVar("Result")
 # In a store, the file in a temporary folder that says what it marks.
 SAVING = "saving"
 _DELETING = "deleting"
+# Below a root in a store, the start of every name that a save uploads in parts.
+IN_DATA_FOLDER = re.compile(r"iter_[0-9]{7,}/data_[0-9a-f]{16}/")
 
 _REPLACED = ".replaced"
 _COMMITTED = re.compile(r"iter_([0-9]{7}|[1-9][0-9]{7,})(\.replaced)?")
@@ -203,12 +205,14 @@ def clear_temporary(final: Location, temporary: Location) -> None:
     if not marks:
         return
     data = _data_folder_of(temporary)
-    is_committed = has_manifest(final)
+    # From a listing: a failing gateway's "no such file" looks like the store's own, but it cannot feign a listing.
+    names = set(storage.names(final))
+    is_committed = MANIFEST in names
     if not is_committed and _DELETING in marks:
         storage.delete_tree(final)
     elif is_committed and data.encode() in storage.read(final / MANIFEST, 0, MAX_MANIFEST_BYTES):
         # The save arrived, so all else is the checkpoint that it replaced.
-        if set(storage.names(final)) - {MANIFEST, data}:
+        if names - {MANIFEST, data}:
             older = [name for name in storage.files(final) if name.partition("/")[0] not in (MANIFEST, data)]
             storage.delete(*(final / name for name in older))
     else:

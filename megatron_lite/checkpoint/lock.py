@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from megatron_lite.checkpoint.folders import write_error
+from megatron_lite.checkpoint.folders import IN_DATA_FOLDER, write_error
 from megatron_lite.errors import CheckpointError
 from megatron_lite.storage import CHECK_THE_STORE, Location, Url, remote
 from megatron_lite.storage.lease import Lease, LeaseHeldError
@@ -59,7 +59,7 @@ def _leased(root: Url) -> Iterator[None]:
         raise _store_error(root, error) from error
     try:
         with suppress(OSError):  # It takes a permission that saving does not.
-            remote.abort_uploads(root, "iter_")
+            remote.abort_uploads(root, IN_DATA_FOLDER)
         yield
     finally:
         _leases.pop(root).release()

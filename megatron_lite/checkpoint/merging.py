@@ -30,7 +30,7 @@ from megatron_lite.errors import CheckpointError
 from megatron_lite.layout import Box
 from megatron_lite.storage import Location
 
-NOT_SHARED = "Save to a folder on a file system that every node shares."
+NOT_SHARED = "Save to a folder on a file system that every node shares, or to an object store."
 
 # A tensor's "order" is the first rank that wrote it, times this, plus its place among that rank's tensors.
 _PLACES = 1 << 32
@@ -171,8 +171,10 @@ class Rounds:
 
 
 def have_arrived(paths: Iterable[Location]) -> bool:
-    """By listing: a network file system remembers for a while that it was asked for a file and had none."""
+    """By listing: a network file system remembers for a while that it was asked for a name and had none."""
     for folder, wanted in itertools.groupby(paths, lambda path: path.parent):
+        if not isinstance(folder, storage.Url) and folder.name not in storage.names(folder.parent):
+            return False
         if not {path.name for path in wanted} <= set(storage.names(folder)):
             return False
     return True

@@ -31,6 +31,7 @@ from megatron_lite.config.settings import (
 from megatron_lite.config.shorthands import settle_rope, settle_shorthands
 from megatron_lite.config.yaml_file import Entry, read_entries
 from megatron_lite.errors import ConfigError
+from megatron_lite.paths import local_path
 
 _PRESETS = Path(__file__).parent / "presets"
 
@@ -222,7 +223,7 @@ def parse_job(argv: Sequence[str], parser: Parser | None = None) -> ParsedJob:
 def _merge_sources(flags: Sequence[Entry], remarks: _Remarks) -> ParsedJob:
     values = _read(flags, remarks)
     if values.get("config"):
-        in_file = _read_file(Path(values["config"]).expanduser(), remarks)
+        in_file = _read_file(local_path(values["config"], "--config").expanduser(), remarks)
         if in_file.get("config"):
             raise ConfigError(f"{values['config']} names another settings file. Merge the two into one.")
         values = _overlay(in_file, values)

@@ -152,8 +152,14 @@ def validate_run(job: JobConfig, *, has_own_loss: bool = False) -> None:
 
 def validate_paths(job: JobConfig) -> None:
     """Call this before anything looks at them."""
-    if job.logging.metrics_file:
-        local_path(job.logging.metrics_file, "--metrics-file")
+    local_only = {
+        "--metrics-file": job.logging.metrics_file,
+        "--wandb-save-dir": job.logging.wandb_save_dir,
+        "--data-cache-path": job.data.data_cache_path,
+    }
+    for flag, path in local_only.items():
+        if path:
+            local_path(path, flag)
     for section in (job.checkpoint, job.data):
         for value in vars(section).values():
             for word in value if isinstance(value, list | tuple) else [value]:

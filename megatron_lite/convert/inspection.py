@@ -63,6 +63,8 @@ def verify_checkpoint(path: StrLocation, *, progress: bool = False) -> Checkpoin
 
 def _newest_in_store(path: Url) -> Location | None:
     """As `_newest_without_manifest`. But here a save under way has no manifest either, and that is no damage."""
+    if _ITERATION_FOLDER.fullmatch(path.name) and path in list_incomplete(path.parent).values():
+        return path
     incomplete = list_incomplete(path)
     if incomplete and max(incomplete) > max(list_checkpoints(path), default=-1):
         return incomplete[max(incomplete)]

@@ -25,6 +25,7 @@ import xxhash
 from megatron_lite import storage
 from megatron_lite.data.mapped import MappedFile
 from megatron_lite.errors import DataError
+from megatron_lite.paths import local_path
 from megatron_lite.storage import remote
 
 _FOOTER = struct.Struct("<QQ")
@@ -39,7 +40,8 @@ Append = Callable[[str, np.ndarray], None]
 
 def cache_folder(given: str | None = None) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "megatron_lite")
-    return Path(os.path.expanduser(given or os.environ.get("MEGATRON_LITE_CACHE") or default))
+    chosen = given or os.environ.get("MEGATRON_LITE_CACHE") or default
+    return local_path(os.path.expanduser(chosen), "--data-cache-path" if given else "MEGATRON_LITE_CACHE")
 
 
 class Entry:
@@ -98,7 +100,8 @@ class Cache:
             return self.entry("digest", [path, *version], lambda _: _digest(path)).summary
         if not os.path.isfile(path):
             return None
-        facts = os.stat(path)
+        with _reading(path), open(path, "rb") as file:  # NFS answers a stat by name from memory, for up to a minute.
+            facts = os.fstat(file.fileno())
         if facts.st_size < _BLOCK_BYTES or time.time() - facts.st_ctime < _SETTLED_SECONDS:
             return _digest(path)
         key = [os.path.realpath(path), facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns]

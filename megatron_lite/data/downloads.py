@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import json
+import os
+import re
+import secrets
 import shutil
 from pathlib import Path
 
+import psutil
 import xxhash
 
 from megatron_lite import storage
@@ -43,8 +47,7 @@ def _download(source: Url, versions: dict[str, tuple[int, str]]) -> Path:
     with taking_turns(target):
         if target.is_dir():
             return target
-        draft = target.with_name(f".{digest}.partial")
-        storage.delete_tree(draft)
+        _clear_killed_drafts(target)
         needed = sum(size for size, _ in versions.values())
         usage = shutil.disk_usage(target.parent)
         if usage.total and usage.free < needed:
@@ -53,6 +56,24 @@ def _download(source: Url, versions: dict[str, tuple[int, str]]) -> Path:
                 "Set MEGATRON_LITE_CACHE to a folder with room."
             )
         notify(f"Downloading {format_bytes(needed)} from {source} to {target}.")
-        storage.copy_files(source, draft, versions)
-        draft.rename(target)
+        # Nodes that share this folder may not share its locks, so each download has a draft of its own.
+        draft = target.with_name(f".{digest}.{os.uname().nodename}.{os.getpid()}.{secrets.token_hex(4)}.partial")
+        try:
+            storage.copy_files(source, draft, versions)
+            draft.rename(target)
+        except OSError:
+            if not target.is_dir():  # Or another was faster.
+                raise
+        finally:
+            # Once the target is there, no draft can take its place. So those of other machines can go too.
+            for leftover in list(target.parent.glob(f".{digest}.*.partial")) if target.is_dir() else [draft]:
+                shutil.rmtree(leftover, ignore_errors=True)
     return target
+
+
+def _clear_killed_drafts(target: Path) -> None:
+    """Only on this machine can we tell whose process has ended."""
+    for draft in list(target.parent.glob(f".{target.name}.*.partial")):
+        owner = re.fullmatch(r"\.\w+\.(.*)\.([0-9]{1,9})\.\w+\.partial", draft.name)
+        if owner and owner[1] == os.uname().nodename and not psutil.pid_exists(int(owner[2])):
+            shutil.rmtree(draft, ignore_errors=True)

@@ -124,14 +124,20 @@ class TrainingState:
                 )
         self.optimizer.wait_for()
         damage = None
+        failure = None
         try:
             for shard in shards:
                 if shard.name in source.shapes:
                     source.fill(shard)
         except DamagedCheckpointError as error:
             damage = str(error)
-        # One rank may find damage in a chunk that no other reads.
-        if damage := next(filter(None, self.context.world.all_gather_json(damage)), None):
+        except CheckpointError as error:
+            failure = str(error)
+        # One rank may find damage in a chunk that no other reads, or be the only one that the store fails.
+        reports = self.context.world.all_gather_json([damage, failure] if damage or failure else None)
+        if failure := next((report[1] for report in reports if report and report[1]), None):
+            raise CheckpointError(failure).on_all_ranks()
+        if damage := next((report[0] for report in reports if report), None):
             raise DamagedCheckpointError(damage).on_all_ranks()
         self._publish()
 

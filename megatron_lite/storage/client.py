@@ -21,6 +21,10 @@ _SHORTEST_SECRET = 8
 _CREDENTIAL_ERRORS = ("NoCredentialsError", "PartialCredentialsError", "CredentialRetrievalError", "ProfileNotFound")
 _CONNECTION_ERRORS = ("EndpointConnectionError", "ConnectTimeoutError", "ReadTimeoutError", "ConnectionClosedError")
 _WHERE_CREDENTIALS_ARE = "from AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, AWS_PROFILE or the machine's role"
+_RETRY_VARIABLES = ("AWS_MAX_ATTEMPTS", "AWS_RETRY_MODE")
+# About 15 s in all. Left alone, a recent client gives up within 0.2 s, and a store's hiccup would end the job. Its
+# newer modes also ration the retries, which 16 requests side by side use up at once.
+_RETRIES = {"mode": "legacy", "total_max_attempts": 6}
 
 # Clients that are not built on asyncio are not safe in threads.
 _one_at_a_time = threading.RLock()
@@ -54,11 +58,15 @@ def _client(scheme: str, process: int) -> Any:
     """One for each `process`, since a client does not survive a fork. fsspec would make one for each thread."""
     import fsspec
 
+    options = {}
     if scheme in ("s3", "s3a"):
         import_extra("s3fs", f"A URL that starts with {scheme}://", "s3")
+        if not any(map(os.environ.get, _RETRY_VARIABLES)):
+            users_own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+            options["config_kwargs"] = {"retries": dict(_RETRIES)} | users_own
     try:
         # Other ranks write too, so a listing that was kept would be wrong.
-        return fsspec.filesystem(scheme, use_listings_cache=False, skip_instance_cache=True)
+        return fsspec.filesystem(scheme, use_listings_cache=False, skip_instance_cache=True, **options)
     except ImportError as error:
         raise ConfigError(f"A URL that starts with {scheme}:// needs another package: {error}.") from None
     except (ValueError, TypeError, OSError) as error:
@@ -70,10 +78,13 @@ def _client(scheme: str, process: int) -> Any:
 
 def _explained(error: Exception, url: Url) -> OSError:
     kind = type(error).__name__
-    code = _code_of(error)
+    code, operation = _reply_in(error)
     text = _without_secrets(getattr(error, "strerror", None) or str(error) or kind).rstrip(".")
     if code == "NoSuchBucket":
         return StoreError(f"the bucket {url.parts[0]} does not exist")
+    # S3 says what it lacks, except in its answer to a HEAD, which has no body.
+    if code == "404" and not operation.startswith("Head"):
+        return StoreError('what answers is no S3 server, or a gateway with none behind it ("404 Not Found")')
     if code == "InvalidRange":
         return PastTheEndError(text)
     if code in ("PreconditionFailed", "ConditionalRequestConflict") or isinstance(error, FileExistsError):
@@ -89,14 +100,14 @@ def _explained(error: Exception, url: Url) -> OSError:
     return StoreError(" ".join(text.split()))
 
 
-def _code_of(error: BaseException | None) -> str | None:
-    """S3's own name for an error. s3fs gives a missing bucket and a missing file one class."""
+def _reply_in(error: BaseException | None) -> tuple[str | None, str]:
+    """S3's own names for an error and for the request. s3fs gives a missing bucket and a missing file one class."""
     while error is not None:
         response = getattr(error, "response", None)
         if isinstance(response, dict):
-            return response.get("Error", {}).get("Code")
+            return response.get("Error", {}).get("Code"), getattr(error, "operation_name", "")
         error = error.__cause__
-    return None
+    return None, ""
 
 
 def _without_secrets(text: str) -> str:

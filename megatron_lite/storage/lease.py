@@ -21,12 +21,14 @@ import psutil
 
 from megatron_lite.notices import notify
 from megatron_lite.storage import remote
-from megatron_lite.storage.location import Url
+from megatron_lite.storage.location import StoreError, Url
 
 FOLDER = ".lease"
 RENEWAL_SECONDS = 5.0
 EXPIRY_SECONDS = 30.0
 _LOOKS_PER_RENEWAL = 10
+# A claim is made again only if another job came or went meanwhile.
+_MOST_CLAIMS = 20
 
 
 class LeaseHeldError(Exception):
@@ -58,7 +60,7 @@ class Lease:
                 remote.delete([self._file])
 
     def _acquire(self) -> Url:
-        while True:
+        for _ in range(_MOST_CLAIMS):
             highest = max(self._numbers(), default=0)
             if highest and not self._outwait(self._folder / str(highest)):
                 continue
@@ -70,6 +72,7 @@ class Lease:
                 self._warn_unless_exclusive(file)
                 remote.delete([self._folder / name for name in remote.names(self._folder) if _is_older(name, file)])
                 return file
+        raise StoreError("the store does not list or return what was just written to it")
 
     def _outwait(self, file: Url) -> bool:
         """True once its holder counts as dead, and False if the file goes. It raises if the holder is alive."""

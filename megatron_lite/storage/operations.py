@@ -92,8 +92,9 @@ def create(file: Location, *, seekable: bool = False) -> Iterator[BinaryIO]:
     else:
         with tempfile.TemporaryFile() as draft:
             yield draft
+            written = draft.seek(0, os.SEEK_END)
             draft.seek(0)
-            with remote.create(file) as upload:
+            with remote.create(file, expected_bytes=written) as upload:
                 shutil.copyfileobj(draft, upload, _REQUEST_BYTES)
 
 

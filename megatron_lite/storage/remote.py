@@ -5,6 +5,8 @@ from __future__ import annotations
 import errno
 import glob
 import io
+import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -16,6 +18,8 @@ from megatron_lite.storage.location import Url
 
 # Each client has its own names for them.
 _VERSION_KEYS = ("ETag", "LastModified", "etag", "generation", "last_modified", "mtime", "created")
+_PART_BYTES = 50 << 20
+_MOST_PARTS = 10_000  # Of one upload to S3.
 
 
 class Reader(io.RawIOBase):
@@ -61,11 +65,12 @@ class Reader(io.RawIOBase):
 class Upload(io.RawIOBase):
     """A file that is being written from its start to its end."""
 
-    def __init__(self, file: Url) -> None:
+    def __init__(self, file: Url, expected_bytes: int) -> None:
         self._file = file
         self._written = 0
+        part_bytes = math.ceil(expected_bytes / _MOST_PARTS)
         with calling(file) as client:
-            self._stream = client.open(str(file), "wb")
+            self._stream = client.open(str(file), "wb", block_size=part_bytes if part_bytes > _PART_BYTES else None)
 
     def writable(self) -> bool:
         return True
@@ -146,8 +151,9 @@ def put(file: Url, data: bytes, *, exclusive: bool) -> None:
 
 
 @contextmanager
-def create(file: Url) -> Iterator[Upload]:
-    upload = Upload(file)
+def create(file: Url, *, expected_bytes: int = 0) -> Iterator[Upload]:
+    """A file above 500 GB must be announced by `expected_bytes`, so that it goes in larger parts."""
+    upload = Upload(file, expected_bytes)
     try:
         yield upload
         upload.commit()
@@ -204,10 +210,10 @@ def delete(urls: Sequence[Url]) -> None:
             _delete_each(batch)
 
 
-def abort_uploads(folder: Url, start: str) -> None:
-    """Drop the parts of killed uploads whose names in `folder` begin with `start`. S3 hides them, and bills them."""
+def abort_uploads(folder: Url, pattern: re.Pattern[str]) -> None:
+    """Drop the parts of killed uploads whose names in `folder` match `pattern`. S3 hides them, and bills them."""
     bucket = folder.parts[0]
-    prefix = "/".join((*folder.parts[1:], start))
+    prefix = "/".join((*folder.parts[1:], ""))
     with calling(folder) as client:
         if not hasattr(client, "abort_mpu"):
             return
@@ -219,7 +225,7 @@ def abort_uploads(folder: Url, start: str) -> None:
                 return
             for found in left:
                 aborted.add(found["UploadId"])
-                if found["Key"].startswith(prefix):
+                if found["Key"].startswith(prefix) and pattern.match(found["Key"].removeprefix(prefix)):
                     client.abort_mpu(bucket, found["Key"], found["UploadId"])
 
 

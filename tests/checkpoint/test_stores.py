@@ -1,6 +1,7 @@
 """Saving, pruning and tidying where there is no rename. fsspec's store in memory is quick; S3's tests use a server."""
 
 import itertools
+import os
 import secrets
 import time
 
@@ -22,6 +23,7 @@ from megatron_lite.checkpoint import (
     save_checkpoint,
 )
 from megatron_lite.checkpoint.folders import prune_checkpoints
+from megatron_lite.checkpoint.merging import have_arrived
 from megatron_lite.errors import CheckpointError
 from megatron_lite.layout import Box
 from megatron_lite.storage import remote
@@ -44,7 +46,7 @@ def before_each_change(patch, action):
     """A batch of deletions may stop anywhere, so each counts as one."""
     put, create, delete = remote.put, remote.create, remote.delete
     patch.setattr(remote, "put", lambda *args, **options: action() or put(*args, **options))
-    patch.setattr(remote, "create", lambda file: action() or create(file))
+    patch.setattr(remote, "create", lambda file, **options: action() or create(file, **options))
     patch.setattr(remote, "delete", lambda urls: [action() or delete([url]) for url in urls])
 
 
@@ -222,3 +224,24 @@ def test_a_store_that_does_not_answer_is_not_called_damage(store, monkeypatch, s
         with pytest.raises(CheckpointError, match="does not answer") as caught:
             attempt()
         assert not isinstance(caught.value, DamagedCheckpointError)
+
+
+def test_a_wrong_answer_about_the_manifest_never_deletes_a_checkpoint(bucket, relay, save):
+    """The "no such file" of a HEAD has no body, so a gateway's own looks just the same."""
+    relay.verdict = lambda method, path: "404" if method == "HEAD" and path.endswith("manifest.json") else None
+    path = save(storage.locate(bucket))
+    relay.verdict = lambda method, path: None
+    Checkpoint(path).verify()
+
+
+def test_a_wait_for_other_ranks_never_asks_a_file_system_for_an_absent_folder(tmp_path, monkeypatch):
+    """NFS would repeat its "no such folder" for up to a minute, and the commit would fail on it."""
+    asked = []
+    listdir = os.listdir
+    monkeypatch.setattr(os, "listdir", lambda folder: asked.append(folder) or listdir(folder))
+    receipt = tmp_path / "receipts_00001" / "00128.receipt"
+    assert not have_arrived([receipt])
+    assert asked == [tmp_path]
+    receipt.parent.mkdir()
+    receipt.touch()
+    assert have_arrived([receipt])

@@ -4,6 +4,7 @@ import os
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import pyarrow
@@ -15,7 +16,15 @@ from hypothesis import strategies as st
 from megatron_lite import storage
 from megatron_lite.cli import main
 from megatron_lite.config import DataConfig
-from megatron_lite.data import IndexedDataset, IndexedDatasetWriter, build_datasets, build_tokenizer, phased, ranges
+from megatron_lite.data import (
+    IndexedDataset,
+    IndexedDatasetWriter,
+    build_datasets,
+    build_tokenizer,
+    downloads,
+    phased,
+    ranges,
+)
 from megatron_lite.data.records import find_files
 from megatron_lite.data.tokenizer.builtin import ByteTokenizer
 from megatron_lite.errors import DataError
@@ -154,3 +163,44 @@ def test_conversations_come_from_a_bucket_and_are_read_again_only_when_they_chan
     assert targets("dusk")
     relay.verdict = lambda method, path: "500" if method == "GET" and path.endswith(".jsonl") else None
     assert targets("dusk")
+
+
+def test_two_downloads_that_no_lock_keeps_apart_give_whole_files(tmp_path, monkeypatch):
+    """The default cache is in the home folder, which nodes may share with locks that each keeps to itself."""
+    monkeypatch.setenv("MEGATRON_LITE_CACHE", str(tmp_path))
+    monkeypatch.setattr(downloads, "taking_turns", nullcontext)
+    model = storage.locate(f"memory://{tmp_path.name}/model")
+    for name in "ab":
+        storage.put(model / name, name.encode())
+    copy_files = storage.copy_files
+
+    def killed_at_once(source, draft, names):
+        draft.mkdir(exist_ok=True)
+        raise KeyboardInterrupt
+
+    def overtaken_by(other):
+        def copy(source, draft, names):
+            copy_files(source, draft, ["a"])
+            monkeypatch.setattr(storage, "copy_files", other)
+            with suppress(KeyboardInterrupt):
+                downloads.local_copy(model)
+            copy_files(source, draft, ["b"])
+
+        return copy
+
+    for other in (killed_at_once, copy_files):
+        monkeypatch.setattr(storage, "copy_files", overtaken_by(other))
+        folder = downloads.local_copy(model)
+        assert storage.files(folder) == {"a": 1, "b": 1}
+        assert storage.names(folder.parent) == [folder.name]
+        storage.delete_tree(folder)
+
+
+def test_a_killed_download_makes_room_before_the_next_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("MEGATRON_LITE_CACHE", str(tmp_path))
+    storage.put(file := storage.locate(f"memory://{tmp_path.name}/weights"), b"tide")
+    target = downloads.local_copy(file).parent
+    draft = target.rename(target.with_name(f".{target.name}.{os.uname().nodename}.{2**22 + 1}.0a.partial"))
+    seen = []
+    monkeypatch.setattr(downloads, "notify", lambda _: seen.append(draft.exists()))
+    assert (downloads.local_copy(file).read_bytes(), seen) == (b"tide", [False])

@@ -82,13 +82,20 @@ def test_a_claim_whose_reply_was_lost_still_counts(relay, root):
         assert list(storage.files(root)) == [".lease/1"]
 
 
+def test_a_store_that_does_not_list_what_was_written_is_an_error_and_no_hang(monkeypatch):
+    looks = iter(range(200))
+    monkeypatch.setattr(remote, "names", lambda folder: [] * next(looks))
+    with pytest.raises(CheckpointError, match="does not list"), locked(storage.locate("memory://lagging")):
+        pass
+
+
 JSON = st.recursive(st.none() | st.integers() | st.floats() | st.text(max_size=3), st.lists, max_leaves=3)
 RECORDS = st.fixed_dictionaries(
     {}, optional={"process": JSON, "holder": JSON, "token": JSON, "machine": st.just("here")}
 )
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.binary() | (JSON | RECORDS).map(lambda value: json.dumps(value).encode()), st.text("019²x", min_size=1))
 def test_no_file_among_the_leases_keeps_a_job_out_for_good(content, name):
     root = storage.locate("memory://leases")

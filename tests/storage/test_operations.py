@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import random
 import secrets
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 
 from benchmarks import store_servers
 from megatron_lite import storage
+from megatron_lite.checkpoint.lock import locked
 from megatron_lite.errors import ConfigError
 from megatron_lite.storage import Url, locate, remote
 from megatron_lite.storage.client import calling, forget_clients
@@ -135,13 +137,28 @@ def test_a_large_file_goes_in_parts_and_appears_whole_or_not_at_all(bucket):
     assert (unfinished_uploads(root), list(storage.files(root))) == ([], ["whole"])
 
 
-def test_only_the_named_uploads_are_aborted(bucket):
+def test_a_file_of_known_size_takes_no_more_parts_than_a_store_allows(bucket, relay, monkeypatch):
+    monkeypatch.setattr(remote, "_PART_BYTES", 5 << 20)
+    monkeypatch.setattr(remote, "_MOST_PARTS", 2)
+    monkeypatch.setattr(storage.operations, "_REQUEST_BYTES", 1 << 20)
+    with calling(locate(bucket)) as client:
+        client.default_block_size = 5 << 20
+    parts = []
+    relay.verdict = lambda method, path: parts.append("partNumber" in path)
+    with storage.create(locate(bucket) / "large", seekable=True) as file:
+        file.write(bytes(11 << 20))
+    assert (sum(parts), storage.size(locate(bucket) / "large")) == (2, 11 << 20)
+
+
+def test_a_new_job_aborts_only_the_uploads_of_saves_to_its_folder(bucket):
     root = locate(bucket)
+    of_a_save = "iter_0000001/data_0123456789abcdef/rank_00000.safetensors"
+    others = ["run/iter_0000001/hf/weights", "run/iter_0000001_hf/weights", f"run2/{of_a_save}"]
     with calling(root) as client:
-        for key in ("run/iter_1/rank", "run/export/weights", "run2/iter_1/rank"):
+        for key in (f"run/{of_a_save}", *others):
             client.call_s3("create_multipart_upload", Bucket=root.name, Key=key)
-    remote.abort_uploads(root / "run", "iter_")
-    assert unfinished_uploads(root) == ["run/export/weights", "run2/iter_1/rank"]
+    with locked(root / "run"):
+        assert unfinished_uploads(root) == others
 
 
 LOOKS = [storage.names, storage.files, storage.read, storage.size, storage.exists, storage.check_writable]
@@ -165,6 +182,19 @@ def test_a_missing_bucket_never_looks_empty(bucket):
 def test_a_store_that_fails_never_looks_empty(bucket, relay):
     relay.verdict = lambda method, path: "500"
     never_looks_empty(locate(bucket) / "run", "Injected|Internal Server Error")
+    relay.verdict = lambda method, path: "404"
+    never_looks_empty(locate(bucket) / "run", "no S3 server")
+
+
+def test_by_default_a_request_outlasts_a_hiccup(bucket, relay, monkeypatch):
+    monkeypatch.delenv("AWS_MAX_ATTEMPTS")
+    pauses = []
+    sleep = asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: pauses.append(seconds) or sleep(0))
+    monkeypatch.setattr(random, "random", lambda: 0.5)
+    relay.verdict = lambda method, path: "500" if sum(pauses) < 10 else None
+    storage.put(locate(bucket) / "note", b"tide")
+    assert sum(pauses) >= 10
 
 
 @contextmanager

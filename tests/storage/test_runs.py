@@ -2,15 +2,17 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 from megatron_lite import storage
-from megatron_lite.checkpoint import Checkpoint, list_checkpoints
+from megatron_lite.checkpoint import Checkpoint, DamagedCheckpointError, list_checkpoints
 from megatron_lite.cli import main
 from megatron_lite.data.tokenizer.builtin import ByteTokenizer
 from megatron_lite.errors import CheckpointError
+from megatron_lite.resolution.weight_source import WeightSource
 from megatron_lite.storage import locate
 from megatron_lite.storage.client import forget_clients
 from megatron_lite.testing import run_ranks
@@ -85,6 +87,20 @@ def test_a_store_that_goes_away_in_a_save_leaves_the_earlier_one_whole(bucket, r
     assert len(requests) < 20 < len(Checkpoint(first).tensors)
 
 
+def test_a_store_that_fails_one_rank_in_a_load_gives_all_the_same_error(tmp_path):
+    def unreachable(*_, **__):
+        raise CheckpointError("the store does not answer")
+
+    def load(group):
+        engine = Engine(job(RUN))
+        source = WeightSource.of_checkpoint(engine.save(tmp_path))
+        with pytest.raises(CheckpointError, match="does not answer") as caught:
+            engine._load(replace(source, read=unreachable) if group.rank() else source, progress=True, optimizer=True)
+        assert not isinstance(caught.value, DamagedCheckpointError)
+
+    run_ranks(load, 2)
+
+
 def the_error(command, capsys):
     assert main(command.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
@@ -122,4 +138,20 @@ def test_every_tool_reads_and_writes_urls(bucket, tmp_path, capsys):
     assert not [name for name in storage.files(locate(bucket)) if "/." in name]
 
     storage.delete(locate(f"{bucket}/mean/iter_0000000/manifest.json"))
-    assert main(["verify", f"{bucket}/mean"]) == 1
+    assert main(["verify", f"{bucket}/mean"]) == main(["verify", f"{bucket}/mean/iter_0000000"]) == 1
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        f"train {RUN} --train-iters 1 --data-cache-path",
+        f"train {RUN} --train-iters 1 --wandb-project tide --wandb-exp-name high --wandb-save-dir",
+        f"train {RUN} --train-iters 1 --config",
+        "preview --sft-data-path chats.jsonl --tokenizer-model bytes --chat-template chatml --seq-length 64 "
+        "--data-cache-path",
+    ],
+)
+def test_a_url_for_what_must_be_local_is_refused_and_becomes_no_folder(command, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert "must be on a file system" in the_error(f"{command} memory://bucket/name", capsys)
+    assert not list(tmp_path.iterdir())

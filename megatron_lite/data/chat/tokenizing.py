@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
@@ -25,6 +25,7 @@ from megatron_lite.data.preprocess.workers import ordered_map
 from megatron_lite.data.records import BadRecord, Record
 from megatron_lite.data.records.files import format_suffix, total_size
 from megatron_lite.data.tokenizer import HuggingFaceTokenizer
+from megatron_lite.errors import DataError
 from megatron_lite.process import usable_cores
 
 _BATCH_RECORDS = 256
@@ -81,7 +82,16 @@ def tokenized(files: Sequence[str], encoder: ChatEncoder, store: Cache, flag: st
     """The entry with `Corpus.columns` of all the files, and its key, which is None if one of them is a pipe."""
     contents = [(store.digest(path), format_suffix(path)) for path in files]
     key = [encoder.key(), contents] if all(digest for digest, _ in contents) else None
-    return store.entry("chats", key, partial(_tokenize, files, encoder, flag)), key
+
+    def build(append: Append) -> dict[str, Any]:
+        summary = _tokenize(files, encoder, flag, append)
+        # Otherwise the old content's key would stand for other tokens from now on.
+        for path, (digest, _) in zip(files, contents, strict=True):
+            if store.digest(path) != digest:
+                raise DataError(f"{flag}: {path} changed while it was read. Start again once it is complete.")
+        return summary
+
+    return store.entry("chats", key, build), key
 
 
 def _tokenize(files: Sequence[str], encoder: ChatEncoder, flag: str, append: Append) -> dict[str, Any]:

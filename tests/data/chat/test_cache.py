@@ -180,3 +180,29 @@ tokenizing.tokenized([{str(chats)!r}], encoder, Cache(cache_folder({str(tmp_path
     start(chats, tmp_path / "alone")
     (entry,) = (tmp_path / "workers").iterdir()
     assert entry.read_bytes() == (tmp_path / "alone" / entry.name).read_bytes()
+
+
+def test_a_file_that_changes_while_it_is_tokenized_is_not_kept_under_its_old_content(chats, tmp_path, monkeypatch):
+    original = chats.read_bytes()
+    expected = start(chats, tmp_path / "other")
+    tokenize = tokenizing._tokenize
+    with monkeypatch.context() as patch:
+        patch.setattr(tokenizing, "_tokenize", lambda *given: write(chats, [chat("who?", "I")]) and tokenize(*given))
+        with pytest.raises(DataError, match=r"chats\.jsonl changed while"):
+            start(chats, tmp_path / "cache")
+    chats.write_bytes(original)
+    assert start(chats, tmp_path / "cache") == expected
+
+
+def test_a_digest_does_not_trust_the_attributes_that_nfs_remembers(tmp_path, monkeypatch):
+    """Only opening a file makes the client ask the server again."""
+    monkeypatch.setattr(cache, "_SETTLED_SECONDS", -1)
+    store = cache.Cache(tmp_path / "cache", pytest.fail)
+    path = tmp_path / "large"
+    path.write_bytes(bytes(2**20))
+    first = store.digest(str(path))
+    remembered = os.stat(path)
+    path.write_bytes(bytes(2**20 + 1))
+    stat = os.stat
+    monkeypatch.setattr(os, "stat", lambda name, **options: remembered if name == str(path) else stat(name, **options))
+    assert store.digest(str(path)) != first

@@ -43,7 +43,7 @@ def test_with_its_adapters_off_a_model_is_the_one_it_started_from(flags):
         engine.train_step(batch())
 
     targets = "--lora-target-modules linear_qkv linear_proj linear_fc1 linear_fc2 router output_layer"
-    on_engines(job(MOE, "--lora-rank 2", targets, flags), run, 4 if flags else 1)
+    on_engines(job(MOE, "--num-layers 1 --lora-rank 2", targets, flags), run, 4 if flags else 1)
 
 
 @pytest.mark.parametrize("flags", ["", "--lora-rank 2 --lora-train-embeddings"])

@@ -10,7 +10,8 @@ from megatron_lite.testing import assert_matches_single_process, run_ranks
 from megatron_lite.training import Engine, Objective, train
 from tests import jobs
 
-CAPPED = f"{jobs.LLAMA} {jobs.NO_DROPOUT} --final-logit-softcapping 2 --logit-multiplier 3 --micro-batch-size 2"
+CAPPED = f"""{jobs.LLAMA} {jobs.NO_DROPOUT} --num-layers 2 --final-logit-softcapping 2 --logit-multiplier 3
+    --micro-batch-size 2"""
 
 
 class Everything(Objective):
@@ -83,7 +84,7 @@ def test_an_objective_matches_the_same_loss_on_whole_logits():
 @pytest.mark.parametrize(
     ("flags", "world_size"),
     [
-        (f"{jobs.GPT} {jobs.layout(tp=2, cp=2, sp=True)} {jobs.ZERO_3}", 4),
+        (f"{jobs.GPT} --num-layers 1 {jobs.layout(tp=2, cp=2, sp=True)} {jobs.ZERO_3}", 4),
         (f"{jobs.MOE} {jobs.layout(pp=2, ep=2)} --pipeline-schedule zero-bubble-v {jobs.ZERO_2}", 4),
         (f"{CAPPED} {jobs.layout(tp=2)} --lora-rank 2 --lora-target-modules linear_qkv output_layer", 2),
     ],

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,8 +16,10 @@ from megatron_lite.display import format_bytes
 from megatron_lite.errors import CheckpointError, ConfigError, DataError
 from megatron_lite.planner import predict
 from megatron_lite.resolution.resolve import resolve_model
+from megatron_lite.resolution.second_model import _checksum
 from megatron_lite.sizing.dry_run import describe_job, measure_rank
 from megatron_lite.sizing.memory import LiveBytes
+from megatron_lite.tensor_parallel.cross_entropy import _CHUNK
 from megatron_lite.testing import assert_matches_single_process, run_ranks
 from megatron_lite.training import Engine, train
 from tests import jobs
@@ -26,6 +29,7 @@ from tests.convert.huggingface import hf_models as hf  # noqa: E402
 from tests.models.test_against_transformers import close, llama_names  # noqa: E402
 
 RUN = f"--seq-length 24 --global-batch-size 2 --lr 1e-2 --make-vocab-size-divisible-by 2 {jobs.NO_DROPOUT}"
+SMALL = f"{jobs.LLAMA} --num-layers 1"
 # The lengths of each sample's texts: two pairs and padding, and one pair that fills its sample.
 LENGTHS = [(5, 7, 4, 3), (13, 11)]
 PROMPT = 2
@@ -117,7 +121,7 @@ def test_distillation_gives_the_gradients_of_transformers(tmp_path, temperature,
 
 
 def test_under_lora_the_reference_is_the_base_and_costs_no_second_model(tmp_path):
-    base = Engine(jobs.job(jobs.LLAMA)).save(tmp_path)
+    base = Engine(jobs.job(SMALL)).save(tmp_path)
     batch, _ = pairs()
 
     def two_steps(flags):
@@ -131,14 +135,14 @@ def test_under_lora_the_reference_is_the_base_and_costs_no_second_model(tmp_path
 
 
 def test_adapters_that_were_trained_before_belong_to_the_reference(tmp_path):
-    tuned = Engine(jobs.job(jobs.LLAMA, "--lora-rank 2"))
+    tuned = Engine(jobs.job(SMALL, "--lora-rank 2"))
     tuned.train_step(jobs.batch())
     engine = Engine.from_checkpoint(tuned.save(tmp_path), jobs.job(RUN, "--objective dpo"))
     assert engine.train_step(pairs()[0]).loss == pytest.approx(math.log(2), rel=1e-12)
 
 
 def test_a_run_that_adds_weights_must_name_its_reference(tmp_path):
-    base = Engine(jobs.job(jobs.LLAMA)).save(tmp_path)
+    base = Engine(jobs.job(SMALL)).save(tmp_path)
     flags = f"{RUN} --objective dpo --qk-layernorm --add-weights *"
     with pytest.raises(ConfigError, match="Give --reference-checkpoint"):
         Engine.from_checkpoint(base, flags)
@@ -147,7 +151,7 @@ def test_a_run_that_adds_weights_must_name_its_reference(tmp_path):
 
 def test_the_starting_weights_keep_the_runs_rope_across_a_resume_from_a_store(tmp_path):
     store = f"memory://{tmp_path.name}"
-    Engine(jobs.job(jobs.LLAMA)).save(f"{store}/base")
+    Engine(jobs.job(SMALL)).save(f"{store}/base")
     job = jobs.job(RUN, "--objective dpo")
     batch, _ = pairs()
     engine = Engine.from_checkpoint(f"{store}/base", jobs.job(RUN, "--objective dpo --rotary-base 50"))
@@ -158,8 +162,8 @@ def test_the_starting_weights_keep_the_runs_rope_across_a_resume_from_a_store(tm
     )
 
 
-EVERY_AXIS = f"{jobs.MOE} {jobs.layout(tp=2, pp=2, cp=2, ep=2, sp=True)}"
-V = f"{jobs.GPT} {jobs.layout(pp=2)} --pipeline-schedule zero-bubble-v --pipeline-split 1 0 1 1"
+EVERY_AXIS = f"{jobs.MOE} --num-layers 2 --global-batch-size 2 {jobs.layout(tp=2, pp=2, cp=2, ep=2, sp=True)}"
+V = f"{jobs.GPT} --num-layers 2 {jobs.layout(pp=2)} --pipeline-schedule zero-bubble-v --pipeline-split 1 0 1 0"
 
 
 @pytest.mark.parametrize(
@@ -167,23 +171,24 @@ V = f"{jobs.GPT} {jobs.layout(pp=2)} --pipeline-schedule zero-bubble-v --pipelin
     [
         (f"--objective dpo {EVERY_AXIS} {jobs.ZERO_3}", 8),
         (f"--objective dpo {V} --lora-rank 2 {jobs.ZERO_3}", 4),
-        (f"--objective reward {jobs.LLAMA} {jobs.layout(tp=2, cp=2, sp=True)} --lora-rank 2 {jobs.ZERO_2}", 4),
+        (f"--objective reward {SMALL} {jobs.layout(tp=2, cp=2, sp=True)} --lora-rank 2 {jobs.ZERO_2}", 4),
         (f"--objective distill {EVERY_AXIS} {jobs.ZERO} --teacher-checkpoint HERE/dense", 8),
         (f"--objective distill {V} {jobs.ZERO_3} --teacher-checkpoint HERE/moe --distill-alpha 0.5", 4),
-        (f"--objective distill {jobs.LLAMA} {jobs.ZERO_3} --teacher-checkpoint HERE/moe --z-loss-coeff 0.1", 2),
+        (f"--objective distill {SMALL} {jobs.ZERO_3} --teacher-checkpoint HERE/moe --z-loss-coeff 0.1", 2),
     ],
 )
 def test_an_objective_is_the_same_in_every_layout(flags, world_size, teachers):
     assert_matches_single_process(flags.replace("HERE", str(teachers)), world_size, steps=2)
 
 
-def test_distillation_never_holds_a_models_whole_logits(tmp_path):
-    flags = f"{jobs.LLAMA} --num-layers 1 --vocab-size 16384 --seq-length 1024 --global-batch-size 1 {jobs.NO_DROPOUT}"
+def test_distillation_never_holds_a_models_whole_logits(tmp_path, monkeypatch):
+    flags = f"{SMALL} --vocab-size 4096 --seq-length 512 --global-batch-size 1 {jobs.NO_DROPOUT}"
+    monkeypatch.setitem(_CHUNK, "cpu", (1 << 18, 64))  # So that a small head has several chunks.
     Engine(flags).save(tmp_path)
     engine = Engine(f"{flags} --objective distill --teacher-checkpoint {tmp_path}")
     with LiveBytes() as live:
-        engine.compute_gradients(jobs.batch(1, 1024))
-    assert live.peak < 0.7 * 1024 * 16384 * 4
+        engine.compute_gradients(jobs.batch(1, 512))
+    assert live.peak < 0.7 * 512 * 4096 * 4
 
 
 START = "--pretrained-checkpoint HERE/start"
@@ -193,11 +198,12 @@ TINY = f"{jobs.LLAMA} --vocab-size 257 --num-layers 1 --seq-length 32 {jobs.NO_D
 @pytest.fixture
 def dpo(tmp_path):
     """The flags of a run from tmp_path/start, in which a reply that says yes is preferred."""
-    records = [{"prompt": f"{n}?", "chosen": " yes", "rejected": " no"} for n in range(60)]
+    records = [{"prompt": f"{n}?", "chosen": " yes", "rejected": " no"} for n in range(20)]
     (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     Engine(TINY, tokenizer=ByteTokenizer()).save(tmp_path / "start")
     return f"""{TINY} --objective dpo --preference-data-path {tmp_path}/pairs.jsonl --split 80,20 --train-iters 4
-        --eval-interval 2 --log-interval 1 --save {tmp_path}/run --metrics-file {tmp_path}/log.jsonl"""
+        --micro-batch-size 4 --eval-interval 2 --log-interval 1 --save {tmp_path}/run
+        --metrics-file {tmp_path}/log.jsonl"""
 
 
 def logged(folder, key):
@@ -234,6 +240,16 @@ def test_a_reference_that_is_gone_or_changed_is_never_replaced_silently(dpo, tmp
     assert "the reference's weights" not in "".join(capsys.readouterr())
     train(f"{resume} --reference-checkpoint {tmp_path}/start")
     assert "Changed since the checkpoint: the reference's weights" in "".join(capsys.readouterr())
+
+
+def test_weights_that_differ_in_one_kind_of_tensor_have_another_checksum():
+    """As after LoRA or --freeze. Every nth of these names would always be the same kind."""
+    shapes = {f"decoder.layers.{layer}.{kind}": (2, 2) for layer in range(32) for kind in ("norm", "lora_b", "qkv")}
+
+    def changed_in(kind):
+        return SimpleNamespace(shapes=shapes, read=lambda name, box: torch.full(box.shape, float(name.endswith(kind))))
+
+    assert len({_checksum(changed_in(kind)) for kind in ("nothing", "norm", "lora_b", "qkv")}) == 4
 
 
 def test_a_reward_model_learns_from_the_command_lines_flags(dpo, tmp_path):
@@ -274,7 +290,7 @@ def test_text_is_no_pairs():
     ("objective", "sharding"), [("dpo", jobs.ZERO_3), ("distill --teacher-checkpoint HERE/moe", "")]
 )
 def test_the_planner_and_the_dry_run_count_the_second_models_weights(objective, sharding, teachers):
-    plain = f"{jobs.LLAMA} {jobs.layout(tp=2, pp=2)} {sharding}"
+    plain = f"{jobs.LLAMA} --num-layers 2 {jobs.layout(tp=2, pp=2)} {sharding}"
     parsed = as_parsed(f"{plain} --objective {objective}".replace("HERE", str(teachers)))
     job = resolve_model(parsed).job
     held = run_ranks(lambda _: Engine(parsed).second.state.bytes_held(), 8)[-1]

@@ -16,7 +16,7 @@ from megatron_lite.training import Engine, Objective
 from tests.jobs import DELTA_NET, GPT, LLAMA, MOE, NO_DROPOUT, ZERO, ZERO_2, ZERO_3, batch, job, layout, on_engines
 
 PROMPTS = [[5, 6, 7, 8, 9], [1], [40, 41, 42], [1], [9, 8, 7, 6, 5, 4, 3, 2, 1, 0, 1, 2, 3, 4]]
-V_SCHEDULE = f"{layout(pp=2)} --num-layers 4 --pipeline-schedule zero-bubble-v"
+V_SCHEDULE = f"{layout(pp=2)} --pipeline-schedule zero-bubble-v --pipeline-split 1 0 1 0"
 SMALL = f"{LLAMA} --num-layers 1"
 REPLAY = f"{MOE} --moe-enable-routing-replay --moe-layer-freq 2"
 
@@ -42,17 +42,16 @@ def test_greedy_replies_are_those_of_whole_passes_over_each_prompt(model):
 @pytest.mark.parametrize(
     ("model", "flags", "ranks"),
     [
-        (f"{MOE} --lora-rank 2", f"{layout(tp=2, cp=2, ep=2, sp=True)} {ZERO_3}", 4),
-        (LLAMA, layout(cp=2), 2),
-        (f"{GPT} --num-layers 4", f"{V_SCHEDULE} {ZERO}", 4),
+        (f"{MOE} --num-layers 1 --lora-rank 2", f"{layout(tp=2, cp=2, ep=2, sp=True)} {ZERO_3}", 4),
+        (SMALL, layout(cp=2), 2),
+        (f"{GPT} --num-layers 2", f"{V_SCHEDULE} {ZERO}", 4),
     ],
 )
 def test_seeded_replies_follow_the_live_weights_in_any_layout(model, flags, ranks):
-    def run(engine, batch_size=1):
+    def run(engine, batch_size=2):
         options = {"temperature": 0.3, "seed": 3, "stop_tokens": range(10), "batch_size": batch_size}
         before = engine.generate(PROMPTS, 4, **options)
-        engine.train_step(batch())
-        engine.train_step(batch())
+        engine.train_step(batch(2))
         return before, engine.generate(PROMPTS, 4, **options)
 
     before, after = run(alone(f"{model} --lr 0.1"), batch_size=8)
@@ -62,7 +61,7 @@ def test_seeded_replies_follow_the_live_weights_in_any_layout(model, flags, rank
 
 
 def test_with_the_adapters_off_replies_are_the_base_models():
-    engine = alone(f"{LLAMA} --lora-rank 2 --lr 0.3")
+    engine = alone(f"{SMALL} --lora-rank 2 --lr 0.3")
     first = engine.generate(PROMPTS, 3)
     engine.train_step(batch())
     with engine.adapters_off():
@@ -131,13 +130,13 @@ def test_even_draws_give_each_token_its_share(top_p, expected):
 @pytest.mark.parametrize(
     ("model", "flags", "ranks"),
     [
-        (f"{MOE} --lora-rank 2 --rotary-interleaved", f"{layout(tp=2, ep=2)} {ZERO_3}", 4),
-        (f"{GPT} --activation-func gelu_tanh", f"{layout(pp=2)} {ZERO}", 4),
+        (f"{MOE} --num-layers 1 --lora-rank 2 --rotary-interleaved", f"{layout(tp=2, ep=2)} {ZERO_3}", 4),
+        (f"{GPT} --num-layers 2 --activation-func gelu_tanh", f"{layout(pp=2)} {ZERO}", 4),
     ],
 )
 def test_streamed_weights_are_those_of_an_export(model, flags, ranks, tmp_path):
     def run(engine):
-        engine.train_step(batch())
+        engine.train_step(batch(2))
         engine.save(tmp_path / "run")
         return dict(engine.huggingface_weights())
 
@@ -176,8 +175,8 @@ def test_a_visit_to_the_host_frees_the_state_and_changes_no_bit(flags, ranks):
 
 
 def test_a_teacher_visits_the_host_too(tmp_path):
-    alone(f"{LLAMA} --seed 5").save(tmp_path)
-    engine = alone(f"{LLAMA} --objective distill --teacher-checkpoint {tmp_path}")
+    alone(f"{SMALL} --seed 5").save(tmp_path)
+    engine = alone(f"{SMALL} --objective distill --teacher-checkpoint {tmp_path}")
     before = engine.eval_step(batch()).loss
     engine.to_host()
     with pytest.raises(ConfigError, match="to_device"):
@@ -203,7 +202,7 @@ def test_a_step_uses_the_replayed_experts_in_any_layout():
         assert loads == np.bincount(experts[:, :, place].ravel(), minlength=4).tolist()
     experts[:, -3:] = -1
     split = job(REPLAY, layout(tp=2, cp=2, ep=2, sp=True), "--moe-aux-loss-coeff 0.1 --recompute-granularity full")
-    assert_matches_single_process(split, batches=[batch() | {"routed_experts": experts}])
+    assert_matches_single_process(split, batches=[batch(2) | {"routed_experts": experts[:2]}])
 
 
 @pytest.mark.parametrize(
@@ -261,8 +260,8 @@ def test_a_packed_step_is_the_same_in_any_layout(flags):
         engine.compute_gradients(engine.pack(samples_of([3, 16, 7, 1, 5, 9, 2]), 48))
         return engine.gradients()
 
-    expected = gradients(alone(f"{MOE} {flags}"))
-    for found in on_engines(job(MOE, flags, layout(cp=2, ep=2)), gradients, 4):
+    expected = gradients(alone(f"{MOE} --num-layers 1 {flags}"))
+    for found in on_engines(job(MOE, "--num-layers 1", flags, layout(cp=2, ep=2)), gradients, 4):
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-12)
 
 

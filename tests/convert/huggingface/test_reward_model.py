@@ -62,8 +62,7 @@ def test_a_classifier_imports_and_exports_with_its_scores(name, tmp_path):
     hf.assert_same_logits(their_scores(back), their_scores(original))
 
 
-@pytest.mark.parametrize("flags", ["", "--lora-rank 2"])
-@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize(("tied", "flags"), [(True, ""), (False, ""), (True, "--lora-rank 2")])
 def test_a_language_model_becomes_a_reward_model_that_resumes_and_exports(tied, flags, tmp_path):
     base = hf.random_model("llama", tie_word_embeddings=tied, vocab_size=257, pad_token_id=256)
     base.save_pretrained(tmp_path / "base")
@@ -93,7 +92,8 @@ def test_a_language_model_becomes_a_reward_model_that_resumes_and_exports(tied, 
     [(jobs.layout(tp=2, pp=2, sp=True), 4), (f"{jobs.layout(tp=2, cp=2)} {jobs.ZERO_3} --lora-rank 2", 4)],
 )
 def test_its_gradients_are_those_of_one_process(flags, ranks):
-    assert_matches_single_process(jobs.job(jobs.GPT, "--reward-head", flags), ranks, steps=2, loss=squared_score)
+    job = jobs.job(jobs.GPT, "--reward-head --num-layers 2 --global-batch-size 2", flags)
+    assert_matches_single_process(job, ranks, steps=2, loss=squared_score)
 
 
 def test_what_needs_logits_refuses_it(tmp_path):

@@ -7,6 +7,7 @@ knows it by a checksum.
 from __future__ import annotations
 
 import os
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -27,8 +28,6 @@ from megatron_lite.resolution.job import ResolvedJob
 from megatron_lite.resolution.weight_source import WeightSource
 from megatron_lite.storage import locate
 
-# The checksum is of the first row of this many tensors, which is quick at any size. Training changes them all.
-_TENSORS_SAMPLED = 16
 _WAY_OUT = "Give the weights that the run started from, as --reference-checkpoint."
 
 
@@ -201,10 +200,16 @@ def _check_never_pruned(job: JobConfig, record: dict[str, Any]) -> None:
 
 
 def _checksum(source: WeightSource) -> str:
-    """The same for the same weights, whatever their format and layout."""
+    """The same for the same weights, whatever their format and layout.
+
+    To be quick at any size it reads a row of one tensor of each kind. LoRA or --freeze may change only a few kinds.
+    """
     names = sorted(name for name, shape in source.shapes.items() if shape and not name.startswith("optimizer."))
+    # Of the last layer, since a run that freezes layers freezes the first ones.
+    by_layer = sorted(names, key=lambda name: [int(number) for number in re.findall(r"\d+", name)])
+    one_of_each = {re.sub(r"\.\d+\.", "..", name): name for name in by_layer}
     digest = xxhash.xxh64()
-    for name in names[:: max(len(names) // _TENSORS_SAMPLED, 1)]:
+    for name in sorted(one_of_each.values()):
         shape = source.shapes[name]
         box = Box.whole(shape).along(0, 0, 1) if len(shape) > 1 else Box.whole(shape)
         digest.update(source.read(name, box).to(torch.float32).numpy().tobytes())

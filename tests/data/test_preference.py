@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from megatron_lite.config.data import DataConfig
 from megatron_lite.data import ByteTokenizer, build_datasets, with_chat_template
+from megatron_lite.data.preference.pairs import parse_pair
 from megatron_lite.data.preview import preview_sample
 from megatron_lite.data.tokenizer import HuggingFaceTokenizer
 from megatron_lite.errors import ConfigError, DataError
@@ -139,3 +140,12 @@ def test_a_split_holds_out_whole_pairs(tmp_path):
     prompts = [{text[0] for text in marked(dataset)} for dataset in splits[:2]]
     assert [len(found) for found in prompts] == [6, 2]
     assert not prompts[0] & prompts[1]
+
+
+@pytest.mark.parametrize(
+    "rejected", ["No.", [{"role": "user", "content": "Other?"}, {"role": "assistant", "content": "No."}]]
+)
+def test_a_prompt_that_only_one_side_repeats_is_not_read_twice(rejected):
+    chosen = [{"role": "user", "content": "Well?"}, {"role": "assistant", "content": "Yes."}]
+    with pytest.raises(DataError, match="answer different prompts"):
+        parse_pair({"prompt": "Well?", "chosen": chosen, "rejected": rejected}, set())

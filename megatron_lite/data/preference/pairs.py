@@ -59,6 +59,13 @@ def parse_pair(record: Mapping[str, Any], omissions: set[Omission]) -> TextPair 
         raise DataError("the pair has no chosen reply. Give 'chosen' a message of the role 'assistant', with text")
     if not any(turn.weight for turn in _turns(replies[1])):
         raise DataError("the pair has no rejected reply. Give 'rejected' a message of the role 'assistant'")
+    if [turn.role for turn in _turns(context)[-1:]] == ["user"]:
+        for side, reply in zip(SIDES, replies, strict=True):
+            if (role := _turns(reply)[0].role) in ("user", "system"):
+                raise DataError(
+                    f"after the prompt, {side!r} goes on with a message of the role {role!r}, so the two replies answer "
+                    "different prompts. Repeat the prompt exactly on both sides, or on neither"
+                )
     return ChatPair(*(fields | {"prompt": context, "completion": reply} for reply in replies))
 
 

@@ -84,7 +84,6 @@ class BatchDecoder:
     ) -> list[list[int]]:
         """Each prompt's new tokens, on every rank. The trained weights must be whole. See `Engine.generate`."""
         check_count(batch_size, "batch_size", least=1)
-        stop_tokens = as_list(stop_tokens)
         if not isinstance(stop_tokens, Collection) or not all(hasattr(token, "__index__") for token in stop_tokens):
             raise ConfigError(f"stop_tokens is {stop_tokens!r}, but it must be a list or a set of ids.")
         prompts = [as_list(prompt) for prompt in prompts]

@@ -63,8 +63,8 @@ def parse_pair(record: Mapping[str, Any], omissions: set[Omission]) -> TextPair 
         for side, reply in zip(SIDES, replies, strict=True):
             if (role := _turns(reply)[0].role) in ("user", "system"):
                 raise DataError(
-                    f"after the prompt, {side!r} goes on with a message of the role {role!r}, so the two replies answer "
-                    "different prompts. Repeat the prompt exactly on both sides, or on neither"
+                    f"after the prompt, {side!r} goes on with a message of the role {role!r}, so the two replies "
+                    "answer different prompts. Repeat the prompt exactly on both sides, or on neither"
                 )
     return ChatPair(*(fields | {"prompt": context, "completion": reply} for reply in replies))
 

@@ -303,9 +303,11 @@ class RankEngine:
                 raise ConfigError(f"The batch must suit the {job.objective.second_role} too. For it, {error}") from None
         return local
 
-    def _load_to_score(self, batch: GlobalBatch) -> LocalBatch:
+    def _load_to_score(self, batch: GlobalBatch | LocalBatch) -> LocalBatch:
         if self._has_custom_head:
             raise ConfigError("A custom head predicts no tokens. Score them with an engine that has none.")
+        if isinstance(batch, LocalBatch):
+            return batch
         job = self.job
         local = load_batch(without_loss_inputs(batch), job.training.micro_batch_size, job.model, self.context)
         local.check_all_used()

@@ -29,6 +29,14 @@ OFFLINE = {
     "AWS_DEFAULT_REGION": "us-east-1",
 }
 _START_SECONDS = 120
+# As `python -m moto.server`, which would list its own source folder for every request, and log each one.
+_MOTO = """
+import functools, logging, moto.backends, moto.server
+modules = moto.backends.list_of_moto_modules
+moto.backends.list_of_moto_modules = functools.cache(lambda: list(modules()))
+logging.getLogger("werkzeug").setLevel(logging.ERROR)
+moto.server.main()
+"""
 
 
 def go_offline() -> None:
@@ -55,7 +63,7 @@ def new_bucket(endpoint: str) -> str:
 def moto() -> Iterator[str]:
     """Gives its endpoint. It takes any credentials."""
     (port,) = _free_ports(1)
-    with _serving([sys.executable, "-m", "moto.server", "--host", LOOPBACK, "--port", str(port)], port):
+    with _serving([sys.executable, "-c", _MOTO, "--host", LOOPBACK, "--port", str(port)], port):
         yield f"http://{LOOPBACK}:{port}"
 
 

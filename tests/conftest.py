@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 from pathlib import Path
@@ -59,7 +60,11 @@ def endpoint(request):
         server = store_servers.seaweedfs(program)
     else:
         pytest.skip("needs SeaweedFS's `weed` on PATH")
-    with server as address:
+    import botocore.session
+
+    with server as address, pytest.MonkeyPatch.context() as patch:
+        # Each test has a client of its own, which would spend 0.15 s on reading the description of S3 again.
+        patch.setattr(botocore.session, "create_loader", functools.cache(botocore.session.create_loader))
         yield address
 
 

@@ -30,9 +30,11 @@ from megatron_lite.data.mapped import MappedFile
 from megatron_lite.data.ranges import RemoteFile
 from megatron_lite.errors import DataError
 from megatron_lite.paths import is_url
+from megatron_lite.storage import remote
 
 _MAGIC = b"MMIDIDX\0\0"
 _VERSION = 1
+_UPLOAD_BYTES = 16 << 20
 _HEADER = struct.Struct("<9sQBQQ")
 # Codes 6 and 7 are floating-point types, which cannot be token ids.
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -316,12 +318,20 @@ class IndexedDatasetWriter:
             file.flush()
             os.fsync(file.fileno())
         # Two renames are not one step. Without an index in between, old and new never pass for a pair.
-        storage.delete(self.idx_path)
-        for file, path in ((self._bin, self.bin_path), (self._idx, self.idx_path)):
-            if isinstance(path, storage.Url):
-                storage.copy(Path(file.name), path)
-            else:
-                os.replace(file.name, path)
+        if isinstance(self.bin_path, Path):
+            storage.delete(self.idx_path)
+            os.replace(self._bin.name, self.bin_path)
+            os.replace(self._idx.name, str(self.idx_path))
+            return
+        if storage.exists(self.idx_path):
+            # The upload is long and may fail, so the old dataset stays whole until its last part.
+            size = os.path.getsize(self._bin.name)
+            with open(self._bin.name, "rb") as tokens, remote.create(self.bin_path, expected_bytes=size) as upload:
+                shutil.copyfileobj(tokens, upload, _UPLOAD_BYTES)
+                storage.delete(self.idx_path)
+        else:
+            storage.copy(Path(self._bin.name), self.bin_path)
+        storage.copy(Path(self._idx.name), self.idx_path)
 
     def _unfit(self, problem: str) -> DataError:
         return DataError(f"Document {self.num_documents + 1:,} for {self.bin_path} {problem}.")

@@ -28,7 +28,7 @@ from megatron_lite.data import (
 from megatron_lite.data.records import find_files
 from megatron_lite.data.tokenizer.builtin import ByteTokenizer
 from megatron_lite.errors import DataError
-from megatron_lite.storage import locate
+from megatron_lite.storage import locate, remote
 from megatron_lite.training import train
 from tests.jobs import GPT
 
@@ -204,3 +204,20 @@ def test_a_killed_download_makes_room_before_the_next_one(tmp_path, monkeypatch)
     seen = []
     monkeypatch.setattr(downloads, "notify", lambda _: seen.append(draft.exists()))
     assert (downloads.local_copy(file).read_bytes(), seen) == (b"tide", [False])
+
+
+def test_a_dataset_outlives_an_upload_that_fails_to_replace_it(bucket, relay, monkeypatch):
+    monkeypatch.setattr(remote, "_PART_BYTES", 0)
+    monkeypatch.setattr(remote, "_MOST_PARTS", 1)
+    with IndexedDatasetWriter(f"{bucket}/web", vocab_size=100) as writer:
+        writer.add_document([1, 2, 3])
+    relay.verdict = lambda method, path: "500" if method == "PUT" and "web.bin" in path else None
+    with pytest.raises(DataError, match="Cannot write"), IndexedDatasetWriter(f"{bucket}/web", 100) as writer:
+        writer.add_document(np.zeros(3 << 20, np.uint16))  # Large enough to go in parts.
+    assert IndexedDataset(f"{bucket}/web")[0].tolist() == [1, 2, 3]
+
+    monkeypatch.setattr(remote, "_PART_BYTES", 50 << 20)
+    relay.verdict = lambda method, path: None
+    with IndexedDatasetWriter(f"{bucket}/web", vocab_size=100) as writer:
+        writer.add_document([4, 5])
+    assert IndexedDataset(f"{bucket}/web")[0].tolist() == [4, 5]

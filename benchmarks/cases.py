@@ -46,6 +46,10 @@ def _megatron_core(label: str, **options: Any) -> Contender:
 
 
 OURS = Contender("megatron_lite", "benchmarks.contenders:megatron_lite")
+_ONE_PROCESS_PEERS = (
+    _torch("eager", "transformers eager", "one_process"),
+    _torch("compiled", "transformers compiled", "one_process", compiled=True),
+)
 
 # Where a peer's best setting depends on the device and the shape, each candidate has a row.
 CASES = {
@@ -54,11 +58,12 @@ CASES = {
         "",
         (
             OURS,
-            _torch("eager", "transformers eager", "one_process"),
-            _torch("compiled", "transformers compiled", "one_process", compiled=True),
+            OURS._replace(label="megatron_lite, Engine alone", options={"as_command": False}),
+            *_ONE_PROCESS_PEERS,
         ),
         llama_only=False,
     ),
+    "bf16": Case(1, "--bf16", (OURS, *_ONE_PROCESS_PEERS), llama_only=False),
     "dp": Case(
         2,
         "--use-distributed-optimizer",

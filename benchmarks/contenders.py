@@ -21,9 +21,13 @@ Step = Callable[[Batch], tuple[float, float]]
 """Returns the mean loss, or 0 on a rank that never sees it, and the gradient's norm before clipping."""
 
 
-def megatron_lite(job: JobConfig, world: Group, onednn: bool = True) -> Step:
+def megatron_lite(job: JobConfig, world: Group, onednn: bool = True, as_command: bool = True) -> Step:
+    """Without `as_command`, the process is left as a script that only makes an `Engine` would have it."""
     torch.backends.mkldnn.enabled = onednn
-    tune_process(deterministic=False)
+    if as_command:
+        tune_process(deterministic=False)
+    else:
+        torch.set_flush_denormal(False)
     engine = Engine(job)
 
     def step(batch: Batch) -> tuple[float, float]:

@@ -145,11 +145,12 @@ def main() -> int:
     arguments = _parse_arguments()
     workload, gpus = WORKLOADS[arguments.workload], torch.cuda.device_count()
     model = job_from(workload).model
-    peak = measure_gemm_flops(torch.device("cuda" if gpus else "cpu"), getattr(torch, model.dtype_name), 30)
+    device = torch.device("cuda" if gpus else "cpu")
     hardware = torch.cuda.get_device_name() if gpus else f"{_CORES} CPU cores"
-    print(f"{arguments.workload} workload, {hardware}, torch {torch.__version__}, GEMM peak {peak / 1e9:,.0f} GFLOP/s")
+    print(f"{arguments.workload} workload, {hardware}, torch {torch.__version__}")
 
     rows, notes, problems = [_HEADING], [] if gpus else [_RESIDENT], []
+    peaks: dict[str, float] = {}
     for name in arguments.cases:
         case = CASES[name]
         if 0 < gpus < case.ranks:
@@ -159,6 +160,11 @@ def main() -> int:
             notes.append(f"Skipped the case '{name}': its peers need a Llama-shaped workload.")
             continue
         flags = f"{with_experts(workload) if case.experts else workload} {case.flags}"
+        dtype_name = job_from(flags).model.dtype_name
+        if dtype_name not in peaks:
+            peaks[dtype_name] = measure_gemm_flops(device, getattr(torch, dtype_name), 30)
+        peak = peaks[dtype_name]
+        notes.append(f"The GEMM peak in {dtype_name} is {peak / 1e9:,.0f} GFLOP/s.")
         contenders = _entrants(case, arguments, notes)
         found, failures = measure(contenders, flags, case.ranks, max(arguments.rounds, 2), arguments.timeout)
         ours = [found[row.label] for row in contenders if row.peer is None and row.label in found]
@@ -171,7 +177,7 @@ def main() -> int:
                 job_from(flags), found[row.label], ours if row.peer else [], peak * (case.ranks if gpus else 1)
             )
             rows.append([name, row.label, *cells])
-            if ours and (reason := disagreement(ours[0], found[row.label], model.bf16)):
+            if ours and (reason := disagreement(ours[0], found[row.label], job_from(flags).model.bf16)):
                 problems.append(f"{name}: {row.label} did not do the same maths: {reason}.")
             if row.peer == "megatron-core" and not gpus:
                 notes.append(_FALLBACK)

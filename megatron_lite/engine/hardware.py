@@ -8,6 +8,7 @@ import time
 import torch
 
 from megatron_lite import kernels
+from megatron_lite.kernels.precision import is_emulated, widen
 from megatron_lite.process import keep_large_blocks, peak_resident_bytes
 
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
@@ -33,12 +34,11 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def measure_gemm_flops(device: torch.device, dtype: torch.dtype, repeats: int = 4) -> float:
-    """The best of a few square GEMMs, by the library that our layers use. A CPU multiplies 16-bit values in fp32."""
-    on_gpu = device.type == "cuda"
-    side = 8192 if on_gpu else 768
-    matrix = torch.full(
-        (side, side), 0.5, device=device, dtype=dtype if on_gpu else torch.promote_types(dtype, torch.float32)
-    )
+    """The best of a few square GEMMs, by the library that our layers use."""
+    side = 8192 if device.type == "cuda" else 768
+    matrix = torch.full((side, side), 0.5, device=device, dtype=dtype)
+    if is_emulated(matrix):
+        matrix = widen(matrix)
     matrix[::2, ::3] = -0.37
     best = float("inf")
     for _ in range(repeats):

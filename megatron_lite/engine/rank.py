@@ -46,6 +46,7 @@ from megatron_lite.notices import notify
 from megatron_lite.optim import GradientReducer, LearningRate, LossScale, Optimizer
 from megatron_lite.optim.residency import Residency
 from megatron_lite.pipeline import run_program
+from megatron_lite.process import keep_large_blocks
 from megatron_lite.resolution.changes import DATASETS, PHASES, changed_settings, run_settings
 from megatron_lite.resolution.globs import check_globs
 from megatron_lite.resolution.job import ResolvedJob
@@ -326,6 +327,8 @@ class RankEngine:
         validate_batch(local.size, self.job.training.micro_batch_size, self.context.layout.dp, "The batch size")
         if not self._has_stepped:
             self._follow_the_model()
+            if self.context.device.type == "cpu":
+                keep_large_blocks()
             self._has_stepped = True
         self._reducer.start_step()
         with torch.enable_grad():

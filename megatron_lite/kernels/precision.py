@@ -1,7 +1,11 @@
 """The precision that kernels compute in."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
+
+_BF16_INSTRUCTIONS = ("avx512_bf16", "amx_bf16")
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -14,6 +18,15 @@ def widen(x: Tensor) -> Tensor:
     return x.to(compute_dtype(x.dtype))
 
 
+@cache
+def _cpu_multiplies_bf16() -> bool:
+    capabilities = torch.cpu.get_capabilities()
+    has_instructions = any(capabilities.get(name) for name in _BF16_INSTRUCTIONS)
+    return has_instructions and torch.backends.mkldnn.is_available()
+
+
 def is_emulated(x: Tensor) -> bool:
-    """Whether a GEMM on `x` should be widened: most CPUs have no 16-bit instructions, and emulating them is slow."""
-    return x.is_cpu and x.element_size() == 2
+    """Whether a GEMM on `x` should be widened, because this CPU would have to emulate its 16 bits, which is slow."""
+    if not x.is_cpu or x.element_size() != 2:
+        return False
+    return not (x.dtype == torch.bfloat16 and _cpu_multiplies_bf16() and torch.backends.mkldnn.enabled)

@@ -19,6 +19,15 @@ def _row_slices(logits: Tensor) -> list[slice]:
     return [slice(start, start + step) for start in range(0, len(logits), step)]
 
 
+def _is_copied_in_slices(logits: Tensor, softcap: float | None) -> bool:
+    """A capped or widened copy of all the logits would leave the processor's cache."""
+    return softcap is not None or (logits.is_cpu and logits.element_size() == 2)
+
+
+def _wide_and_capped(logits: Tensor, softcap: float | None) -> Tensor:
+    return widen(logits) if softcap is None else soft_cap(widen(logits), softcap)
+
+
 def _label_columns(labels: Tensor, vocab_start: int, valid: int) -> tuple[Tensor, Tensor]:
     """For each row, as `[n, 1]`: a column that is safe to index, and whether the label lies elsewhere."""
     wanted = (labels - vocab_start).unsqueeze(1)
@@ -39,11 +48,11 @@ def cross_entropy_stats(
     if valid == 0:
         stats[0].fill_(-torch.inf)
         return stats
-    if softcap is not None:
+    if _is_copied_in_slices(logits, softcap):
         for part in _row_slices(logits):
-            capped = soft_cap(widen(logits[part, :valid]), softcap)
+            copy = _wide_and_capped(logits[part, :valid], softcap)
             stats[:, part] = cross_entropy_stats(
-                capped, labels[part], vocab_start, valid, with_sum, with_expectation=with_expectation
+                copy, labels[part], vocab_start, valid, with_sum, with_expectation=with_expectation
             )
         return stats
     real = widen(logits[:, :valid])
@@ -79,15 +88,15 @@ def cross_entropy_grad_(
     logits[:, valid:].zero_()
     if valid == 0:
         return
-    if softcap is not None:
+    if _is_copied_in_slices(logits, softcap):
         for part in _row_slices(logits):
-            capped = soft_cap(widen(logits[part, :valid]), softcap)
-            slope = soft_cap_slope(capped, softcap)
+            copy = _wide_and_capped(logits[part, :valid], softcap)
+            slope = None if softcap is None else soft_cap_slope(copy, softcap)
             terms = None if softmax_terms is None else softmax_terms[:, part]
             cross_entropy_grad_(
-                capped, labels[part], vocab_start, valid, logsumexp[part], scale[part], hit, spread, softmax_terms=terms
+                copy, labels[part], vocab_start, valid, logsumexp[part], scale[part], hit, spread, softmax_terms=terms
             )
-            logits[part, :valid] = capped.mul_(slope)
+            logits[part, :valid] = copy if slope is None else copy.mul_(slope)
         return
     grad, logsumexp, scale = widen(logits[:, :valid]), logsumexp.unsqueeze(1), scale.unsqueeze(1)
     for part in _row_slices(grad):

@@ -31,6 +31,11 @@ ZERO = "--use-distributed-optimizer --overlap-param-gather"
 ZERO_2 = "--data-parallel-sharding-strategy optim_grads"
 ZERO_3 = "--data-parallel-sharding-strategy optim_grads_params"
 PACKED = "--reset-attention-mask --reset-position-ids --eod-mask-loss"
+BLOCKWISE = "--fp8-format e4m3 --fp8-recipe blockwise"
+# Two ranks split each matrix into whole tiles.
+FP8_TILED = """--num-layers 2 --hidden-size 144 --num-attention-heads 2 --num-query-groups 2 --kv-channels 128
+    --ffn-hidden-size 256 --init-method-std 0.05 --seq-length 8 --global-batch-size 4 --micro-batch-size 1"""
+FP8_EXPERTS = "--num-experts 4 --moe-ffn-hidden-size 256 --moe-shared-expert-intermediate-size 256 --moe-layer-freq 2"
 _TESTS = Path(__file__).parent
 EXAMPLE_PLUGIN = _TESTS.parent / "examples/plugins/gated_attention.py"
 PLUGINS = f"--plugin {EXAMPLE_PLUGIN} {_TESTS / 'plugins/layers.py'}"

@@ -19,13 +19,9 @@ from megatron_lite.planner import predict
 from megatron_lite.testing import assert_matches_single_process
 from megatron_lite.training import Engine
 from tests import jobs
+from tests.jobs import BLOCKWISE, FP8_EXPERTS, FP8_TILED
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-BLOCKWISE = "--fp8-format e4m3 --fp8-recipe blockwise"
-# Two ranks split each matrix into whole tiles.
-TILED = """--num-layers 2 --hidden-size 144 --num-attention-heads 2 --num-query-groups 2 --kv-channels 128
-    --ffn-hidden-size 256 --init-method-std 0.05 --seq-length 8 --global-batch-size 4 --micro-batch-size 1"""
-EXPERTS = "--num-experts 4 --moe-ffn-hidden-size 256 --moe-shared-expert-intermediate-size 256 --moe-layer-freq 2"
 
 
 def spread_out(rows, width, seed=0):
@@ -85,9 +81,9 @@ def test_the_product_on_a_cpu_is_torchs_scaled_one():
             f"{jobs.layout(tp=2, sp=True)} --recompute-activations --recompute-modules mlp",
             4,
         ),
-        (f"{jobs.LLAMA} {EXPERTS}", f"{jobs.layout(tp=2, ep=2, sp=True)} {jobs.ZERO}", 4),
+        (f"{jobs.LLAMA} {FP8_EXPERTS}", f"{jobs.layout(tp=2, ep=2, sp=True)} {jobs.ZERO}", 4),
         (
-            f"{jobs.LLAMA} {EXPERTS}",
+            f"{jobs.LLAMA} {FP8_EXPERTS}",
             f"{jobs.layout(tp=2, ep=2, etp=1)} --recompute-activations --recompute-modules moe_act",
             2,
         ),
@@ -95,17 +91,19 @@ def test_the_product_on_a_cpu_is_torchs_scaled_one():
     ids=["tp-pp", "sp-cp-zero-3", "lora-dp", "ep-etp", "ep"],
 )
 def test_blockwise_rounds_alike_in_every_layout(model, layout, ranks, capsys):
-    assert_matches_single_process(f"{model} {TILED} {BLOCKWISE} {layout}", ranks, steps=2)
+    assert_matches_single_process(f"{model} {FP8_TILED} {BLOCKWISE} {layout}", ranks, steps=2)
     assert "FP8 tiles" not in capsys.readouterr().err
 
 
 def test_a_layout_that_cuts_tiles_says_so(capsys):
-    jobs.on_engines(jobs.job(jobs.LLAMA, TILED, BLOCKWISE, "--ffn-hidden-size 128", jobs.layout(tp=2)), id)
+    jobs.on_engines(jobs.job(jobs.LLAMA, FP8_TILED, BLOCKWISE, "--ffn-hidden-size 128", jobs.layout(tp=2)), id)
     assert "whole FP8 tiles" in capsys.readouterr().err
 
 
 def engine_of(*flags):
-    return Engine(jobs.job(jobs.LLAMA, TILED, jobs.NO_DROPOUT, "--bf16", *flags, dtype=None), context=ParallelContext())
+    return Engine(
+        jobs.job(jobs.LLAMA, FP8_TILED, jobs.NO_DROPOUT, "--bf16", *flags, dtype=None), context=ParallelContext()
+    )
 
 
 @pytest.mark.parametrize("fp8", [BLOCKWISE, "--fp8-format hybrid"])
@@ -135,7 +133,7 @@ def test_gradients_are_near_16_bit_ones_and_each_weight_is_cast_once_a_step(fp8,
 )
 def test_a_recipe_that_cannot_apply_is_refused(flags, message):
     with pytest.raises(ConfigError, match=message):
-        validate_job(jobs.job(jobs.LLAMA, TILED, flags), 1)
+        validate_job(jobs.job(jobs.LLAMA, FP8_TILED, flags), 1)
 
 
 def test_the_planner_counts_faster_products_and_their_casts():

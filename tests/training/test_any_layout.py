@@ -200,3 +200,37 @@ def test_a_generated_layout_matches_one_process(moe, shard, teachers):
         assert_matches_single_process(flags, world_size, steps=2)
 
     check()
+
+
+def draw_fp8_job(random):
+    """Blockwise FP8 promises the same rounding only where each rank holds whole tiles, so this model is wider."""
+    while True:
+        tp, cp, dp, pp = (random.choice([1, 2]) for _ in range(4))
+        if 1 < tp * cp * dp * pp <= 8:
+            break
+    moe = random.random() < 0.5
+    grids = [(ep, etp) for ep in (1, 2) for etp in (1, 2) if (tp * cp * dp) % (ep * etp) == 0]
+    ep, etp = random.choice(grids) if moe else (1, tp)
+    flags = [
+        random.choice([jobs.GPT, jobs.LLAMA]),
+        jobs.FP8_TILED,
+        jobs.BLOCKWISE,
+        jobs.FP8_EXPERTS if moe else "",
+        jobs.layout(tp, pp, cp, ep, etp, sp=random.random() < 0.5),
+        f"--micro-batch-size {random.choice([1, 2])} --pipeline-schedule {random.choice(list(SCHEDULES))}",
+        random.choice(RECOMPUTE[:9]),
+        random.choice(["", jobs.ZERO, jobs.ZERO_2, jobs.ZERO_3]),
+        *(switch for switch in ("--lora-rank 3", "--tp-comm-overlap", "--qk-layernorm") if random.random() < 0.3),
+    ]
+    if cp > 1:
+        flags += ["--cp-comm-type", random.choice(["all_gather", "p2p"])]
+    return " ".join(" ".join(flags).split()), tp * cp * dp * pp
+
+
+@seed(4)
+@settings(max_examples=EXAMPLES // 2, phases=["generate"])
+@given(st.randoms(use_true_random=True))
+def test_a_generated_layout_matches_one_process_in_blockwise_fp8(random):
+    flags, world_size = draw_fp8_job(random)
+    note(f"{world_size} ranks: {flags}")
+    assert_matches_single_process(flags, world_size, steps=2)

@@ -10,8 +10,9 @@ from importlib.util import find_spec
 from typing import Any
 
 from megatron_lite.architecture.derived import derive_fields
+from megatron_lite.architecture.layer_patterns import LayerPatterns
 from megatron_lite.architecture.option import Option, option, options_of
-from megatron_lite.architecture.registry import FEED_FORWARD, MIXER, Kind, all_kinds, find_kind
+from megatron_lite.architecture.registry import FEED_FORWARD, MIXER, all_kinds, find_kind
 from megatron_lite.architecture.syntax import MAX_LAYERS, parse_layer_pattern, parse_window
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
@@ -38,14 +39,15 @@ _architecture = partial(option, kind="architecture")
 _added = partial(option, kind="architecture", added=True)
 _layout = partial(option, kind="layout")
 
-_DEFAULT_KINDS = {MIXER: "attention", FEED_FORWARD: "mlp"}
-
 
 @dataclass
-class TransformerConfig:
-    """May be changed after it is made: it is validated when a module is built from it.
+class TransformerConfig(LayerPatterns):
+    """What a model is, and how it is run and split. docs/flags.md describes each field, under its flag.
 
-    A size left at None follows the others, also after they change.
+        config = TransformerConfig(num_layers=2, hidden_size=64, num_attention_heads=4, vocab_size=256)
+
+    It may be changed after it is made: it is validated when a module is built from it. A size left at None follows
+    the others, also after they change.
     """
 
     # Size
@@ -400,64 +402,6 @@ class TransformerConfig:
         if self.transformer_impl == "transformer_engine":
             return True
         return self.fp8 is not None and self.fp8_recipe == "tensorwise" and find_spec("transformer_engine") is not None
-
-    def is_moe_layer(self, index: int) -> bool:
-        if self.feed_forward:
-            return bool(self.kind_of(FEED_FORWARD, index).spec.has_experts)
-        pattern = self.moe_layer_freq
-        return bool(self.num_moe_experts and (index % pattern == 0 if isinstance(pattern, int) else pattern[index]))
-
-    def window_of(self, layer: int) -> int | None:
-        """How many earlier tokens a token sees in the 0-based `layer`, or None for all."""
-        pattern = self.window_attn_skip_freq
-        if not self.window_size:
-            return None
-        if isinstance(pattern, int):
-            has_window = (layer + 1) % pattern != 0
-        else:
-            has_window = pattern is None or bool(pattern[layer])
-        return self.window_size[0] if has_window else None
-
-    def cp_comm_type_of(self, layer: int) -> str:
-        """One of `CP_COMM_TYPES`, for the 0-based `layer`. Those of multi-token prediction follow the last."""
-        names = [self.cp_comm_type] if isinstance(self.cp_comm_type, str) else self.cp_comm_type
-        name = names[min(layer, len(names) - 1)] if names else "all_gather"
-        return "all_gather" if name == "allgather" else name
-
-    def cp_comm_types(self) -> list[str]:
-        """Those that some layer has."""
-        return list(dict.fromkeys(map(self.cp_comm_type_of, range(len(self.cp_comm_type or ()) or 1))))
-
-    def has_rope(self, layer: int) -> bool:
-        pattern = self.no_rope_freq
-        if self.position_embedding_type != "rope":
-            return False
-        if isinstance(pattern, int):
-            return (layer + 1) % pattern != 0
-        return pattern is None or not pattern[layer]
-
-    def kind_of(self, role: str, layer: int) -> Kind:
-        """The 0-based `layer`'s kind of mixer or feed-forward."""
-        names = self.mixer if role == MIXER else self.feed_forward
-        if isinstance(names, str):
-            return find_kind(role, names)
-        if names:
-            return find_kind(role, names[0] if len(names) == 1 else names[layer])
-        for kind in all_kinds():
-            if kind.role == role and kind.built_in and kind.spec.is_selected(self, layer):
-                return kind
-        return find_kind(role, _DEFAULT_KINDS[role])
-
-    def kinds(self) -> list[Kind]:
-        """Those that some layer has."""
-        named = [(MIXER, self.mixer), (FEED_FORWARD, self.feed_forward)]
-        found = []
-        for role, names in named:
-            if names:
-                found += [find_kind(role, name) for name in ([names] if isinstance(names, str) else names)]
-            else:
-                found += [self.kind_of(role, layer) for layer in range(self.num_layers)]
-        return list(dict.fromkeys(found))
 
     def setting(self, name: str) -> Any:
         """The value of a field, or of a setting that a kind of layer declares."""

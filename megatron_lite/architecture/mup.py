@@ -12,6 +12,12 @@ def width_ratio(model: TransformerConfig) -> float:
     return model.hidden_size / model.mup_base_hidden_size
 
 
+def rebase(model: TransformerConfig, *, ratio: int) -> None:
+    """After a change of width: under muP, make `model` so many times wider than its base."""
+    if model.use_mup:
+        model.mup_base_hidden_size = model.hidden_size // ratio
+
+
 def hidden_std(model: TransformerConfig) -> float:
     """Of the initial matrices between the embedding and the head."""
     return float(model.init_method_std / width_ratio(model) ** 0.5)

@@ -56,8 +56,11 @@ def options_of(config: Any) -> dict[str, Option]:
     return {entry.name: entry.metadata["option"] for entry in fields(config) if "option" in entry.metadata}
 
 
-def flag_of(name: str, details: Option) -> str:
-    return "--" + (details.flag or name.replace("_", "-"))
+def flag_of(name: str, details: Option | None = None) -> str:
+    """Of a field. Its `details` are needed only if they may give it another flag than its name."""
+    if details is not None and details.flag:
+        return f"--{details.flag}"
+    return "--" + name.replace("_", "-")
 
 
 def check_ranges(config: Any) -> None:

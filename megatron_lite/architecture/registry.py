@@ -47,12 +47,12 @@ def all_kinds() -> tuple[Kind, ...]:
 
 def register(kind: Kind) -> None:
     """A built-in kind is registered twice: with its spec, and then with its module too."""
-    if not (isinstance(kind.name, str) and re.fullmatch(r"[a-z][a-z0-9_]*", kind.name)):
+    if not is_plain_name(kind.name):
         raise ConfigError(f"A {kind.role} cannot be named {kind.name!r}. Use lower-case letters, digits and '_'.")
     earlier = _KINDS.get((kind.role, kind.name))
     if earlier and earlier.module is None and earlier.spec is kind.spec:
         kind = replace(kind, built_in=True)
-    elif earlier and not _is_same_class(earlier.module, kind.module):
+    elif earlier and not is_same_class(earlier.module, kind.module):
         owner = "megatron_lite" if earlier.built_in else _file_of(earlier.module)
         raise ConfigError(f"{owner} has a {kind.role} named {kind.name} already. Give yours another name.")
     _check_shared_settings(kind, [other for other in _KINDS.values() if other is not earlier])
@@ -79,7 +79,12 @@ def _file_of(module: type) -> str:
     return getattr(inspect.getmodule(module), "__file__", None) or module.__module__
 
 
-def _is_same_class(earlier: type | None, later: type) -> bool:
+def is_plain_name(name: object) -> bool:
+    """Whether it can stand in a flag's value and in a tensor's name."""
+    return isinstance(name, str) and bool(re.fullmatch(r"[a-z][a-z0-9_]*", name))
+
+
+def is_same_class(earlier: type | None, later: type) -> bool:
     """A file may be imported under two names, and a notebook may run a cell again."""
     return earlier is not None and (earlier.__qualname__, _file_of(earlier)) == (later.__qualname__, _file_of(later))
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 
+from megatron_lite.architecture import mup
 from megatron_lite.architecture.config import TransformerConfig
-from megatron_lite.architecture.registry import FEED_FORWARD, MIXER
+from megatron_lite.architecture.registry import FEED_FORWARD, MIXER, all_kinds
 from megatron_lite.layout import Layout
 
 
@@ -27,8 +28,9 @@ def keep_each_sort_of_layer(model: TransformerConfig, least: int) -> None:
     mixers, feed_forwards, windows, ropes, comm_types = zip(*(sorts[layer] for layer in sorted(kept)), strict=True)
     model.num_layers = len(kept)
     model.mixer = mixers
-    model.experimental_attention_variant = None
-    model.linear_attention_freq = None
+    for kind in all_kinds():
+        for name in kind.spec.pattern_settings:
+            model.set_setting(name, None)
     if model.cp_comm_type:
         model.cp_comm_type = comm_types
     if model.feed_forward:
@@ -45,8 +47,7 @@ def narrow(model: TransformerConfig, layout: Layout, seq_length: int) -> None:
     """Cut the widths, in place. Heads, experts and switches stay, since the layout depends on them."""
     # A plug-in's layer may split the stream's width over the ranks, or into heads.
     model.hidden_size = math.lcm(64, math.gcd(model.hidden_size, layout.tp * model.num_attention_heads))
-    if model.use_mup:
-        model.mup_base_hidden_size = model.hidden_size // 2
+    mup.rebase(model, ratio=2)
     model.ffn_hidden_size = 16 * layout.tp
     model.vocab_size = min(model.vocab_size, 1009)
     model.max_position_embeddings = seq_length

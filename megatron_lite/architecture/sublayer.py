@@ -128,6 +128,9 @@ class SublayerSpec:
 
     # Only built-in kinds are asked the rest.
 
+    pattern_settings: ClassVar[tuple[str, ...]] = ()
+    """Those by which `is_selected` tells one layer from another. They must be None once --mixer names the layers."""
+
     @classmethod
     def is_selected(cls, model: TransformerConfig, layer: int) -> bool:
         """Whether Megatron-LM's flags put this kind in `layer`, where --mixer or --feed-forward names none."""

@@ -16,9 +16,18 @@ from megatron_lite.storage import Location
 class DamagedCheckpointError(CheckpointError):
     """A checkpoint whose files are missing, truncated or altered. An older one may still be whole."""
 
+    finding = ""
+    """The message without its way out, for a caller that takes one itself."""
+
     @classmethod
     def at(cls, path: Location, cause: object) -> DamagedCheckpointError:
-        return cls(f"{path} is damaged: {cause}. Restore it from a copy, or load an earlier iter_* folder.")
+        return cls.of(f"{path} is damaged: {cause}")
+
+    @classmethod
+    def of(cls, finding: str) -> DamagedCheckpointError:
+        error = cls(f"{finding}. Restore it from a copy, or load an earlier iter_* folder.")
+        error.finding = finding
+        return error
 
 
 @contextlib.contextmanager

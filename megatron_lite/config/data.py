@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass, field
 
-from megatron_lite.architecture.option import check_ranges, option
+from megatron_lite.architecture.option import check_ranges, flag_of, option
 from megatron_lite.config.blend import DEFAULT_SPLIT, parse_blend, parse_split
 from megatron_lite.errors import ConfigError
 
@@ -19,10 +19,6 @@ _TOKENIZER_NEEDS = {
     "GPTSentencePieceTokenizer": ("tokenizer_model",),
 }
 TOKENIZER_TYPES = tuple(_TOKENIZER_NEEDS)
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 @dataclass
@@ -111,7 +107,7 @@ class DataConfig:
         return bool(self._given("data_path", "data_args_path", "train_data_path", "per_split_data_args_path"))
 
     def _given(self, *names: str) -> list[str]:
-        return [_flag(name) for name in names if getattr(self, name)]
+        return [flag_of(name) for name in names if getattr(self, name)]
 
     def _validate_sources(self) -> None:
         per_split_names = ("train_data_path", "valid_data_path", "test_data_path")
@@ -146,7 +142,7 @@ class DataConfig:
         parse_split(self.split)
         for name in ("data_path", *per_split_names):
             if items := getattr(self, name):
-                parse_blend(items, _flag(name))
+                parse_blend(items, flag_of(name))
 
     def _validate_pairs(self) -> None:
         if self.preference_valid_data_path and not self.preference_data_path:
@@ -161,7 +157,7 @@ class DataConfig:
     def _validate_tokenizer(self) -> None:
         if self.tokenizer_type is not None:
             needs = _TOKENIZER_NEEDS[self.tokenizer_type]
-            if missing := [_flag(name) for name in needs if not getattr(self, name)]:
+            if missing := [flag_of(name) for name in needs if not getattr(self, name)]:
                 raise ConfigError(f"--tokenizer-type {self.tokenizer_type} needs {' and '.join(missing)}.")
         elif given := self._given("vocab_file", "merge_file"):
             if self.tokenizer_model:

@@ -23,7 +23,7 @@ def validate_model(model: TransformerConfig, layout: Layout) -> None:
     for name in ("num_layers", "hidden_size", "num_attention_heads"):
         require(
             (getattr(model, name) or 0) > 0,
-            f"--{name.replace('_', '-')} must be given, and be positive. Or start from a --preset.",
+            f"{flag_of(name)} must be given, and be positive. Or start from a --preset.",
         )
     heads = model.num_attention_heads
     if vars(model)["kv_channels"] is None and not model.multi_latent_attention:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from megatron_lite.architecture.option import check_ranges
+from megatron_lite.architecture.option import check_ranges, flag_of
 from megatron_lite.architecture.reach import REACH_SETTINGS
 from megatron_lite.architecture.requirements import require
 from megatron_lite.config.job import JobConfig
@@ -25,7 +25,7 @@ def validate_objective(job: JobConfig) -> None:
     for setting, reader in _READ_BY.items():
         require(
             name == reader or getattr(settings, setting) == getattr(ObjectiveConfig(), setting),
-            f"{_flag(setting)} is for --objective {reader}, but the objective is {name}. Add that, or drop it.",
+            f"{flag_of(setting)} is for --objective {reader}, but the objective is {name}. Add that, or drop it.",
         )
     require(
         name in ("lm", "reward") or not job.model.reward_head,
@@ -51,7 +51,7 @@ def validate_objective(job: JobConfig) -> None:
         for setting in _OTHER_DATA:
             require(
                 not getattr(job.data, setting),
-                f"--objective {name} trains on pairs of replies, which {_flag(setting)} does not give. Give records of "
+                f"--objective {name} trains on pairs of replies, which {flag_of(setting)} does not give. Give records of "
                 "prompt, chosen and rejected, as --preference-data-path.",
             )
         check_without_cross_entropy(job, f"--objective {name}")
@@ -83,7 +83,3 @@ def check_objective_fits_run(job: JobConfig) -> None:
         name == "reward" or not job.model.reward_head,
         "This is a reward model (--reward-head), which predicts no tokens. Add --objective reward.",
     )
-
-
-def _flag(setting: str) -> str:
-    return "--" + setting.replace("_", "-")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from megatron_lite.architecture.kinds.latent_attention import yarn_gain
+from megatron_lite.architecture.option import flag_of
 from megatron_lite.architecture.requirements import require
 from megatron_lite.config.pipeline_layout import PipelineLayout
 
@@ -78,7 +79,7 @@ def _stretch(values: dict[str, Any], flag: str, kind: str, factor: float) -> Non
 def _settle_pipeline_layout(layout: PipelineLayout, values: dict[str, Any], notices: list[str]) -> None:
     flag = "--pipeline-model-parallel-layout"
     for rival in ("pipeline_split", "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"):
-        require(values.get(rival) in (None, ()), f"{flag} gives every stage. Drop --{rival.replace('_', '-')}.")
+        require(values.get(rival) in (None, ()), f"{flag} gives every stage. Drop {flag_of(rival)}.")
     pp = values.get("pipeline_model_parallel_size")
     require(
         not pp or len(layout.layers) % pp == 0,

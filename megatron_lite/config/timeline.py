@@ -35,7 +35,7 @@ class PhaseStart(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Timeline:
+class RunTimeline:
     """The first stride starts the run, and the last has no end."""
 
     strides: tuple[Stride, ...]
@@ -64,12 +64,12 @@ class Timeline:
 
 
 def plan_steps(
-    job: JobConfig, dp: int, *, past: Timeline | None = None, iteration: int = 0, samples: int = 0
-) -> tuple[Timeline, list[PhaseStart]]:
+    job: JobConfig, dp: int, *, past: RunTimeline | None = None, iteration: int = 0, samples: int = 0
+) -> tuple[RunTimeline, list[PhaseStart]]:
     """The timeline of a run that has come so far by way of `past`, and the phases from the present one on."""
     earlier = past.strides if past else ()
     strides = [stride for stride in earlier if stride.iteration < iteration and stride.samples <= samples]
-    tokens = Timeline(tuple(strides)).tokens_in(samples) if strides else samples * (job.training.seq_length or 0)
+    tokens = RunTimeline(tuple(strides)).tokens_in(samples) if strides else samples * (job.training.seq_length or 0)
     if iteration and not strides:
         strides.append(Stride(0, 0, 0, 0, job.training.seq_length or 0))
     skipped = sorted(set(job.training.iterations_to_skip))
@@ -100,7 +100,7 @@ def plan_steps(
             for_tokens = -(-((phase.after_tokens or 0) - tokens) // (size * (stride.seq_length or 1)))
             steps_to_changes.append(max((phase.after_iteration or 0) - iteration, for_tokens))
         if not steps_to_changes:
-            return Timeline(tuple(strides)), starts
+            return RunTimeline(tuple(strides)), starts
         steps = min(steps_to_changes)
         iteration += steps
         samples += steps * size

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from megatron_lite.architecture.config import TransformerConfig
-from megatron_lite.architecture.option import check_ranges
+from megatron_lite.architecture.option import check_ranges, flag_of
 from megatron_lite.architecture.requirements import TP_FLAG, require
 from megatron_lite.config.batches import BatchSchedule
 from megatron_lite.config.job import JobConfig
@@ -230,7 +230,7 @@ def _check_learning_rate(job: JobConfig) -> None:
     )
     unit, other = ("iters", "samples") if training.train_samples is None else ("samples", "iters")
     for name in ("lr_decay", "lr_warmup", "lr_wsd_decay"):
-        flag = "--" + name.replace("_", "-")
+        flag = flag_of(name)
         require(
             not getattr(optimizer, f"{name}_{other}"),
             f"{flag}-{other} goes with --train-{other}. Use {flag}-{unit}, or count the run in {other}.",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cache
@@ -35,7 +35,14 @@ class SampleSequence(Protocol):
 
 @dataclass(frozen=True)
 class Samples:
-    """A run of a dataset's samples, as a global batch. Each rank reads only its own."""
+    """A run of a dataset's samples, as a global batch. Each rank reads only its own.
+
+        engine.train_step(Samples(dataset, range(engine.consumed_samples, engine.consumed_samples + 8)))
+
+    Attributes:
+        dataset: `dataset[i]` is a mapping with "tokens" and "labels".
+        indices: Of the batch's samples in it.
+    """
 
     dataset: Dataset | SampleSequence
     indices: range
@@ -74,11 +81,21 @@ class LocalBatch:
     whole: dict[str, Tensor] = field(default_factory=dict, kw_only=True)
 
     def to(self, device: torch.device) -> LocalBatch:
-        tensors = {key: tensor.to(device, non_blocking=True) for key, tensor in self.tensors.items()}
-        lengths = None if self.lengths is None else self.lengths.to(device, non_blocking=True)
-        lookahead = {key: tensor.to(device, non_blocking=True) for key, tensor in self.lookahead.items()}
-        whole = {key: tensor.to(device, non_blocking=True) for key, tensor in self.whole.items()}
-        return replace(self, tensors=tensors, lengths=lengths, lookahead=lookahead, whole=whole)
+        return self.map(lambda tensor: tensor.to(device, non_blocking=True))
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> LocalBatch:
+        """With `change` applied to each of its tensors."""
+
+        def each(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+            return {key: change(tensor) for key, tensor in tensors.items()}
+
+        return replace(
+            self,
+            tensors=each(self.tensors),
+            lengths=None if self.lengths is None else change(self.lengths),
+            lookahead=each(self.lookahead),
+            whole=each(self.whole),
+        )
 
     def without_routed_experts(self) -> LocalBatch:
         """For another model, whose routers make their own choices."""
@@ -87,14 +104,9 @@ class LocalBatch:
     def only(self, index: int) -> LocalBatch:
         """One of the micro-batches, at its place in the step, for a forward pass of its own."""
         part = slice(index, index + 1)
-        return LocalBatch(
-            self.size,
-            self.seq_length,
-            self.first_samples[part],
-            {key: tensor[part] for key, tensor in self.tensors.items()},
-            None if self.documents is None else self.documents[part],
-            lengths=None if self.lengths is None else self.lengths[part],
-        )
+        documents = None if self.documents is None else self.documents[part]
+        one = replace(self, lookahead={}, whole={}).map(lambda tensor: tensor[part])
+        return replace(one, first_samples=self.first_samples[part], documents=documents)
 
     def real_samples(self, index: int) -> int:
         """How many of a micro-batch's samples, from the first, are not there only to fill it up."""
@@ -188,15 +200,13 @@ def load_batch(
             if key in _ID_KEYS:
                 mine = mine.long()
             lookahead[key] = mine.unflatten(0, (-1, micro_batch_size)).transpose(1, 2).contiguous()
-    if context.device.type == "cuda":
-        with torch.cuda.device(context.device):  # This may be a loader's thread.
-            tensors = {key: tensor.pin_memory() for key, tensor in tensors.items()}
-            lengths = None if lengths is None else lengths.pin_memory()
-            lookahead = {key: tensor.pin_memory() for key, tensor in lookahead.items()}
-            whole = {key: tensor.pin_memory() for key, tensor in whole.items()}
-    return LocalBatch(
+    local = LocalBatch(
         len(samples), seq_length, first_samples, tensors, documents, lengths=lengths, lookahead=lookahead, whole=whole
     )
+    if context.device.type != "cuda":
+        return local
+    with torch.cuda.device(context.device):  # This may be a loader's thread.
+        return local.map(lambda tensor: tensor.pin_memory())
 
 
 def without_loss_inputs(batch: GlobalBatch) -> GlobalBatch:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,32 +14,22 @@ from megatron_lite.checkpoint import Checkpoint, Shard
 from megatron_lite.comm import ParallelContext
 from megatron_lite.convert.huggingface.target import HuggingFaceTarget
 from megatron_lite.convert.stored_model import StoredModel
+from megatron_lite.engine.state import describe_tensors
 from megatron_lite.layout import Box
 from megatron_lite.models.stored import Metadata
-
-
-class _Described(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
 
 
 class LiveCheckpoint(Checkpoint):
     """It has no files. Every rank builds one from its `unique` shards, and all read the same regions together."""
 
     def __init__(
-        self, shards: Iterable[Shard], metadata: Metadata, context: ParallelContext, *, iteration: int
+        self, shards: Sequence[Shard], metadata: Metadata, context: ParallelContext, *, iteration: int
     ) -> None:
         self._context = context
         self._shards: defaultdict[str, list[Shard]] = defaultdict(list)
-        own = {}
         for shard in shards:
             self._shards[shard.name].append(shard)
-            own[shard.name] = [shard.shape, str(shard.tensor.dtype).removeprefix("torch.")]
-        tensors: Any = {
-            name: _Described(tuple(shape), getattr(torch, dtype))
-            for found in context.world.all_gather_json(own)
-            for name, (shape, dtype) in found.items()
-        }
+        tensors: Any = describe_tensors(shards, context.world)
         shapes = {name: described.shape for name, described in tensors.items()}
         self._describe(Path("The engine"), iteration, metadata.to_json(), tensors=tensors, shapes=shapes, extras={})
 

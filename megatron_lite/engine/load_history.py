@@ -98,7 +98,7 @@ def _are_counts(value: Any, shape: Sequence[int]) -> bool:
     return isinstance(value, list) and len(value) == shape[0] and all(_are_counts(item, shape[1:]) for item in value)
 
 
-def load_history(history: LoadHistory | None, source: WeightSource, *, optimizer: bool) -> list[str]:
+def restore_load_history(history: LoadHistory | None, source: WeightSource, *, optimizer: bool) -> list[str]:
     """The history comes and goes with the `optimizer`'s state. Returns the notices."""
     record = source.metadata.optimizer if optimizer else None
     loads = record.get(EXPERT_LOADS) if record else None

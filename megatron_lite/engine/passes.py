@@ -19,6 +19,7 @@ from megatron_lite.models.embedding import residual_dtype
 from megatron_lite.models.output_layer import OutputLayer
 from megatron_lite.optim import GradientReducer
 from megatron_lite.optim.residency import Residency
+from megatron_lite.torch_private import foreach_add_
 from megatron_lite.transformer import Frame
 
 Loss = Callable[[Tensor, Mapping[str, Tensor]], Tensor]
@@ -204,7 +205,7 @@ class StepPasses:
         """Add the routers' reports, with the same few kernels however many layers there are."""
         reports = frame.routing.values()
         loads = torch.stack([report.load for report in reports]).double()
-        torch._foreach_add_([self.result.load_on_device(layer) for layer in frame.routing], loads.unbind())
+        foreach_add_([self.result.load_on_device(layer) for layer in frame.routing], loads.unbind())
         losses = torch.stack([loss for report in reports for loss in (report.balancing_loss, report.z_loss)])
         balancing_loss, z_loss = losses.view(-1, 2).sum(0, dtype=torch.float64).unbind()
         self.result.add("balancing_loss", balancing_loss)

@@ -21,7 +21,7 @@ from megatron_lite.config.phases import largest_phase, phase_settings_of, set_ph
 from megatron_lite.data.digests import Digest
 from megatron_lite.engine.batch import GlobalBatch, LocalBatch, load_batch, without_loss_inputs
 from megatron_lite.engine.distillation import DistillationPasses, TeacherPasses
-from megatron_lite.engine.load_history import EXPERT_LOADS, LoadHistory, load_history
+from megatron_lite.engine.load_history import EXPERT_LOADS, LoadHistory, restore_load_history
 from megatron_lite.engine.loading import load_state
 from megatron_lite.engine.objective import Objective, check_temperature
 from megatron_lite.engine.objective_choice import choose_objective
@@ -29,7 +29,7 @@ from megatron_lite.engine.objective_passes import LogProbPasses, ObjectivePasses
 from megatron_lite.engine.passes import HeadBuilder, Loss, StepPasses
 from megatron_lite.engine.replicas import check_replicas
 from megatron_lite.engine.result import StepResult
-from megatron_lite.engine.spike_guard import GRADIENT_NORMS, SpikeGuard, load_spike_guard
+from megatron_lite.engine.spike_guard import GRADIENT_NORMS, SpikeGuard, restore_spike_guard
 from megatron_lite.engine.state import TrainingState
 from megatron_lite.engine.tensor_checks import check_no_new_parameters, check_tensors, fp8_tile_notices
 from megatron_lite.engine.thawing import FIRST_STEPS, first_steps
@@ -557,8 +557,8 @@ class RankEngine:
         optimizer = optimizer and self.trainable
         self._follow_the_model()
         self._notify(*load_state(self.state, self._tensors, self.job, source, resume=progress, optimizer=optimizer))
-        self._notify(*load_history(self._load_history, source, optimizer=optimizer))
-        self._notify(*load_spike_guard(self._spike_guard, source, optimizer=optimizer))
+        self._notify(*restore_load_history(self._load_history, source, optimizer=optimizer))
+        self._notify(*restore_spike_guard(self._spike_guard, source, optimizer=optimizer))
         metadata = source.metadata
         stored = metadata.optimizer if optimizer else None
         self.source = source

@@ -57,7 +57,7 @@ class SpikeGuard:
         return missing
 
 
-def load_spike_guard(guard: SpikeGuard | None, source: WeightSource, *, optimizer: bool) -> list[str]:
+def restore_spike_guard(guard: SpikeGuard | None, source: WeightSource, *, optimizer: bool) -> list[str]:
     """The window comes and goes with the `optimizer`'s state. Returns the notices."""
     record = source.metadata.optimizer if optimizer else None
     norms = record.get(GRADIENT_NORMS, []) if record else []

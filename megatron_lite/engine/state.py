@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from megatron_lite.checkpoint import DamagedCheckpointError, Shard
-from megatron_lite.comm import ParallelContext
+from megatron_lite.comm import Group, ParallelContext
 from megatron_lite.errors import CheckpointError
 from megatron_lite.layout import ParamSpec, place
 from megatron_lite.optim import Bucket, Optimizer
@@ -25,6 +26,21 @@ def state_prefix(name: str) -> str:
 def has_new_tokens(name: str, stored: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     """Whether `shape` is the `stored` one of an embedding or a head, with more rows."""
     return name in _VOCABULARY and stored[0] < shape[0] and stored[1] == shape[1]
+
+
+class TensorForm(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def describe_tensors(shards: Sequence[Shard], world: Group) -> dict[str, TensorForm]:
+    """The logical tensors that any rank has `shards` of. All ranks call this together."""
+    own = {shard.name: [shard.shape, str(shard.tensor.dtype).removeprefix("torch.")] for shard in shards}
+    return {
+        name: TensorForm(tuple(shape), getattr(torch, dtype))
+        for found in world.all_gather_json(own)
+        for name, (shape, dtype) in found.items()
+    }
 
 
 def _shards_of(
@@ -87,7 +103,13 @@ class TrainingState:
         )
 
     def edit_weights(self, edit: Callable[[Shard], object]) -> None:
-        """Let `edit` write to each shard of the weights. Every rank calls this together."""
+        """Change weights, in any layout. Every rank calls this together.
+
+            engine.state.edit_weights(lambda shard: shard.tensor.mul_(0.5))
+
+        Args:
+            edit: Writes in place to `shard.tensor`, which is the region `shard.box` of the tensor `shard.name`.
+        """
         self.optimizer.wait_for()
         for shard in self.weights():
             edit(shard)
@@ -130,7 +152,7 @@ class TrainingState:
                 if shard.name in source.shapes:
                     source.fill(shard)
         except DamagedCheckpointError as error:
-            damage = str(error)
+            damage = error.finding or str(error)
         except CheckpointError as error:
             failure = str(error)
         # One rank may find damage in a chunk that no other reads, or be the only one that the store fails.
@@ -138,18 +160,16 @@ class TrainingState:
         if failure := next((report[1] for report in reports if report and report[1]), None):
             raise CheckpointError(failure).on_all_ranks()
         if damage := next((report[0] for report in reports if report), None):
-            raise DamagedCheckpointError(damage).on_all_ranks()
+            raise DamagedCheckpointError.of(damage).on_all_ranks()
         self._publish()
 
     def gather(self, shards: Iterator[Shard]) -> dict[str, Tensor]:
         """Whole tensors on every rank, from `unique` shards. For models that fit on one device."""
         world = self.context.world
         mine = list(shards)
-        described = {shard.name: [shard.shape, str(shard.tensor.dtype)] for shard in mine}
-        everyone = {name: entry for found in world.all_gather_json(described) for name, entry in found.items()}
         whole = {
-            name: torch.zeros(shape, dtype=getattr(torch, dtype.removeprefix("torch.")), device=self.context.device)
-            for name, (shape, dtype) in sorted(everyone.items())
+            name: torch.zeros(shape, dtype=dtype, device=self.context.device)
+            for name, (shape, dtype) in sorted(describe_tensors(mine, world).items())
         }
         for shard in mine:
             whole[shard.name][shard.box.slices] = shard.tensor

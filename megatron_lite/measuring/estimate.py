@@ -6,12 +6,21 @@ import torch
 from torch import nn
 
 from megatron_lite.architecture.config import TransformerConfig
-from megatron_lite.measuring.trace import BACKWARD, FORWARD, WEIGHT, Collective, Launch, Product, Step, Trace
+from megatron_lite.measuring.trace import (
+    BACKWARD,
+    FORWARD,
+    WEIGHT,
+    Collective,
+    Launch,
+    Product,
+    SublayerTrace,
+    TraceStep,
+)
 
 
 def estimate_from_weights(
     module: nn.Module | None, config: TransformerConfig, seq_length: int, batch: int, failure: str
-) -> Trace:
+) -> SublayerTrace:
     """As if each of the module's matrices multiplied every token, and backward needed its input and its output.
 
     Without a `module`, there is one square matrix.
@@ -24,7 +33,7 @@ def estimate_from_weights(
         matrices += [weight for weight in module.parameters() if weight.dim() > 1]
     stream_bytes = tokens * hidden * size
 
-    steps: list[Step] = []
+    steps: list[TraceStep] = []
     saved = 0
     for weight in matrices or [torch.empty(hidden, hidden, device="meta")]:
         outputs = len(weight)
@@ -39,4 +48,4 @@ def estimate_from_weights(
         whole = stream_bytes * config.context_parallel_size
         steps.append(Collective(FORWARD, "all_gather", ("cp",), whole))
         steps.append(Collective(BACKWARD, "reduce_scatter", ("cp",), whole))
-    return Trace(steps=tuple(steps), saved=saved, deferred=saved, scratch=saved, failure=failure)
+    return SublayerTrace(steps=tuple(steps), saved=saved, deferred=saved, scratch=saved, failure=failure)

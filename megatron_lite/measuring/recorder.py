@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_lite.measuring.meta_calls import call_operator
-from megatron_lite.measuring.trace import FLASH, FORWARD, Attend, AttentionShape, Launch, Product, Step
+from megatron_lite.measuring.trace import FLASH, FORWARD, Attend, AttentionShape, Launch, Product, TraceStep
+from megatron_lite.torch_private import TorchDispatchMode, cpu_flash_attention, cpu_flash_attention_backward, schema_of
 
 aten = torch.ops.aten
 
@@ -21,8 +21,6 @@ aten = torch.ops.aten
 _LEFT_OPERAND = {aten.mm: 0, aten.bmm: 0, aten.mv: 0, aten.dot: 0, aten.addmm: 1, aten.addmm_: 1, aten.addmv: 1}
 _LEFT_OPERAND |= {aten.baddbmm: 1, aten.baddbmm_: 1}
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
-_FLASH_FORWARD = aten._scaled_dot_product_flash_attention_for_cpu
-_FLASH_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
 class Recorder(TorchDispatchMode):
@@ -36,7 +34,7 @@ class Recorder(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.steps: list[Step] = []
+        self.steps: list[TraceStep] = []
         self.phase = FORWARD
         self.weights: set[int] = set()
         self.live_bytes = 0
@@ -57,11 +55,11 @@ class Recorder(TorchDispatchMode):
         inputs = _tensors_in([args, [value for name, value in kwargs.items() if name != "out"]])
         outputs = _tensors_in(result)
         made = self._follow_new(outputs, _tensors_in([inputs, kwargs.get("out")]))
-        if operator is _FLASH_FORWARD:
+        if operator is cpu_flash_attention:
             self.steps.append(Attend(self.phase, _shape_of_flash(*args[:3]), is_gradient=False))
-        elif operator is _FLASH_BACKWARD:
+        elif operator is cpu_flash_attention_backward:
             self.steps.append(Attend(self.phase, _shape_of_flash(*args[1:4]), is_gradient=True))
-        elif outputs and operator not in _ALLOCATIONS and (made or func._schema.is_mutable):
+        elif outputs and operator not in _ALLOCATIONS and (made or schema_of(func).is_mutable):
             self.add_launch([*inputs, *outputs], _products(operator, args, result))
         return result
 

@@ -31,6 +31,7 @@ from megatron_lite.measuring.trace import (
     Product,
     attention_kernel,
 )
+from megatron_lite.torch_private import cpu_flash_attention
 
 META = torch.device("meta")
 
@@ -223,5 +224,5 @@ class FusedAttentionOnMeta(TorchFunctionMode):
 def _scaled_dot_product_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if not (query.is_meta and query.dim() == 4 and key.shape == value.shape):
         return F.scaled_dot_product_attention(query, key, value, *args, **kwargs)
-    output, _ = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, True)
+    output, _ = cpu_flash_attention(query, key, value, is_causal=True)
     return output

@@ -28,7 +28,7 @@ from megatron_lite.layout import Layout
 from megatron_lite.measuring.estimate import estimate_from_weights
 from megatron_lite.measuring.recorder import Recorder
 from megatron_lite.measuring.stand_ins import META, FusedAttentionOnMeta, KernelMeter, RecordingContext, RecordingSink
-from megatron_lite.measuring.trace import BACKWARD, Trace
+from megatron_lite.measuring.trace import BACKWARD, SublayerTrace
 from megatron_lite.models.lora import add_adapters
 from megatron_lite.notices import notify
 from megatron_lite.schedule.kinds import defers_weights
@@ -110,11 +110,11 @@ class Point(NamedTuple):
 
 # Threaded ranks ask at the same time, and all but the first find the answer here.
 _LOCK = threading.RLock()
-_traces: dict[object, Trace] = {}
+_traces: dict[object, SublayerTrace] = {}
 _announced: set[object] = set()
 
 
-def measure_sublayer(model: TransformerConfig, branch: BranchSpec, point: Point) -> Trace:
+def measure_sublayer(model: TransformerConfig, branch: BranchSpec, point: Point) -> SublayerTrace:
     """The trace of a branch's sublayer alone, without its norms, on the first rank of a layout.
 
     A module that cannot run on the meta device at all gets an estimate, and a notice. One that fails only under this
@@ -147,7 +147,7 @@ def _settings_apart_from_layout(model: TransformerConfig) -> str:
     return repr([getattr(model, entry.name) for entry in fields(model) if entry.repr and entry.name not in layout])
 
 
-def _measure_or_estimate(model: TransformerConfig, branch: BranchSpec, point: Point) -> Trace:
+def _measure_or_estimate(model: TransformerConfig, branch: BranchSpec, point: Point) -> SublayerTrace:
     config = point.applied_to(model)
     name = f"The {branch.role} {branch.sublayer.kind}"
     recorder = Recorder()
@@ -204,7 +204,7 @@ def _build(config: TransformerConfig, branch: BranchSpec, context: ParallelConte
     return module
 
 
-def _run(module: Sublayer, branch: BranchSpec, point: Point, recorder: Recorder) -> Trace:
+def _run(module: Sublayer, branch: BranchSpec, point: Point, recorder: Recorder) -> SublayerTrace:
     deferred: list[Callable[[], None]] = []
     _attach_sinks(module, recorder, deferred if point.defers else None)
     config = module.config
@@ -235,7 +235,7 @@ def _run(module: Sublayer, branch: BranchSpec, point: Point, recorder: Recorder)
         with torch.no_grad():
             while deferred:
                 deferred.pop(0)()
-    return Trace(
+    return SublayerTrace(
         steps=tuple(recorder.steps),
         saved=saved,
         deferred=held if point.defers else 0,

@@ -142,11 +142,11 @@ class Collective(NamedTuple):
     in_attention: bool = False
 
 
-Step = Launch | Attend | Collective
+TraceStep = Launch | Attend | Collective
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trace:
+class SublayerTrace:
     """Bytes are those of even expert loads.
 
     Attributes:
@@ -158,7 +158,7 @@ class Trace:
         failure: Why the module could not run. The trace is then an estimate from its weights.
     """
 
-    steps: tuple[Step, ...]
+    steps: tuple[TraceStep, ...]
     saved: int
     deferred: int
     scratch: int

@@ -13,7 +13,7 @@ from megatron_lite.comm import ParallelContext
 from megatron_lite.config import OptimizerConfig
 from megatron_lite.layout import ParamSpec
 from megatron_lite.models.gpt import GPTModel
-from megatron_lite.optim.buckets import Bucket, Kind, build_buckets
+from megatron_lite.optim.buckets import Bucket, BucketKind, build_buckets
 from megatron_lite.optim.layer_bucket import GatheredBucket, LayerBucket, follows_its_layer
 from megatron_lite.optim.residency import Role, Unit
 from megatron_lite.tensor_parallel import hollow, sharded_tensors
@@ -68,10 +68,10 @@ def _distribute_layers(
     for stage, units in parameters_by_unit(chunks).items():
         found.units[stage] = []
         for module, role, params in units:
-            alike: dict[tuple[Kind, bool], Tensors] = {}
+            alike: dict[tuple[BucketKind, bool], Tensors] = {}
             for param in params:
                 spec = specs[id(param)]
-                kind = Kind.of(spec, param, context.layout)
+                kind = BucketKind.of(spec, param, context.layout)
                 is_sharded = param.requires_grad or settings.zero_level == 3
                 if is_sharded and follows_its_layer(kind, context.layout, instances):
                     alike.setdefault((kind, param.requires_grad), []).append((spec, param))

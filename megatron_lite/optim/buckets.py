@@ -15,7 +15,7 @@ from megatron_lite.layout import Box, Layout, ParamSpec, Part, place_flat_range
 _ALIGNMENT = 64
 
 
-class Kind(NamedTuple):
+class BucketKind(NamedTuple):
     """What the parameters of one bucket have in common."""
 
     reduce_axes: tuple[str, ...]
@@ -25,7 +25,7 @@ class Kind(NamedTuple):
     vocabulary: bool
 
     @classmethod
-    def of(cls, spec: ParamSpec, param: Tensor, layout: Layout) -> Kind:
+    def of(cls, spec: ParamSpec, param: Tensor, layout: Layout) -> BucketKind:
         duplicates = tuple(axis for axis in spec.duplicate_axes if layout.size(axis) > 1)
         return cls(spec.reduce_axes, duplicates, param.dtype, len(spec.parts[0].shape) > 1, spec.vocabulary)
 
@@ -63,7 +63,7 @@ class Bucket:
 
     def __init__(
         self,
-        kind: Kind,
+        kind: BucketKind,
         tensors: Sequence[tuple[ParamSpec, Tensor]],
         context: ParallelContext,
         sharded: bool,
@@ -131,11 +131,11 @@ def default_bucket_size(device_type: str, layout: Layout) -> int:
     return 4_000_000 if device_type == "cpu" else max(40, layout.dp * layout.cp) * 1_000_000
 
 
-def fill_buckets(tensors: Sequence[tuple[Kind, int]], size: int) -> list[tuple[Kind, list[int]]]:
+def fill_buckets(tensors: Sequence[tuple[BucketKind, int]], size: int) -> list[tuple[BucketKind, list[int]]]:
     """From kinds and sizes in forward order, each bucket's indices, listed in the order backward completes them."""
-    filling: dict[Kind, list[int]] = {}
-    elements: dict[Kind, int] = {}
-    runs: list[tuple[Kind, list[int]]] = []
+    filling: dict[BucketKind, list[int]] = {}
+    elements: dict[BucketKind, int] = {}
+    runs: list[tuple[BucketKind, list[int]]] = []
     for index, (kind, numel) in reversed(list(enumerate(tensors))):
         if kind not in filling or elements[kind] >= size:
             filling[kind], elements[kind] = [], 0
@@ -155,8 +155,11 @@ def build_buckets(
     instances: int = 1,
 ) -> list[Bucket]:
     """Move parameters, given in forward order, into buckets."""
-    kinds = [(Kind.of(spec, param, context.layout), param.numel()) for spec, param in tensors]
+    kinds = [(BucketKind.of(spec, param, context.layout), param.numel()) for spec, param in tensors]
     runs = fill_buckets(kinds, size or default_bucket_size(context.device.type, context.layout))
     return [
         Bucket(kind, [tensors[index] for index in run], context, sharded, instances=instances) for kind, run in runs
     ]
+
+
+Kind = BucketKind  # Its name in the first release.

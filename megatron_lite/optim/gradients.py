@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import Node, get_gradient_edge
 
 from megatron_lite.comm import Work
 from megatron_lite.errors import ConfigError
@@ -38,31 +38,11 @@ class _PassState:
 
 @dataclass
 class _Sink:
-    """Layers find this on their parameter, as `grad_sink`, and add to `target` in place."""
+    """Layers find this on their parameter, as `grad_sink`, and add to `target` in place.
 
-    target: Tensor
-    state: _PassState
-    untracked: Tensor | None = None
-
-    @property
-    def stand_in(self) -> Tensor | None:
-        return self.untracked if self.state.early_forward else None
-
-    @property
-    def deferring(self) -> bool:
-        return self.state.deferred is not None
-
-    def submit(self, accumulate: Callable[[Tensor], object]) -> None:
-        deferred = self.state.deferred
-        if deferred is None:
-            accumulate(self.target)
-        else:
-            deferred.append(partial(accumulate, self.target))
-
-
-@dataclass
-class _LayerSink:
-    """As `_Sink`, for a `LayerBucket`, whose buffer is made when the first gradient arrives."""
+    Attributes:
+        find_target: A `LayerBucket` makes its buffer only when the first gradient arrives.
+    """
 
     find_target: Callable[[], Tensor]
     state: _PassState
@@ -81,7 +61,14 @@ class _LayerSink:
         return self.state.deferred is not None
 
     def submit(self, accumulate: Callable[[Tensor], object]) -> None:
-        self.state.run(lambda: accumulate(self.find_target()))
+        if self.state.deferred is None:
+            accumulate(self.find_target())
+        else:
+            self.state.deferred.append(lambda: accumulate(self.find_target()))
+
+
+def _itself(target: Tensor) -> Tensor:
+    return target
 
 
 class GradientReducer:
@@ -108,29 +95,29 @@ class GradientReducer:
         self._state = _PassState()
         self._launched: list[Work] = []
         self._unready: list[set[int]] = []
-        self._nodes = []
+        self._nodes: list[Node] = []
         # Autograd's nodes hide their hooks from the garbage collector, so a hook must not own the reducer.
-        arrived = partial(GradientReducer._arrived, weakref.proxy(self))
+        this = weakref.proxy(self)
         for index, bucket in enumerate(buckets):
             for place, member in enumerate(bucket.members):
                 target = bucket.view(bucket.grads, member)
-                untracked = member.param.detach()
-                attach_sink(untracked, _Sink(target, self._state))
-                attach_sink(member.param, _Sink(target, self._state, untracked))
-                # This node runs once per backward, after every use, even if each went straight to the sink.
-                self._nodes.append(get_gradient_edge(member.param).node)
-                self._nodes[-1].register_hook(partial(arrived, index, place, target))
-        for index, bucket in enumerate(self._layer_buckets):
-            self._attach_layer_sinks(index, bucket)
+                arrived = partial(GradientReducer._arrived, this, index, place, target)
+                self._attach(member.param, member.param.detach(), partial(_itself, target), arrived)
+        for index, layer_bucket in enumerate(self._layer_buckets):
+            for place, untracked in enumerate(layer_bucket.untracked_weights()):
+                find_target = partial(GradientReducer._layer_target, this, index, place)
+                arrived = partial(GradientReducer._arrived_in_layer, this, index, place)
+                self._attach(layer_bucket.members[place].param, untracked, find_target, arrived)
 
-    def _attach_layer_sinks(self, index: int, bucket: LayerBucket) -> None:
-        this = weakref.proxy(self)
-        for place, (member, untracked) in enumerate(zip(bucket.members, bucket.untracked_weights(), strict=True)):
-            find_target = partial(GradientReducer._layer_target, this, index, place)
-            attach_sink(untracked, _LayerSink(find_target, self._state))
-            attach_sink(member.param, _LayerSink(find_target, self._state, untracked))
-            self._nodes.append(get_gradient_edge(member.param).node)
-            self._nodes[-1].register_hook(partial(GradientReducer._arrived_in_layer, this, index, place))
+    def _attach(
+        self, param: Tensor, untracked: Tensor, find_target: Callable[[], Tensor], arrived: Callable[..., None]
+    ) -> None:
+        attach_sink(untracked, _Sink(find_target, self._state))
+        attach_sink(param, _Sink(find_target, self._state, untracked))
+        # This node runs once per backward, after every use, even if each went straight to the sink.
+        node = get_gradient_edge(param).node
+        node.register_hook(arrived)
+        self._nodes.append(node)
 
     def start_step(self) -> None:
         for bucket in self._buckets:

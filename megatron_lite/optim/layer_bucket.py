@@ -14,11 +14,11 @@ from torch import Tensor
 from megatron_lite.comm import ParallelContext, Work
 from megatron_lite.kernels.weight_gradient import attach_sink, forget_address, sink_of
 from megatron_lite.layout import Layout, ParamSpec
-from megatron_lite.optim.buckets import Bucket, Kind
+from megatron_lite.optim.buckets import Bucket, BucketKind
 from megatron_lite.tensor_parallel import hollow
 
 
-def follows_its_layer(kind: Kind, layout: Layout, instances: int) -> bool:
+def follows_its_layer(kind: BucketKind, layout: Layout, instances: int) -> bool:
     """Whether ZeRO-2 and -3 put such tensors in a `LayerBucket`. The others are sharded as under ZeRO-1.
 
     Norms and biases are too small to be worth a collective in every pass. A weight that is tied across stages has
@@ -46,7 +46,12 @@ class LayerBucket(Bucket):
     """
 
     def __init__(
-        self, kind: Kind, tensors: Sequence[tuple[ParamSpec, Tensor]], context: ParallelContext, *, instances: int = 1
+        self,
+        kind: BucketKind,
+        tensors: Sequence[tuple[ParamSpec, Tensor]],
+        context: ParallelContext,
+        *,
+        instances: int = 1,
     ) -> None:
         self.trains = tensors[0][1].requires_grad
         self.collecting = False
@@ -140,7 +145,7 @@ class GatheredBucket(LayerBucket):
 
     def __init__(
         self,
-        kind: Kind,
+        kind: BucketKind,
         tensors: Sequence[tuple[ParamSpec, Tensor]],
         context: ParallelContext,
         *,

@@ -20,8 +20,9 @@ from megatron_lite.layout import Box, Part, place
 from megatron_lite.optim.buckets import Bucket, Member
 from megatron_lite.optim.groups import ParamGroups
 from megatron_lite.optim.offload import Offload
-from megatron_lite.optim.rules.rule import Step, UpdateRule, guarded_direction
+from megatron_lite.optim.rules.rule import UpdateRule, UpdateStep, guarded_direction
 from megatron_lite.optim.segments import member_regions
+from megatron_lite.torch_private import foreach_copy_
 
 # Elements. A stack is at least one matrix.
 STACK_SIZE = 1 << 26
@@ -155,7 +156,7 @@ class MatrixExchange:
                 for part, tensor in zip(entry.parts, stack, strict=True):
                     yield name, Part(part.name, tuple(tensor.shape)), Box.whole(tensor.shape), tensor
 
-    def replace_gradients(self, step: Step) -> None:
+    def replace_gradients(self, step: UpdateStep) -> None:
         """Afterwards the matrices' owned gradients are their directions. All ranks of the group call this together."""
         states = self._offload.stream([entry.state for entry in self.rounds])
         for entry, state in zip(self.rounds, states, strict=True):
@@ -163,7 +164,7 @@ class MatrixExchange:
         for bucket in self._buckets:
             self._fill_copies(bucket)
 
-    def _run_round(self, entry: _Round, state: dict[str, Tensor], step: Step) -> None:
+    def _run_round(self, entry: _Round, state: dict[str, Tensor], step: UpdateStep) -> None:
         shape = entry.parts[0].shape if entry.parts else ()
         stack = torch.empty(len(entry.parts), *shape, dtype=self._dtype, device=self._context.device)
         regions = {holder: [stack[n][box.slices] for n, box in boxes] for holder, boxes in entry.needed.items()}
@@ -210,7 +211,7 @@ def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         for target, source in zip(targets, sources, strict=True)
     ]
     if pairs:
-        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+        foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
 
 def matrix_exchanges(

@@ -17,8 +17,9 @@ from megatron_lite.optim.matrices import matrix_exchanges
 from megatron_lite.optim.offload import Offload
 from megatron_lite.optim.rules.fused import ApexAdamW
 from megatron_lite.optim.rules.registry import find_rule
-from megatron_lite.optim.rules.rule import Step, UpdateRule, descend
+from megatron_lite.optim.rules.rule import UpdateRule, UpdateStep, descend
 from megatron_lite.optim.segments import Segment, owned_runs
+from megatron_lite.torch_private import foreach_norm, foreach_zero_
 
 # On a CPU, one fp32 norm over millions of elements is off by about 1e-3. Short rows, summed in float64, are not.
 _NORM_ROW = 4096
@@ -30,7 +31,7 @@ def sum_of_squares(flat: Tensor) -> Tensor:
     return norms.double().square().sum()
 
 
-def _update(rule: UpdateRule, segments: Sequence[Segment], step: Step) -> None:
+def _update(rule: UpdateRule, segments: Sequence[Segment], step: UpdateStep) -> None:
     masters = [segment.master for segment in segments]
     gradients = [segment.gradient for segment in segments]
     if rule.whole_matrices:  # The exchanges have put directions in the gradients' place.
@@ -129,7 +130,7 @@ class Optimizer:
     def drop_frozen_gradients(self) -> None:
         """One product gives the gradient of a whole fused parameter. Its frozen parts must not count in the norm."""
         if frozen := [segment.gradient for segment in self.segments if segment.treatment == FROZEN]:
-            torch._foreach_zero_(frozen)
+            foreach_zero_(frozen)
 
     def reset(self) -> None:
         """Forget all past gradients."""
@@ -149,13 +150,15 @@ class Optimizer:
         ]
         if shares and all(share.is_cuda for share in shares):
             # A GPU sums in a tree, which is accurate as it is, and one call serves all the buckets.
-            return torch.stack(torch._foreach_norm(shares)).double().square().sum()
+            return torch.stack(foreach_norm(shares)).double().square().sum()
         return sum(map(sum_of_squares, shares), self.steps.new_zeros((), dtype=torch.float64))
 
     @torch.no_grad()
     def step(self, rate: float, vocabulary_rate: float, divisor: Tensor, skip: Tensor) -> None:
         """Update with `gradient / divisor`, unless `skip` is true. Call `publish` afterwards."""
-        step = Step(lr=rate, weight_decay=0, eps_scale=1, taken=self.steps, divisor=divisor.float(), skip=skip.float())
+        step = UpdateStep(
+            lr=rate, weight_decay=0, eps_scale=1, taken=self.steps, divisor=divisor.float(), skip=skip.float()
+        )
         for exchange in self.exchanges:
             exchange.replace_gradients(step)
         for (name, lr, decay, eps_scale, first_step), segments in self._alike(rate, vocabulary_rate).items():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from megatron_lite.planner.activations import Activations
 from megatron_lite.planner.hardware import Hardware
-from megatron_lite.planner.timing import Work
+from megatron_lite.planner.timing import PassTimes
 
 # `Hardware` gives the host's time for a dense layer. These are the shares of its parts, by their launches.
 HOST_SHARE_OF_ATTENTION = 0.45
@@ -27,14 +27,14 @@ class PartCosts(NamedTuple):
         collectives: How many it makes in forward, and in backward.
     """
 
-    work: Work
+    work: PassTimes
     activations: Activations
     host_us: float = 0.0
     collectives: tuple[int, int] = (0, 0)
 
     def then(self, other: PartCosts) -> PartCosts:
         """Of this part followed by the other."""
-        work = Work()
+        work = PassTimes()
         work.include(self.work)
         work.include(other.work)
         collectives = self.collectives[0] + other.collectives[0], self.collectives[1] + other.collectives[1]

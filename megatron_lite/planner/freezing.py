@@ -10,7 +10,7 @@ from megatron_lite.architecture.model import model_spec
 from megatron_lite.config import TransformerConfig
 from megatron_lite.models.freezing import is_frozen, logical_names
 from megatron_lite.models.inventory import trainable_specs
-from megatron_lite.planner.timing import Timing, Work
+from megatron_lite.planner.timing import PassTimes, Timing
 
 
 class FrozenWork:
@@ -34,7 +34,7 @@ class FrozenWork:
         # By layer: of the weights that a token meets, the share that gets no gradient.
         self._shares = {layer: size / met[layer] for layer, size in frozen.items() if size}
 
-    def drop_weight_gradients(self, work: Work, layers: range, works: Sequence[Work]) -> None:
+    def drop_weight_gradients(self, work: PassTimes, layers: range, works: Sequence[PassTimes]) -> None:
         """Take those of these `layers`' frozen weights out of `work`. `works` are by distinct layer."""
         for layer in layers:
             if layer in self._shares:
@@ -43,14 +43,14 @@ class FrozenWork:
                 seconds = min(whole.weight, whole.causes["GEMMs"] / 3)
                 work.add("GEMMs", weight=-self._shares[layer] * seconds)
 
-    def drop_head_gradient(self, work: Work, timing: Timing) -> None:
+    def drop_head_gradient(self, work: PassTimes, timing: Timing) -> None:
         """The fused head finds it in forward, once more for each depth of multi-token prediction."""
         if self._head_is_frozen:
             shapes = timing.shapes
             _, _, seconds = timing.linear(shapes.tokens, shapes.model.hidden_size, shapes.vocabulary)
             work.add("GEMMs", forward=-seconds * (1 + (shapes.model.mtp_num_layers or 0)))
 
-    def add_forward_passes(self, work: Work, layers: range, works: Sequence[Work]) -> None:
+    def add_forward_passes(self, work: PassTimes, layers: range, works: Sequence[PassTimes]) -> None:
         """Add to `work` some `layers` that backward never reaches."""
         for layer in layers:
             whole = works[self._layer_types[layer]]

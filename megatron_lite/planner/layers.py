@@ -16,7 +16,7 @@ from megatron_lite.planner.formulas import Formula, formula_for
 from megatron_lite.planner.hardware import Hardware
 from megatron_lite.planner.measured import Measured
 from megatron_lite.planner.shapes import Shapes
-from megatron_lite.planner.timing import Timing, Work
+from megatron_lite.planner.timing import PassTimes, Timing
 from megatron_lite.tensor_parallel.cross_entropy import chunk_tokens
 
 _LOGIT_PASSES = {"cuda": 3, "cpu": 6}
@@ -94,7 +94,7 @@ class CostModel:
         costs = self._embedding(timing).then(_mtp_projection(spec, timing)).then(self.layer(spec.layer, timing))
         if not model.recomputes_mtp:
             return costs
-        work = Work()
+        work = PassTimes()
         work.include(costs.work, recomputed=1)
         whole = costs.activations
         split = shapes.tp if model.distribute_saved_activations and not model.sequence_parallel else 1
@@ -124,7 +124,7 @@ def loss_costs(timing: Timing) -> PartCosts:
     chunks = -(-shapes.tokens // most_rows)
     rows = shapes.tokens / chunks
     row_bytes = shapes.vocabulary * shapes.size
-    work = Work()
+    work = PassTimes()
     work.add("GEMMs", chunks * sum(timing.linear(rows, shapes.model.hidden_size, shapes.vocabulary, is_head=True)))
     work.add("elementwise", chunks * hardware.memory_seconds(_LOGIT_PASSES[hardware.device] * rows * row_bytes, 4))
     statistics = hardware.transfer_seconds("all_gather", 12 * rows * shapes.tp, shapes.tp)
@@ -153,7 +153,7 @@ def _mtp_projection(spec: MTPSpec, timing: Timing) -> PartCosts:
 
 def _mean(shares: list[tuple[PartCosts, float]]) -> PartCosts:
     """Of one layer's costs, by shares that sum to 1. The scratch is the largest."""
-    work = Work()
+    work = PassTimes()
     for costs, share in shares:
         work.include(costs.work, share)
     first = shares[0][0]
@@ -168,7 +168,7 @@ def _point_of(shapes: Shapes) -> Point:
     return Point.of(shapes.model, shapes.seq_length, shapes.batch, shapes.device)
 
 
-def _multiplying(timing: Timing) -> Work:
+def _multiplying(timing: Timing) -> PassTimes:
     return timing.passes(timing.shapes.stream * timing.shapes.model.hidden_size, forward=2, backward=2, kernels=1)
 
 
@@ -222,7 +222,7 @@ class _Branch:
         activations = activations._replace(saved=activations.saved + self._saved_by_norms(shapes))
         return PartCosts(work, activations, host_us + inner.host_us, (forward, backward))
 
-    def _around(self, timing: Timing) -> tuple[Work, float]:
+    def _around(self, timing: Timing) -> tuple[PassTimes, float]:
         """The time of all but the sublayer, and the host's."""
         spec = self._spec
         model = timing.shapes.model

@@ -8,12 +8,12 @@ from itertools import accumulate
 from megatron_lite.architecture.model import BranchSpec
 from megatron_lite.architecture.registry import FEED_FORWARD
 from megatron_lite.measuring.sublayer import Point, measure_sublayer
-from megatron_lite.measuring.trace import BACKWARD, FORWARD, WEIGHT, Attend, Collective, Launch, Trace
+from megatron_lite.measuring.trace import BACKWARD, FORWARD, WEIGHT, Attend, Collective, Launch, SublayerTrace
 from megatron_lite.planner.activations import Activations
 from megatron_lite.planner.costs import PartCosts, host_us_of_experts
 from megatron_lite.planner.meshes import divisors
 from megatron_lite.planner.shapes import Shapes
-from megatron_lite.planner.timing import Timing, Work
+from megatron_lite.planner.timing import PassTimes, Timing
 
 _CAUSES = {"tp": "TP", "cp": "CP", "etp": "EP", "ep": "EP"}
 # What a call of attention takes the host, in plain kernels.
@@ -31,7 +31,7 @@ class Measured:
     def __init__(self, branch: BranchSpec, *, rough: bool) -> None:
         self._branch = branch
         self._rough = rough
-        self._traces: dict[Point, Trace] = {}
+        self._traces: dict[Point, SublayerTrace] = {}
 
     def costs(self, timing: Timing) -> PartCosts:
         shapes = timing.shapes
@@ -72,16 +72,18 @@ class Measured:
         # Overlap would change only a shared expert's time, and that by little.
         return point._replace(batch=1, cp=cp, ep=fewest_that_exchange, tp_comm_overlap=False)
 
-    def _trace(self, shapes: Shapes, point: Point) -> Trace:
+    def _trace(self, shapes: Shapes, point: Point) -> SublayerTrace:
         if point not in self._traces:
             self._traces[point] = measure_sublayer(shapes.model, self._branch, point)
         return self._traces[point]
 
 
-def _time(trace: Trace, timing: Timing, point: Point, *, scale: float, expert_share: float) -> tuple[Work, int]:
+def _time(
+    trace: SublayerTrace, timing: Timing, point: Point, *, scale: float, expert_share: float
+) -> tuple[PassTimes, int]:
     """Also how many kernels the host launches. The rank has `scale` times the trace's tokens."""
     hardware = timing.hardware
-    work = Work()
+    work = PassTimes()
     kernels = 0
     compute = []
     for step in trace.steps:
@@ -103,7 +105,7 @@ def _time(trace: Trace, timing: Timing, point: Point, *, scale: float, expert_sh
     return work, kernels
 
 
-def _fp8_host_us(trace: Trace, timing: Timing, *, expert_share: float) -> float:
+def _fp8_host_us(trace: SublayerTrace, timing: Timing, *, expert_share: float) -> float:
     """The trace is of 16-bit products. Each one with a weight is taken to run in FP8."""
     total = 0.0
     for step in trace.steps if timing.shapes.model.fp8 else ():
@@ -114,7 +116,9 @@ def _fp8_host_us(trace: Trace, timing: Timing, *, expert_share: float) -> float:
     return total
 
 
-def _add_collectives(work: Work, trace: Trace, timing: Timing, elapsed: list[float], *, scale: float) -> None:
+def _add_collectives(
+    work: PassTimes, trace: SublayerTrace, timing: Timing, elapsed: list[float], *, scale: float
+) -> None:
     """`elapsed` is the compute time up to each step. A group runs its calls in turn, so a kernel hides only one."""
     busy_until: dict[tuple[str, ...], float] = {}
     for place, call in enumerate(trace.steps):
@@ -127,7 +131,7 @@ def _add_collectives(work: Work, trace: Trace, timing: Timing, elapsed: list[flo
         _add(work, call.phase, _CAUSES.get(call.axes[0], "DP"), timing.hardware.exposed_seconds(seconds, beside))
 
 
-def _add(work: Work, phase: str, cause: str, seconds: float) -> None:
+def _add(work: PassTimes, phase: str, cause: str, seconds: float) -> None:
     if phase == FORWARD:
         work.add(cause, forward=seconds)
     elif phase == WEIGHT:
@@ -136,7 +140,7 @@ def _add(work: Work, phase: str, cause: str, seconds: float) -> None:
         work.add(cause, backward=seconds)
 
 
-def _add_attention(work: Work, step: Attend, timing: Timing, *, batch: int) -> float:
+def _add_attention(work: PassTimes, step: Attend, timing: Timing, *, batch: int) -> float:
     both = timing.attention(step.shape._replace(batch=batch))
     seconds = both.backward if step.is_gradient else both.forward
     for cause, total in both.causes.items():

@@ -20,7 +20,7 @@ from megatron_lite.models.build import build_chunk
 from megatron_lite.models.distribution import parameters_by_unit
 from megatron_lite.models.freezing import freeze, is_frozen, trained_sizes
 from megatron_lite.models.inventory import parameter_sizes
-from megatron_lite.optim.buckets import Kind, bucket_length, default_bucket_size, fill_buckets
+from megatron_lite.optim.buckets import BucketKind, bucket_length, default_bucket_size, fill_buckets
 from megatron_lite.optim.layer_bucket import follows_its_layer
 from megatron_lite.optim.offload import PIECE_SIZE, PIECES_AT_ONCE
 from megatron_lite.planner.freezing import FrozenWork
@@ -36,7 +36,7 @@ _UPDATE_KERNELS = 20
 class Held(NamedTuple):
     """One local tensor. `unit` numbers the one unit of its part that uses it, if it has such a unit."""
 
-    kind: Kind
+    kind: BucketKind
     numel: int
     trains: bool
     unit: int | None
@@ -69,15 +69,19 @@ class Inventory:
         self._specs: dict[tuple[int, ...], list[_Tensors]] = {}
         self._held: dict[tuple[int, ...], list[list[Held]]] = {}
 
-    def counts(self, by_type: Sequence[int]) -> list[int]:
-        """Of each part, from a stage's `counts`. Those do not say which layers it has, so the most trained stand in."""
+    def counted(self, parts: Sequence[list[Held]], by_type: Sequence[int]) -> list[tuple[list[Held], int]]:
+        """Each of the `parts` that `under` gave, with how many of it a stage has.
+
+        Args:
+            by_type: The stage's `counts`. Those do not say which layers it has, so the most trained stand in.
+        """
         *left, embedding, head = by_type
         counts = [0] * len(set(self.layer_parts))
         for layer in sorted(range(len(self.layer_parts)), key=self._trained.__getitem__, reverse=True):
             if left[self._layer_types[layer]]:
                 left[self._layer_types[layer]] -= 1
                 counts[self.layer_parts[layer]] += 1
-        return [*counts, embedding, head]
+        return list(zip(parts, [*counts, embedding, head], strict=True))
 
     def under(self, layout: Layout, sequence_parallel: bool, *, ends_meet: bool = False) -> list[list[Held]]:
         """`ends_meet` says that a pipeline has the embedding and the head on one rank."""
@@ -89,11 +93,11 @@ class Inventory:
             tp = min(layout.tp, 2) if self._is_built_in else layout.tp
             splits = (tp, layout.etp > 1, ends_apart, sequence_parallel)
             if splits not in self._specs:
-                self._specs[splits] = self._build(layout, sequence_parallel, ends_apart=ends_apart)
+                self._specs[splits] = self._build(layout, sequence_parallel=sequence_parallel, ends_apart=ends_apart)
             self._held[key] = [[_held(*entry, layout) for entry in part] for part in self._specs[splits]]
         return self._held[key]
 
-    def _build(self, layout: Layout, sequence_parallel: bool, *, ends_apart: bool) -> list[_Tensors]:
+    def _build(self, layout: Layout, *, sequence_parallel: bool, ends_apart: bool) -> list[_Tensors]:
         small = Layout.fit(math.lcm(layout.tp, layout.etp), tp=layout.tp, etp=layout.etp)
         model = copy.copy(self._model)
         model.set_layout(small)
@@ -147,7 +151,7 @@ def _held(spec: ParamSpec, tensor: torch.Tensor, unit: int | None, training: Tra
     if spec.experts and layout.ep > 1:  # The frozen experts may all be another rank's.
         training = training._replace(frozen=0.0)
     numel = math.prod(local_shape(spec, layout))
-    return Held(Kind.of(spec, tensor, layout), numel, tensor.requires_grad, unit, training)
+    return Held(BucketKind.of(spec, tensor, layout), numel, tensor.requires_grad, unit, training)
 
 
 class State(NamedTuple):
@@ -204,7 +208,7 @@ class _Buffer(NamedTuple):
         is_last: Its gradients are complete only when backward ends.
     """
 
-    kind: Kind
+    kind: BucketKind
     length: int
     copies: int = 1
     unit: tuple[int, int] | None = None
@@ -213,7 +217,7 @@ class _Buffer(NamedTuple):
     is_last: bool = False
 
 
-def _length(kind: Kind, numels: Sequence[int], job: JobConfig, layout: Layout) -> int:
+def _length(kind: BucketKind, numels: Sequence[int], job: JobConfig, layout: Layout) -> int:
     instances = layout.instances(kind.reduce_axes, job.optimizer.num_distributed_optimizer_instances)
     return bucket_length(numels, _ranks(kind.reduce_axes, layout)[0] // instances)
 
@@ -234,7 +238,7 @@ def _layer_buffers(
     left: list[list[Held]] = []
     for place, (tensors, count) in enumerate(parts):
         left.append([])
-        alike: dict[tuple[Kind, int, bool], list[int]] = {}
+        alike: dict[tuple[BucketKind, int, bool], list[int]] = {}
         for held in tensors if count else ():
             is_sharded = held.trains or level == 3
             if is_sharded and held.unit is not None and follows_its_layer(held.kind, layout, instances):
@@ -249,7 +253,7 @@ def _layer_buffers(
 def rough_state(parts: Sequence[tuple[list[Held], int]], job: JobConfig, layout: Layout, hardware: Hardware) -> State:
     """Of all the parts, each with its count, as if each group's buckets were equal, and only layers' were padded."""
     buffers, left = _layer_buffers(parts, job, layout)
-    elements = Counter[Kind]()
+    elements = Counter[BucketKind]()
     fixed = 0
     for tensors, (_, count) in zip(left, parts, strict=True):
         for kind, numel, trains, *_ in tensors if count else ():

@@ -23,7 +23,7 @@ from megatron_lite.planner.hardware import Hardware, load_hardware
 from megatron_lite.planner.parameters import Inventory, State, exact_state, rough_state
 from megatron_lite.planner.second_model import SecondModelCosts
 from megatron_lite.planner.stages import Parts, Stage
-from megatron_lite.planner.timing import Timing, Work
+from megatron_lite.planner.timing import PassTimes, Timing
 from megatron_lite.schedule import Costs, Timeline, generate, simulate
 
 # Further micro-batches only repeat the schedule's steady state.
@@ -154,7 +154,7 @@ def predict(
         work.add("PP", *[hardware.exposed_seconds(message, work.forward)] * 2)
         if job.optimizer.zero_level >= 2:
             if stage not in pass_states:
-                counted = list(zip(held, inventory.counts(stage.counts), strict=True))
+                counted = inventory.counted(held, stage.counts)
                 pass_states[stage] = rough_state(counted, job, layout, hardware)
             state = pass_states[stage]
             work.add("DP", *exposed_in_passes(state, job, hardware, work.forward, work.backward + work.weight))
@@ -177,7 +177,7 @@ def predict(
     offloaded = 0
     for rank in range(layout.pp):
         own = tuple(stages[stage] for stage in pipeline.stages_of(rank))
-        load = Work()
+        load = PassTimes()
         order = tuple(_parts_of(rank, inventory.layer_parts, pipeline, len(held)))
         if order not in states:
             states[order] = exact_state(held, order, job, layout, hardware)
@@ -227,7 +227,7 @@ def predict(
 
 def _stage_works(
     parts: Parts, pipeline: PipelinePlan, saving: Sequence[Stage], inventory: Inventory, hardware: Hardware
-) -> list[Work]:
+) -> list[PassTimes]:
     """Of one micro-batch, by virtual stage. Only the layers in `saving` have a backward pass."""
     frozen = inventory.frozen_work
     works = []

@@ -294,7 +294,7 @@ class _Search:
         if key not in self._states:
             ends_meet = bool(total.embedding and total.head)
             held = self._inventory.under(layout, sequence_parallel, ends_meet=ends_meet)
-            parts = list(zip(held, self._inventory.counts(total.counts), strict=True))
+            parts = self._inventory.counted(held, total.counts)
             job = replace(self._job, optimizer=changed(self._job.optimizer, optimizer))
             state = rough_state(parts, job, layout, self._hardware)
             second = self._second.mean_weights(job, layout, sequence_parallel=sequence_parallel)

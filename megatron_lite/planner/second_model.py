@@ -67,7 +67,7 @@ class SecondModelCosts:
                 found.append(SecondCosts(seconds=seconds))
                 continue
             held = self._inventory.under(layout, model.sequence_parallel, ends_meet=pipeline.ends_meet)
-            counted = list(zip(held, self._inventory.counts(total.counts), strict=True))
+            counted = self._inventory.counted(held, total.counts)
             state = rough_state(counted, replace(job, model=model), layout, self._hardware)
             one_of_each = total._replace(layers=tuple(min(count, 1) for count in total.layers))
             activations = parts.activations(one_of_each)
@@ -89,7 +89,7 @@ class SecondModelCosts:
         model = self._second.model
         (whole,) = Stage.all_of(model, [range(model.num_layers)])
         held = self._inventory.under(layout, sequence_parallel)
-        counted = list(zip(held, self._inventory.counts(whole.counts), strict=True))
+        counted = self._inventory.counted(held, whole.counts)
         return rough_state(counted, replace(job, model=model), layout, self._hardware).weights // layout.pp
 
     def _model_beside(self, first: TransformerConfig) -> TransformerConfig:

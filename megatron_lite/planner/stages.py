@@ -12,7 +12,7 @@ from megatron_lite.planner.activations import Activations
 from megatron_lite.planner.hardware import Hardware
 from megatron_lite.planner.layers import CostModel
 from megatron_lite.planner.shapes import Shapes
-from megatron_lite.planner.timing import Timing, Work
+from megatron_lite.planner.timing import PassTimes, Timing
 
 
 class Stage(NamedTuple):
@@ -93,9 +93,9 @@ class Parts:
             self._seconds[stage] = total + sum(self._exposed_offload(stage))
         return self._seconds[stage]
 
-    def work(self, stage: Stage) -> Work:
+    def work(self, stage: Stage) -> PassTimes:
         share = self._recomputed(stage).share
-        total = Work()
+        total = PassTimes()
         for count, work in zip(stage.layers, self.works, strict=False):
             total.include(work, count, count * share)
         total.include(self.works[-2], stage.embedding)

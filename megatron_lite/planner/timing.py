@@ -29,7 +29,7 @@ _LAUNCHES_OF_A_CAST = {"blockwise": 1, "tensorwise": 3}
 
 
 @dataclass
-class Work:
+class PassTimes:
     """Seconds of the forward pass, of backward for the inputs, and of backward for the weights."""
 
     forward: float = 0.0
@@ -47,7 +47,7 @@ class Work:
         self.weight += weight
         self.causes[cause] += forward + backward + weight
 
-    def include(self, other: Work, times: float = 1, recomputed: float = 0) -> None:
+    def include(self, other: PassTimes, times: float = 1, recomputed: float = 0) -> None:
         """Add `other` some `times`, and its forward pass to backward `recomputed` times."""
         self.forward += times * other.forward
         self.backward += times * other.backward
@@ -63,17 +63,17 @@ class Timing:
     shapes: Shapes
     hardware: Hardware
 
-    def passes(self, elements: float, *, forward: float, backward: float, kernels: int) -> Work:
+    def passes(self, elements: float, *, forward: float, backward: float, kernels: int) -> PassTimes:
         """Memory-bound kernels, which read and write `elements` so many times."""
         nbytes = elements * self.shapes.size
         seconds = self.hardware.memory_seconds
-        work = Work()
+        work = PassTimes()
         work.add("elementwise", seconds(forward * nbytes, kernels), seconds(backward * nbytes, kernels))
         return work
 
-    def dropout(self, elements: float) -> Work:
+    def dropout(self, elements: float) -> PassTimes:
         """Of the hidden states, if the model has any."""
-        work = Work()
+        work = PassTimes()
         if self.shapes.model.hidden_dropout:
             seconds = elements * self.hardware.dropout_ns * 1e-9
             work.add("elementwise", seconds, seconds)
@@ -130,7 +130,7 @@ class Timing:
             return seconds, seconds
         return self.hardware.transfer_seconds("all_reduce", shapes.whole_bytes, shapes.tp), 0.0
 
-    def column_then_row(self, outputs: int, inputs: int) -> Work:
+    def column_then_row(self, outputs: int, inputs: int) -> PassTimes:
         """A column-parallel layer with so many local `outputs`, and a row-parallel one with so many `inputs`."""
         shapes = self.shapes
         model = shapes.model
@@ -138,7 +138,7 @@ class Timing:
         pieces = self._pieces()
         column = self.linear(shapes.tokens, model.hidden_size, outputs, pieces)
         row = self.linear(shapes.tokens, inputs, model.hidden_size, pieces)
-        work = Work()
+        work = PassTimes()
         work.add("GEMMs", *column)
         work.add("GEMMs", *row)
         seconds = self.row_collectives()[0]
@@ -173,13 +173,13 @@ class Timing:
         model = self.shapes.model
         return count_pieces(self.shapes.stream) if model.sequence_parallel and model.tp_comm_overlap else 1
 
-    def attention(self, shape: AttentionShape) -> Work:
+    def attention(self, shape: AttentionShape) -> PassTimes:
         """The kernel, and its traffic under CP."""
         hardware = self.hardware
         vectors = shape.tokens * (shape.heads + shape.kv_heads) * (shape.head_size + shape.value_size) * shape.size
         kernel = {FLASH: self._flash, BLOCKS: self._blocks, UNFUSED: self._unfused}[shape.kernel]
         forward, backward = kernel(shape, vectors)
-        work = Work()
+        work = PassTimes()
         work.add("attention", forward, backward)
         if shape.cp == 1 or not shape.gathers:
             return work
@@ -219,7 +219,7 @@ class Timing:
             hops * max(keys + gradients - cover * backward, 0) + shape.cp * summing,
         )
 
-    def head_exchange(self, elements: int) -> Work:
+    def head_exchange(self, elements: int) -> PassTimes:
         """One all-to-all of CP, on so many of a rank's elements, with the copies before and after it."""
         shapes = self.shapes
         ranks = shapes.model.context_parallel_size
@@ -272,3 +272,6 @@ class Timing:
 def _computed_scores(shape: AttentionShape, block: int) -> float:
     keys = min(mean_visible_keys(shape.seq_length, shape.window) + block / 2, shape.seq_length)
     return shape.tokens * shape.heads * keys
+
+
+Work = PassTimes  # Its name in the first release.

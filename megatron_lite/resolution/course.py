@@ -9,10 +9,11 @@ from itertools import pairwise
 from typing import Any
 
 from megatron_lite.architecture.model import model_spec
+from megatron_lite.architecture.option import flag_of
 from megatron_lite.architecture.requirements import require
 from megatron_lite.config import BatchSchedule, JobConfig
 from megatron_lite.config.phases import check_phases, later_phases, next_phase
-from megatron_lite.config.timeline import PhaseStart, Timeline, plan_steps
+from megatron_lite.config.timeline import PhaseStart, RunTimeline, plan_steps
 from megatron_lite.data import MockDataset, Splits
 from megatron_lite.data.blend_files import with_blends_read
 from megatron_lite.data.build import OpenFiles, Part, blend_parts, check_training_length, open_parts, sample_format
@@ -103,13 +104,9 @@ def begin_reached_phases(
         names.update(job.training.phases[0].settings)
         job = next_phase(job)
     if names:
-        flags = ", ".join(sorted(_flag(name) for name in names))
+        flags = ", ".join(sorted(flag_of(name) for name in names))
         notices.append(f"The plan's phases that have begun decide these, whatever the flags say: {flags}.")
     return job, frozenset(names)
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def check_planned_changes(job: JobConfig) -> list[str]:
@@ -125,11 +122,6 @@ def check_planned_changes(job: JobConfig) -> list[str]:
             after.embedding == before.embedding,
             f"The phase {phase} changes max-position-embeddings, which is the length of the position table. Give the "
             "run the longest from its start.",
-        )
-        require(
-            after == before or job.objective.second_role != "reference",
-            f"The phase {phase} changes RoPE or a window, which DPO's reference would not follow. Give the run those "
-            "settings from its start.",
         )
         for old, new in zip(before.layers, after.layers, strict=True):
             for was, now in zip(old.branches, new.branches, strict=True):
@@ -228,7 +220,7 @@ def _open_later_phases(
 
 
 def _count_epochs_in_steps(
-    job: JobConfig, samples_per_epoch: int, timeline: Timeline, iteration: int, notices: list[str]
+    job: JobConfig, samples_per_epoch: int, timeline: RunTimeline, iteration: int, notices: list[str]
 ) -> None:
     training = job.training
     epochs = training.train_epochs or 0
@@ -245,7 +237,7 @@ def _count_epochs_in_steps(
         )
 
 
-def _last_iteration(job: JobConfig, timeline: Timeline, phases: Sequence[PhaseStart]) -> int:
+def _last_iteration(job: JobConfig, timeline: RunTimeline, phases: Sequence[PhaseStart]) -> int:
     samples = job.training.train_samples
     iteration = phases[0].iteration
     if samples is None:
@@ -259,13 +251,13 @@ def _last_iteration(job: JobConfig, timeline: Timeline, phases: Sequence[PhaseSt
 
 
 def _describe_plan(
-    job: JobConfig, timeline: Timeline, phases: Sequence[PhaseStart], last_iteration: int
+    job: JobConfig, timeline: RunTimeline, phases: Sequence[PhaseStart], last_iteration: int
 ) -> Iterator[str]:
     for phase, (start, _) in zip(job.training.phases, phases[1:], strict=True):
         changes = []
         for name, value in phase.settings.items():
             words = " ".join(map(str, value)) if isinstance(value, tuple) else value
-            changes.append(f"{_flag(name)} {shortened(words)}")
+            changes.append(f"{flag_of(name)} {shortened(words)}")
         notice = f"Planned, after iteration {start:,}: {', '.join(changes)}."
         yield notice if start < last_iteration else f"{notice} The run ends before that, at {last_iteration:,}."
     for step in job.training.iterations_to_skip:

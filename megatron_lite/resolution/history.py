@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from megatron_lite.config import JobConfig, TrainingConfig
 from megatron_lite.config.blend import parse_blend
-from megatron_lite.config.timeline import Stride, Timeline, plan_steps
+from megatron_lite.config.timeline import RunTimeline, Stride, plan_steps
 from megatron_lite.data.blended import whole_weights
 from megatron_lite.data.build import OpenFiles
 from megatron_lite.data.digests import Digest
@@ -45,7 +45,7 @@ class History:
     `planned` has the iterations after which this start's later phases begin.
     """
 
-    timeline: Timeline
+    timeline: RunTimeline
     order: DataOrder
     first: FirstPhase
     planned: tuple[int, ...] = ()
@@ -100,7 +100,7 @@ def _reading(source: WeightSource) -> Iterator[None]:
         ) from None
 
 
-def stored_timeline(source: WeightSource) -> Timeline | None:
+def stored_timeline(source: WeightSource) -> RunTimeline | None:
     """None if no training run wrote the checkpoint."""
     settings = source.metadata.settings
     with _reading(source):
@@ -111,7 +111,7 @@ def stored_timeline(source: WeightSource) -> Timeline | None:
             _check_rising([stride.iteration for stride in strides])
             if strides[0].iteration:
                 raise ValueError("its start is missing")
-            return Timeline(tuple(strides))
+            return RunTimeline(tuple(strides))
         if not (settings.get("--seq-length") and settings.get("--global-batch-size")):
             return None
         batch, length = _counts([settings["--global-batch-size"], settings["--seq-length"]])

@@ -147,10 +147,9 @@ def _find_source(config: CheckpointConfig, notices: list[str], *, dry_run: bool)
     if config.load:
         fresh_start = config.save and locate(config.load).resolve() == locate(config.save).resolve()
         if find_checkpoint(config.load) or not (fresh_start or config.pretrained_checkpoint or dry_run):
-            resume = not config.finetune or bool(fresh_start and config.pretrained_checkpoint)
-            return WeightSource.of_run(config.load, notices.append) if resume else WeightSource.of_checkpoint(
-                config.load
-            ), resume
+            if not config.finetune or (fresh_start and config.pretrained_checkpoint):
+                return WeightSource.of_run(config.load, notices.append), True
+            return WeightSource.of_checkpoint(config.load), False
     if config.pretrained_checkpoint:
         return WeightSource.of_model(config.pretrained_checkpoint, leave_out=config.leave_out), False
     if config.finetune and not dry_run:
@@ -232,7 +231,7 @@ def _likely_slips(
     if not job.logging.wandb_project and any(name.startswith("wandb_") for name in given):
         yield "Nothing is logged to W&B without --wandb-project."
     if settings.optimizer != "muon" and (idle := sorted(name for name in given if "muon" in name.split("_"))):
-        yield f"--{idle[0].replace('_', '-')} has no effect on --optimizer {settings.optimizer}."
+        yield f"{flag_of(idle[0])} has no effect on --optimizer {settings.optimizer}."
     if job.model.use_mup and settings.optimizer == "muon" and settings.muon_scale_mode == "spectral":
         yield "Muon's spectral scale grows with the width, which undoes muP. Add --muon-scale-mode unit_rms_norm."
     if job.model.use_mup and job.model.mup_base_hidden_size is None:

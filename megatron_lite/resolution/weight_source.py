@@ -19,8 +19,8 @@ from megatron_lite.storage import Location, StrLocation, Url, locate
 _ROWS_AT_A_TIME = 4096
 
 
-def _passing_over(path: Location, error: Exception) -> str:
-    cause = str(error).partition(". Restore it")[0]
+def _passing_over(path: Location, error: DamagedCheckpointError) -> str:
+    cause = error.finding or error
     return f"WARNING: passing over the damaged checkpoint {path}, so the steps since the one before are lost. {cause}."
 
 

@@ -6,8 +6,8 @@ import weakref
 from typing import Any
 
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from megatron_lite.torch_private import TorchDispatchMode, tree_leaves
 
 
 class LiveBytes(TorchDispatchMode):

@@ -11,6 +11,7 @@ import torch
 from megatron_lite import parallel_state
 from megatron_lite.comm import Group
 from megatron_lite.testing.strict import CommunicationError, Network, StrictGroup
+from megatron_lite.torch_private import keep_device_guard
 
 Result = TypeVar("Result")
 
@@ -95,9 +96,7 @@ def run_ranks(
     """
     if world_size < 1:
         raise ValueError(f"world_size must be at least 1, not {world_size}.")
-    if torch.__version__ < "2.13":
-        # Without a GPU, the first thread that traces installs a device guard, which torch 2.11 frees with that thread.
-        torch._C._ensureCUDADeviceGuardSet()
+    keep_device_guard()
     job = _Job(world_size, torch.empty(0, device=device).device)
     threads = [
         threading.Thread(target=job.run_rank, args=(rank, function), name=f"rank {rank}", daemon=True)

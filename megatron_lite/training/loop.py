@@ -223,7 +223,7 @@ class Loop:
 
     def _training_batches(self, stop: int) -> Iterator[LocalBatch | None]:
         """None stands for a step to skip. A phase begins once the step before it is logged, saved and validated."""
-        for number, iterations in self._phases.stretches(stop):
+        for number, iterations in self._phases.iterations_by_phase(stop):
             if number:
                 if self._pending:
                     self._report()

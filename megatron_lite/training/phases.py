@@ -40,7 +40,7 @@ class PhaseFollower:
         self._sets: list[ValidationSet] | None = None
         self.begin(0)
 
-    def stretches(self, stop: int) -> Iterator[tuple[int, range]]:
+    def iterations_by_phase(self, stop: int) -> Iterator[tuple[int, range]]:
         """Each phase's number, and the iterations up to `stop` that its steps follow."""
         starts = [phase.iteration for phase in self._course.phases]
         for number, (start, end) in enumerate(zip(starts, [*starts[1:], stop], strict=True)):

@@ -20,7 +20,7 @@ from megatron_lite.notices import notify
 from megatron_lite.training.logs.expert_loads import summarize_loads
 from megatron_lite.training.logs.layer_norms import Norms
 from megatron_lite.training.logs.metrics_file import MetricsFile
-from megatron_lite.training.logs.weights_and_biases import WANDB_RUN, Point, WandbLog
+from megatron_lite.training.logs.weights_and_biases import WANDB_RUN, CurvePoint, WandbLog
 
 if TYPE_CHECKING:
     from megatron_lite.training.logs.board import Board, Points
@@ -176,7 +176,7 @@ class Reporter:
         own = {f"{prefix}_{name}": value for name, value in (metrics or {}).items()}
         self._record(iteration=iteration, **{f"{prefix}_loss": loss}, **own, consumed_samples=consumed_samples)
         values = {f"lm loss {split}": loss, f"lm loss {split} ppl": perplexity, **own}
-        self._plot(lambda: [Point(iteration, values, consumed_samples)], iteration)
+        self._plot(lambda: [CurvePoint(iteration, values, consumed_samples)], iteration)
 
     def own_metrics(self, metrics: Mapping[str, float], iteration: int, consumed_samples: int) -> None:
         """A user's, on a line of their own."""
@@ -184,7 +184,7 @@ class Reporter:
             return
         _print(f" metrics at iteration {iteration} | {' | '.join(_console_fields(metrics))} |")
         self._record(iteration=iteration, consumed_samples=consumed_samples, **metrics)
-        self._plot(lambda: [Point(iteration, metrics, consumed_samples)], iteration)
+        self._plot(lambda: [CurvePoint(iteration, metrics, consumed_samples)], iteration)
 
     def layer_norms(self, layers: Mapping[str, Norms], iteration: int, consumed_samples: int) -> None:
         """The console gets only the layer with the largest gradient."""
@@ -197,7 +197,7 @@ class Reporter:
             f"{kind}_norm/{layer}": value for layer, norms in layers.items() for kind, value in norms._asdict().items()
         }
         self._record(iteration=iteration, consumed_samples=consumed_samples, **values)
-        self._plot(lambda: [Point(iteration, values)], iteration)
+        self._plot(lambda: [CurvePoint(iteration, values)], iteration)
 
     def _router_losses(self) -> dict[str, str]:
         """Megatron-LM's tag for each loss that is on, and its name in a `StepResult`."""
@@ -213,14 +213,14 @@ class Reporter:
         if self._metrics is not None:
             self._metrics.record(**values)
 
-    def _plot(self, points: Callable[[], Iterable[Point]], iteration: int) -> None:
+    def _plot(self, points: Callable[[], Iterable[CurvePoint]], iteration: int) -> None:
         """Each log asks for its own `points`, and reads them on its own thread."""
         if self._board is not None:
             self._board.plot(_on_both_axes(points()), iteration)
         if self._wandb is not None:
             self._wandb.plot(points())
 
-    def _points(self, interval: Interval, step_seconds: float, rank_flops: float) -> Iterator[Point]:
+    def _points(self, interval: Interval, step_seconds: float, rank_flops: float) -> Iterator[CurvePoint]:
         for iteration, consumed, result in interval.steps:
             if iteration % self._job.logging.tensorboard_log_interval:
                 continue
@@ -236,9 +236,9 @@ class Reporter:
             values |= _by_depth("mtp_{} loss", result.mtp_loss)
             if self._job.optimizer.spike_factor:
                 values["spike"] = float(result.spike_limit is not None)
-            yield Point(iteration, values, consumed)
+            yield CurvePoint(iteration, values, consumed)
             if self._job.model.num_moe_experts:
-                yield Point(iteration, summarize_loads(result.expert_loads))
+                yield CurvePoint(iteration, summarize_loads(result.expert_loads))
         iteration, consumed, _ = interval.steps[-1]
         speed = {
             "iteration-time": step_seconds,
@@ -246,11 +246,11 @@ class Reporter:
             "mfu": rank_flops / interval.peak_flops,
             "mem-max-allocated-bytes": interval.peak_memory_bytes,
         }
-        yield Point(iteration, speed)
+        yield CurvePoint(iteration, speed)
         if interval.weight_norm is not None:
-            yield Point(iteration, {"params-norm": interval.weight_norm}, consumed)
+            yield CurvePoint(iteration, {"params-norm": interval.weight_norm}, consumed)
         if interval.own_metrics:
-            yield Point(iteration, interval.own_metrics, consumed)
+            yield CurvePoint(iteration, interval.own_metrics, consumed)
 
 
 def _by_depth(name: str, losses: Sequence[float]) -> dict[str, float]:
@@ -262,7 +262,7 @@ def _console_fields(metrics: Mapping[str, float]) -> list[str]:
     return [f"{name}: {value:.6E}" for name, value in metrics.items()]
 
 
-def _on_both_axes(points: Iterable[Point]) -> Points:
+def _on_both_axes(points: Iterable[CurvePoint]) -> Points:
     for iteration, values, consumed_samples in points:
         yield iteration, values
         if consumed_samples is not None:

@@ -23,6 +23,8 @@ class GatedDeltaNetSpec(SublayerSpec):
     linear_value_head_dim: int = option(128, "Width of a delta net's value heads.", minimum=1)
     linear_conv_kernel_dim: int = option(4, "Tokens that a delta net's convolution sees.", minimum=1)
 
+    pattern_settings = ("experimental_attention_variant", "linear_attention_freq")
+
     @classmethod
     def is_selected(cls, model: TransformerConfig, layer: int) -> bool:
         pattern = model.linear_attention_freq

@@ -11,7 +11,7 @@ from torch.optim.sgd import sgd
 
 from megatron_lite.config import OptimizerConfig
 from megatron_lite.kernels.vendor import apex
-from megatron_lite.optim.rules.rule import Step, UpdateRule
+from megatron_lite.optim.rules.rule import UpdateRule, UpdateStep
 
 
 class AdamW(UpdateRule):
@@ -19,7 +19,7 @@ class AdamW(UpdateRule):
         return {"exp_avg": shape, "exp_avg_sq": shape}
 
     def update(
-        self, weights: list[Tensor], gradients: list[Tensor], state: Mapping[str, list[Tensor]], step: Step
+        self, weights: list[Tensor], gradients: list[Tensor], state: Mapping[str, list[Tensor]], step: UpdateStep
     ) -> None:
         # The kernel advances one counter per tensor, so it gets copies of ours.
         counters = list(step.taken.repeat(len(weights)).unbind())
@@ -50,7 +50,7 @@ class ApexAdamW(AdamW):
         self._kernel = apex.FusedAdam(device, config.adam_beta1, config.adam_beta2, config.adam_eps)
 
     def update(
-        self, weights: list[Tensor], gradients: list[Tensor], state: Mapping[str, list[Tensor]], step: Step
+        self, weights: list[Tensor], gradients: list[Tensor], state: Mapping[str, list[Tensor]], step: UpdateStep
     ) -> None:
         tensors = [gradients, weights, state["exp_avg"], state["exp_avg_sq"]]
         self._kernel.step(
@@ -63,7 +63,7 @@ class SGD(UpdateRule):
         return {"momentum": shape} if self.config.sgd_momentum else {}
 
     def update(
-        self, weights: list[Tensor], gradients: list[Tensor], state: Mapping[str, list[Tensor]], step: Step
+        self, weights: list[Tensor], gradients: list[Tensor], state: Mapping[str, list[Tensor]], step: UpdateStep
     ) -> None:
         buffers: list[Tensor | None] = [*state["momentum"]] if state else [None] * len(weights)
         sgd(

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
-import re
 from collections.abc import Callable
 from typing import TypeVar
 
+from megatron_lite.architecture.registry import is_plain_name, is_same_class
 from megatron_lite.config import OptimizerConfig
 from megatron_lite.config.update_rules import PLUGIN_RULES
 from megatron_lite.errors import ConfigError
@@ -17,7 +16,6 @@ from megatron_lite.optim.rules.rule import UpdateRule
 Rule = TypeVar("Rule", bound=type[UpdateRule])
 
 _BUILT_IN: dict[str, type[UpdateRule]] = {"adam": AdamW, "sgd": SGD, "muon": Muon}
-_NAME = re.compile(r"[a-z][a-z0-9_]*")
 
 
 def find_rule(name: str) -> type[UpdateRule]:
@@ -30,14 +28,13 @@ def register_update_rule(name: str) -> Callable[[Rule], Rule]:
     Args:
         name: What `--optimizer` and checkpoints call it: lower-case letters, digits and '_'.
     """
-    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+    if not is_plain_name(name):
         raise ConfigError(f"An update rule cannot be named {name!r}. Use lower-case letters, digits and '_'.")
 
     def register(rule: Rule) -> Rule:
         _check_rule(rule)
         earlier = _BUILT_IN.get(name) or PLUGIN_RULES.get(name)
-        # A file may be imported under two names, and a notebook may run a cell again.
-        if earlier is not None and _origin(earlier) != _origin(rule):
+        if earlier is not None and not is_same_class(earlier, rule):
             raise ConfigError(f"There is an update rule named {name} already. Give yours another name.")
         PLUGIN_RULES[name] = rule
         return rule
@@ -45,16 +42,12 @@ def register_update_rule(name: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _origin(rule: type) -> tuple[str, str]:
-    return rule.__qualname__, getattr(inspect.getmodule(rule), "__file__", None) or rule.__module__
-
-
 def _check_rule(rule: type[UpdateRule]) -> None:
     if not (isinstance(rule, type) and issubclass(rule, UpdateRule)) or rule.direction is UpdateRule.direction:
         raise ConfigError(f"{rule!r} is no update rule. Subclass UpdateRule, and define direction().")
     probe = (3, 5)
     for name, shape in rule(OptimizerConfig()).state_shapes(probe).items():
-        if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        if not is_plain_name(name):
             raise ConfigError(
                 f"{rule.__name__} cannot name its state {name!r}. Use lower-case letters, digits and '_'."
             )

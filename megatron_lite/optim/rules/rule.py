@@ -14,7 +14,7 @@ from megatron_lite.config import OptimizerConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class Step:
+class UpdateStep:
     """What one update has in common for a group of weights. Its tensors are scalars, which the host never reads.
 
     Attributes:
@@ -75,7 +75,7 @@ class UpdateRule:
         raise NotImplementedError
 
     def update(
-        self, weights: list[Tensor], gradients: list[Tensor], state: Mapping[str, list[Tensor]], step: Step
+        self, weights: list[Tensor], gradients: list[Tensor], state: Mapping[str, list[Tensor]], step: UpdateStep
     ) -> None:
         """Update flat runs of elements. The built-in rules override this with one fused kernel."""
         for index, gradient in enumerate(gradients):
@@ -84,7 +84,7 @@ class UpdateRule:
         descend(weights, gradients, step)
 
 
-def guarded_direction(rule: UpdateRule, gradient: Tensor, state: Mapping[str, Tensor], step: Step) -> Tensor:
+def guarded_direction(rule: UpdateRule, gradient: Tensor, state: Mapping[str, Tensor], step: UpdateStep) -> Tensor:
     """Clip `gradient` in place, and ask `rule`. It works on a copy of `state`, which a skipped step throws away."""
     trial = {name: tensor.clone() for name, tensor in state.items()}
     direction = rule.direction(gradient.div_(step.divisor), trial, step.taken + 1)
@@ -95,7 +95,7 @@ def guarded_direction(rule: UpdateRule, gradient: Tensor, state: Mapping[str, Te
     return direction
 
 
-def descend(weights: list[Tensor], directions: list[Tensor], step: Step) -> None:
+def descend(weights: list[Tensor], directions: list[Tensor], step: UpdateStep) -> None:
     """With no momentum, SGD's weight decay is the decoupled one. Its fused kernel can skip on the device."""
     sgd(
         weights,

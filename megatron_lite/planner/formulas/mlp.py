@@ -5,7 +5,7 @@ from __future__ import annotations
 from megatron_lite.architecture.kinds.mlp import MLPSpec
 from megatron_lite.planner.activations import Activations
 from megatron_lite.planner.costs import HOST_SHARE_OF_MLP, PartCosts
-from megatron_lite.planner.timing import Timing, Work
+from megatron_lite.planner.timing import PassTimes, Timing
 
 ANY_VALUE: dict[type, set[str]] = {MLPSpec: {"width", "activation", "gated", "bias"}}
 
@@ -24,7 +24,7 @@ def costs(spec: MLPSpec, timing: Timing, kept_input: int) -> PartCosts:
     return PartCosts(work, activations, host_us, timing.collectives_of_column_then_row())
 
 
-def activation_work(spec: MLPSpec, timing: Timing, outputs: int) -> Work:
+def activation_work(spec: MLPSpec, timing: Timing, outputs: int) -> PassTimes:
     inputs = len(spec.input_parts)
     return timing.passes(outputs, forward=inputs + 1, backward=2 * inputs + 1, kernels=1)
 

@@ -9,7 +9,7 @@ from megatron_lite.planner.activations import Activations
 from megatron_lite.planner.costs import PartCosts, host_us_of_experts
 from megatron_lite.planner.formulas import mlp
 from megatron_lite.planner.shapes import Shapes
-from megatron_lite.planner.timing import Timing, Work
+from megatron_lite.planner.timing import PassTimes, Timing
 
 ANY_VALUE: dict[type, set[str]] = {
     MoESpec: {"router", "expert", "shared"},
@@ -34,7 +34,7 @@ def costs(spec: MoESpec, timing: Timing, kept_input: int) -> PartCosts:
     activations = most._replace(saved=even.saved, surplus=most.saved - even.saved)
     forward = 0
     backward = 0
-    shared_work = Work()
+    shared_work = PassTimes()
     if spec.shared:
         # Under SP, or without TP, the router keeps the same input already.
         is_kept = model.sequence_parallel or shapes.tp == 1
@@ -68,12 +68,12 @@ def costs(spec: MoESpec, timing: Timing, kept_input: int) -> PartCosts:
     return PartCosts(work, activations, host_us, (forward, backward))
 
 
-def _experts_work(spec: MoESpec, timing: Timing, rows: int) -> Work:
+def _experts_work(spec: MoESpec, timing: Timing, rows: int) -> PassTimes:
     model = timing.shapes.model
     hidden = spec.hidden_size
     width = spec.expert.width // model.expert_tensor_parallel_size
     experts = spec.router.experts // model.expert_model_parallel_size
-    work = Work()
+    work = PassTimes()
     work.include(mlp.activation_work(spec.expert, timing, rows * width), recomputed=model.recomputes("moe_act"))
     for inputs, outputs in ((hidden, len(spec.expert.input_parts) * width), (width, hidden)):
         work.add("GEMMs", *(experts * seconds for seconds in timing.linear(rows / experts, inputs, outputs)))

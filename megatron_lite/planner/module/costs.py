@@ -15,7 +15,7 @@ _VIEWS = {*RESHAPES, "transpose", "permute", "t", "expand", "alias", "detach", "
 _PARAMETER_COPIES, _UPDATE_PASSES = 4, 8
 
 
-class Costs:
+class OperatorCosts:
     def __init__(self, graph: ModuleGraph, mesh: Sequence[int], hardware: Hardware) -> None:
         self._values, self._mesh, self._hardware = graph.values, mesh, hardware
 
@@ -56,3 +56,6 @@ class Costs:
         """As if backward needed every result."""
         size = sum(map(self.local_bytes, op.outputs, sharding.outputs)) * (op.kind not in _VIEWS)
         return size * _PARAMETER_COPIES if op.kind == "state" and self._values[op.name].needs_grad else size
+
+
+Costs = OperatorCosts  # Its name in the first release.

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
-from torch.utils._pytree import tree_map_only, tree_unflatten
 
 from megatron_lite import parallel_state, rng
 from megatron_lite.comm import Group, as_group, autograd
@@ -24,6 +23,7 @@ from megatron_lite.planner.module.rules import CONVOLUTIONS, RESHAPES
 from megatron_lite.planner.module.search import ModulePlan, crossing
 from megatron_lite.planner.module.shardings import REPLICATED, Mapping, Sharding
 from megatron_lite.planner.module.tracing import first_names
+from megatron_lite.torch_private import tree_map_only, tree_unflatten
 
 
 class _Handover(torch.autograd.Function):

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from megatron_lite.errors import ConfigError
 from megatron_lite.planner.module.rules import Labels, Rule, rule_for
 from megatron_lite.planner.module.tracing import depends_on_mode, export, first_names
+from megatron_lite.torch_private import schema_of, tree_leaves, tree_map_only
 
 _MAX_PROBED_ELEMENTS = 1 << 24
 
@@ -203,6 +203,6 @@ def _probe_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def arguments_of(node: Any) -> dict[str, Any]:
     """An ATen call's arguments by name, with their defaults."""
-    schema = node.target._schema.arguments
+    schema = schema_of(node.target).arguments
     defaults = {entry.name: entry.default_value for entry in schema if entry.has_default_value()}
     return defaults | {entry.name: value for entry, value in zip(schema, node.args, strict=False)} | dict(node.kwargs)

@@ -18,7 +18,7 @@ from megatron_lite.errors import ConfigError
 from megatron_lite.layout import balance_stages
 from megatron_lite.planner.hardware import Hardware, load_hardware
 from megatron_lite.planner.meshes import enumerate_meshes
-from megatron_lite.planner.module.costs import Costs
+from megatron_lite.planner.module.costs import OperatorCosts
 from megatron_lite.planner.module.graph import ModuleGraph, trace_module
 from megatron_lite.planner.module.shardings import (
     REPLICATED,
@@ -136,7 +136,7 @@ def _plan_on(
     hardware: Hardware,
     fixed: dict[str, Mapping],
 ) -> ModulePlan:
-    costs, options = Costs(graph, mesh, hardware), enumerate_shardings(graph, mesh, pipelined)
+    costs, options = OperatorCosts(graph, mesh, hardware), enumerate_shardings(graph, mesh, pipelined)
     options = {name: [option for option in some if option.stage == 0] for name, some in options.items()}
     if fixed:
         options = _restricted(graph, mesh, options, fixed)
@@ -168,7 +168,7 @@ def _restricted(
 
 
 def _cheapest(
-    graph: ModuleGraph, options: dict[str, list[Sharding]], costs: Costs, microbatches: int, price: float
+    graph: ModuleGraph, options: dict[str, list[Sharding]], costs: OperatorCosts, microbatches: int, price: float
 ) -> list[tuple[Sharding, float]]:
     """Each operator's sharding and seconds, by dynamic programming over the mappings of the tensors still needed."""
     last_read = {name: index for index, op in enumerate(graph.operators) for name in op.inputs}
@@ -213,7 +213,7 @@ def _assemble(
     pipelined: bool,
     microbatches: int,
     path: list[tuple[Sharding, float]],
-    costs: Costs,
+    costs: OperatorCosts,
     hardware: Hardware,
 ) -> ModulePlan:
     """Cut the operators into stages of even time, each with the parameters that it reads first."""

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
-from torch.utils._pytree import tree_leaves
 
 from megatron_lite.errors import ConfigError
+from megatron_lite.torch_private import tree_leaves
 
 
 def export(module: nn.Module, inputs: Sequence[Tensor]) -> Any:

@@ -30,7 +30,7 @@ class Norms(NamedTuple):
     update: float
 
 
-class _Piece(NamedTuple):
+class _Slice(NamedTuple):
     layer: str
     master: Tensor
     gradient: Tensor
@@ -67,7 +67,7 @@ def step_with_norms(engine: RankEngine, batch: LocalBatch) -> tuple[StepResult, 
     return result, {layer: Norms(*row) for layer, row in zip(layers, rows, strict=True)}
 
 
-def _own_pieces(engine: RankEngine) -> Iterator[_Piece]:
+def _own_pieces(engine: RankEngine) -> Iterator[_Slice]:
     """Flat views. Between them, the ranks yield each trained element once."""
     for segment in engine.optimizer.segments:
         if segment.treatment == FROZEN:
@@ -78,7 +78,7 @@ def _own_pieces(engine: RankEngine) -> Iterator[_Piece]:
             match = _LAYER.match(part.name)
             layer = match[0] if match else part.name
             for pair in zip(master.view(-1).split(_PIECE_SIZE), gradient.view(-1).split(_PIECE_SIZE), strict=True):
-                yield _Piece(layer, *pair)
+                yield _Slice(layer, *pair)
 
 
 def _in_order(layer: str) -> tuple[bool, str, int]:

@@ -20,7 +20,7 @@ WANDB_RUN = "wandb"
 _START_SECONDS = 20.0
 
 
-class Point(NamedTuple):
+class CurvePoint(NamedTuple):
     """Values by tag. With `consumed_samples`, they can be drawn against the samples too."""
 
     iteration: int
@@ -69,7 +69,7 @@ class WandbLog:
         else:
             self._thread.submit(partial(self._start, init, Settings))
 
-    def plot(self, points: Iterable[Point]) -> None:
+    def plot(self, points: Iterable[CurvePoint]) -> None:
         """Returns at once. `points` is read on the other thread."""
         self._thread.submit(partial(self._log, points))
 
@@ -102,7 +102,7 @@ class WandbLog:
         run.define_metric("*", step_metric="iteration")
         self._run = run
 
-    def _log(self, points: Iterable[Point]) -> None:
+    def _log(self, points: Iterable[CurvePoint]) -> None:
         if self._run is None:
             return
         rows: dict[int, dict[str, float]] = {}

@@ -25,13 +25,13 @@ _NOTICEABLE_SECONDS = 0.02
 
 
 def settings_of(job: JobConfig) -> dict[str, Any]:
-    of_kinds = {f"--{name.replace('_', '-')}": value for name, value in job.model.kind_settings.items()}
-    return of_kinds | {
-        flag_of(name, details): getattr(value := getattr(section, name), "__name__", value)
-        for section in job.sections().values()
-        for name, details in options_of(section).items()
-        if name not in _PER_NODE
-    }
+    settings = {flag_of(name): value for name, value in job.model.kind_settings.items()}
+    for section in job.sections().values():
+        for name, details in options_of(section).items():
+            if name not in _PER_NODE:
+                value = getattr(section, name)
+                settings[flag_of(name, details)] = getattr(value, "__name__", value)  # A function goes by its name.
+    return settings
 
 
 def check_ranks_agree(values: Mapping[str, Any], world: Group, way_out: str) -> None:

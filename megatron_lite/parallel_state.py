@@ -89,8 +89,23 @@ def initialize_model_parallel(
 ) -> None:
     """Create the groups of a layout, and make them the default. Every rank calls this.
 
-    `pipeline_schedule` tells the getters where the last stage is: under `zero-bubble-v`, on the first pipeline rank. An
-    `Engine` on these groups sets it too. The last four arguments tune NCCL, as the flags of their names do.
+        initialize_model_parallel(tensor_model_parallel_size=2, pipeline_model_parallel_size=2)
+
+    The ranks that these sizes leave over are data-parallel.
+
+    Args:
+        tensor_model_parallel_size: Ranks that split each layer.
+        pipeline_model_parallel_size: Pipeline stages.
+        virtual_pipeline_model_parallel_size: Model chunks on each pipeline rank.
+        context_parallel_size: Ranks that split each sequence.
+        expert_model_parallel_size: Ranks that share out the experts.
+        expert_tensor_parallel_size: Ranks that split each expert. Default: `tensor_model_parallel_size`.
+        distributed_timeout_minutes: How long a collective may wait.
+        order: Of the ranks. Only Megatron-LM's default is supported.
+        pipeline_schedule: Tells the getters where the last stage is: under `zero-bubble-v`, on the first pipeline rank.
+            An `Engine` on these groups sets it too.
+        nccl_communicator_config_path, high_priority_stream_groups, high_priority_streams, pipeline_max_ctas: Tune
+            NCCL, as the flags of their names do.
     """
     tuning = TrainingConfig(
         nccl_communicator_config_path=nccl_communicator_config_path,

@@ -26,7 +26,6 @@ def together(group: Group, step: Callable[[], Any], what: str, kind: type[UserEr
     results, messages = zip(*group.all_gather_json([result, message]), strict=True)
     if failed := [rank for rank, report in enumerate(messages) if report is not None]:
         others = f" and {len(failed) - 1} more" if len(failed) > 1 else ""
-        raise kind(
-            f"{what} failed on rank {failed[0]}{others}. " * bool(what) + messages[failed[0]]
-        ).on_all_ranks() from cause
+        heading = f"{what} failed on rank {failed[0]}{others}. " if what else ""
+        raise kind(heading + messages[failed[0]]).on_all_ranks() from cause
     return list(results)

@@ -140,7 +140,7 @@ class _Exchange:
         self._group, self._splits = group, (output_splits, input_splits)
         self._pending: list[tuple[Tensor, Work, Tensor]] = []
 
-    def start(self, x: Tensor, back: bool) -> Tensor:
+    def start(self, x: Tensor, *, back: bool) -> Tensor:
         received, sent = self._splits[::-1] if back else self._splits
         x, output = x.contiguous(), x.new_empty(sum(received), *x.shape[1:])
         self._pending.append((output, self._group.all_to_all(output, x, received, sent, async_op=True), x))

@@ -29,7 +29,17 @@ _Made = dict[tuple[tuple[int, ...], CommunicatorOptions], Group]
 
 
 class ParallelContext:
-    """Building one is a collective over `world`. With no arguments it is a single rank on the CPU."""
+    """Building one is a collective over `world`. With no arguments it is a single rank on the CPU.
+
+        context = ParallelContext(Layout.fit(world.size(), tp=2), world)
+        context.group("tp").all_reduce(tensor)
+
+    Args:
+        layout: Takes exactly the ranks of `world`.
+        world: The group of all ranks, such as `parallel_state.get_world()`.
+        device: Of this rank's tensors. Default: the world's.
+        communicators: How NCCL is to run each group.
+    """
 
     def __init__(
         self,

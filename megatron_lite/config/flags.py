@@ -142,7 +142,9 @@ class _Record(argparse.Action):
     """Keeps every flag in order, as the words that a YAML entry would have."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        words = ["true"] if self.nargs == 0 else values if isinstance(values, list) else [values]
+        words = values if isinstance(values, list) else [values]
+        if self.nargs == 0:
+            words = ["true"]
         namespace.entries.append(Entry(str(option_string).removeprefix("--"), words, ""))
 
 
@@ -156,9 +158,13 @@ def describe(setting: Setting) -> str:
     required = setting.details.kind == "architecture" and default == 0
     if setting.default is None or default is False or default == () or required:
         return setting.details.help
-    shown = "on" if default is True else f"{default:g}" if isinstance(default, float) else default
-    shown = " ".join(map(str, shown)) if isinstance(shown, tuple) else shown
-    return f"{setting.details.help} Default: {shown}."
+    if default is True:
+        default = "on"
+    elif isinstance(default, float):
+        default = f"{default:g}"
+    elif isinstance(default, tuple):
+        default = " ".join(map(str, default))
+    return f"{setting.details.help} Default: {default}."
 
 
 def _add_job_flags(parser: argparse.ArgumentParser) -> None:
@@ -170,10 +176,11 @@ def _add_job_flags(parser: argparse.ArgumentParser) -> None:
     for name, (setting, _) in spellings().items():
         listed = f"--{name}" == setting.flag
         choices = setting.details.choices
+        nargs = "+" if setting.many or name in _TAKE_SEVERAL_WORDS else None
         groups[setting.section].add_argument(
             f"--{name}",
             action=_Record,
-            nargs=0 if setting.is_switch else "+" if setting.many or name in _TAKE_SEVERAL_WORDS else None,
+            nargs=0 if setting.is_switch else nargs,
             metavar="|".join(choices) or {int: "N", float: "X"}.get(setting.item_type, "VALUE"),
             help=describe(setting).replace("%", "%%") if listed else argparse.SUPPRESS,
             default=argparse.SUPPRESS,
@@ -202,7 +209,14 @@ def _flag_name(word: str) -> str:
 
 
 def parse_job(argv: Sequence[str], parser: Parser | None = None) -> ParsedJob:
-    """`parser` may have flags of its own. Their values are in the result's `extras`."""
+    """Read flags, with any preset and settings file that they name.
+
+        job = parse_job(["--preset", "gpt2", "--lr", "3e-4"]).job
+
+    Args:
+        argv: The words of a command line, without the program's name.
+        parser: May have flags of its own. Their values are in the result's `extras`.
+    """
     parser = parser or Parser(prog="megatron-lite train")
     argv = take_plugins(argv)
     _add_job_flags(parser)

@@ -132,6 +132,10 @@ class OptimizerConfig:
             return 3
         return 1 if self.use_distributed_optimizer else 0
 
+    def gathers_behind_forward(self, device_type: str) -> bool:
+        """Whether ZeRO's gather of the updated weights runs on into the next step."""
+        return device_type == "cuda" if self.overlap_param_gather is None else self.overlap_param_gather
+
     @property
     def has_matrix_rule(self) -> bool:
         """Whether the rule takes whole matrices, as Muon does, and leaves the other weights to AdamW."""

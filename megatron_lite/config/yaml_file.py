@@ -139,8 +139,10 @@ class _Walker:
                     "the key, or list plain values, as in 'data-path: [0.7, web, 0.3, code]'."
                 )
             words = [self._text(item) for item in value.value]
-            joined = setting and (setting[0].details.parse or setting[0].name == "split")
-            yield Entry(name, [",".join(words) + "," * (len(words) == 1)] if joined else words, self._where(key))
+            if setting and (setting[0].details.parse or setting[0].name == "split"):
+                # These read one text, in which a comma tells a list of one from a number.
+                words = [f"{words[0]},"] if len(words) == 1 else [",".join(words)]
+            yield Entry(name, words, self._where(key))
         else:
             text = self._text(value)
             # Several values may share a line, as after a flag, unless together they name one file.

@@ -85,7 +85,7 @@ def load_state(
             or (fresh and (is_adapter_tensor(name) or name.startswith(("head.", "score."))))
         )
 
-    state.load(source, loads_state, is_new)
+    state.load(source, moments=loads_state, is_new=is_new)
     for shard in state.moments() if loads_state and stateless else ():
         if shard.name not in source.shapes:  # This engine may have trained before.
             shard.tensor.zero_()

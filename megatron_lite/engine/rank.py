@@ -126,17 +126,19 @@ class RankEngine:
         distribution = distribute(self._chunks, context, settings)
         buckets = distribution.buckets
         wire_dtype = torch.bfloat16 if settings.grad_reduce_in_bf16 else None
-        self._reducer = GradientReducer(buckets, settings.overlap_grad_reduce, wire_dtype)
+        self._reducer = GradientReducer(buckets, overlap=settings.overlap_grad_reduce, wire_dtype=wire_dtype)
         self.residency: Residency | None = None
         if distribution.units:
             prefetch = settings.overlap_param_gather is not False
             self.residency = Residency(distribution.units, self._reducer, prefetch=prefetch)
         if context.world.device.type == "cuda":
             warm_up(job, context, [*distribution.frozen, *buckets], ring=self.plan.wraps_round)
-        self.optimizer = Optimizer(buckets, settings, device, job.model.use_apex, width_ratio=width_ratio(job.model))
+        self.optimizer = Optimizer(
+            buckets, settings, device, use_apex=job.model.use_apex, width_ratio=width_ratio(job.model)
+        )
         self._fixed = distribution.fixed
         self.state = TrainingState(context, self.optimizer, self._fixed, frozen=distribution.frozen)
-        self._loss_scale = LossScale(settings, job.model.dtype_name == "float16", device)
+        self._loss_scale = LossScale(settings, fp16=job.model.dtype_name == "float16", device=device)
         self._learning_rate = LearningRate(settings, job.training, BatchSchedule(job.training, layout.dp).full_size)
         self._routers = [module for module in self._model.modules() if isinstance(module, Router)]
         self._load_history = LoadHistory.of(job.model, context)
@@ -216,6 +218,11 @@ class RankEngine:
         if self.residency is not None:
             self.residency.gather_all()
         return self._model
+
+    @property
+    def loss_is_cross_entropy(self) -> bool:
+        """Whether `StepResult.loss` is the next token's, whose exponential is the perplexity."""
+        return self.job.objective.objective == "lm" and self._objective is None and self._loss is None
 
     def synchronize(self) -> None:
         """Finish the weight gathers that the last step left running behind the next forward."""
@@ -315,7 +322,19 @@ class RankEngine:
         return local
 
     def train_step(self, batch: GlobalBatch | LocalBatch) -> StepResult:
-        """One optimizer step on a global batch."""
+        """One optimizer step.
+
+            result = engine.train_step({"tokens": ids[:, :-1], "labels": ids[:, 1:]})
+
+        Args:
+            batch: The whole global batch, the same on every rank: a mapping of `[batch, s]` arrays, or a list of one
+                mapping for each sample. It has "tokens" and "labels", which are the next tokens or -100 for no loss;
+                and may have "loss_mask", "position_ids" and "document_ids". Its size is a multiple of
+                --micro-batch-size times the data-parallel size.
+
+        Returns:
+            The loss, the gradient norm and so on. Reading one of them waits for the device.
+        """
         result = self.compute_gradients(batch)
         self.apply_gradients(result)
         return result
@@ -345,7 +364,11 @@ class RankEngine:
         return result
 
     def apply_gradients(self, result: StepResult) -> None:
-        """The second half: clip and update, or skip on every rank if anything is not finite, or on a spike."""
+        """The second half: clip and update, or skip on every rank if anything is not finite, or on a spike.
+
+        Args:
+            result: What `compute_gradients` has just returned.
+        """
         result.learning_rate, vocabulary_rate = self._learning_rate.at(self.iteration, self.consumed_samples)
         scale = self._loss_scale.value
         limit = self.job.optimizer.clip_grad
@@ -358,8 +381,7 @@ class RankEngine:
         with record_function("optimizer"):
             self.optimizer.step(result.learning_rate, vocabulary_rate, divisor, skip)
             self.optimizer.publish(first=self._outside_layers)
-        overlap = self.job.optimizer.overlap_param_gather
-        if not (self.context.device.type == "cuda" if overlap is None else overlap):
+        if not self.job.optimizer.gathers_behind_forward(self.context.device.type):
             self.synchronize()
         for router in self._routers:
             router.update_bias(result.load_on_device(router.layer_number - 1) * ~skip)
@@ -371,7 +393,11 @@ class RankEngine:
 
     @torch.no_grad()
     def eval_step(self, batch: GlobalBatch | LocalBatch) -> StepResult:
-        """The loss of a global batch of any size, with no dropout and no label smoothing."""
+        """The loss, with no dropout and no label smoothing.
+
+        Args:
+            batch: As for `train_step`, but of any size.
+        """
         return self._sum_over_ranks(self._run(self.load_batch(batch), training=False))
 
     @torch.no_grad()
@@ -402,9 +428,9 @@ class RankEngine:
             run_teacher = partial(self.second.forward_passes, TeacherPasses)
             return self._passes(DistillationPasses, batch, settings=settings, run_teacher=run_teacher)
         if self._objective is not None:
-            reference = (
-                self._reference_log_probs(batch.without_routed_experts()) if settings.objective == "dpo" else None
-            )
+            reference = None
+            if settings.objective == "dpo":
+                reference = self._reference_log_probs(batch.without_routed_experts())
             return self._passes(ObjectivePasses, batch, objective=self._objective, reference=reference)
         return self._passes(StepPasses, batch, loss=self._loss, z_loss_coeff=settings.z_loss_coeff)
 
@@ -505,8 +531,14 @@ class RankEngine:
     def save(self, folder: StrLocation, *, optimizer: bool = True, background: bool = False) -> Location:
         """Write `folder/iter_NNNNNNN`, which any layout can load.
 
-        In the `background`, this returns after a copy to host memory. The next `save`, `saver.finish` or `close`
-        waits for the rest, and raises its error.
+        Args:
+            folder: A path that all ranks see, or the URL of an object store.
+            optimizer: Also save the optimizer's state, which a resume needs.
+            background: Return after a copy to host memory. The next `save`, `saver.finish` or `close` waits for the
+                rest, and raises its error.
+
+        Returns:
+            The checkpoint's own folder.
         """
         self.synchronize()
         optimizer = optimizer and self.trainable
@@ -535,12 +567,13 @@ class RankEngine:
                 metadata.optimizer[GRADIENT_NORMS] = self._spike_guard.to_json()
         extras = None if tokenizer is None else lambda path: tokenizer.save(path / TOKENIZER_FOLDER)
         shards = self._shards(optimizer=optimizer)
-        return self.saver.save(folder, self.iteration, shards, metadata.to_json(), extras, background)
+        return self.saver.save(folder, self.iteration, shards, metadata.to_json(), extras, background=background)
 
     def load(self, source: WeightSource | StrLocation, *, progress: bool = True, optimizer: bool = True) -> None:
         """Read the weights of a checkpoint of this architecture, saved under any layout.
 
         Args:
+            source: A checkpoint, a --save folder, whose newest it takes, or a Hugging Face name or folder.
             progress: Also take its iteration and its count of samples.
             optimizer: Also take the optimizer's state. Otherwise the optimizer starts afresh.
         """

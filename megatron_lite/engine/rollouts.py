@@ -170,6 +170,9 @@ class RolloutEngine(RankEngine):
         """`log_probs`, and from the same pass each token's experts, as `[batch, s, MoE layers, k]`.
 
         Under --moe-enable-routing-replay, a batch that has them as "routed_experts" uses the same experts again.
+
+        Args:
+            batch, temperature: As for `log_probs`.
         """
         if not self.job.model.moe_enable_routing_replay:
             raise ConfigError("Recording the routers' choices needs --moe-enable-routing-replay. Add it.")

@@ -123,7 +123,7 @@ _CALLS: dict[str, _Call] = {
 }
 
 
-def _pass_along(group: Group, size: int, dtype: torch.dtype, ring: bool) -> None:
+def _pass_along(group: Group, size: int, dtype: torch.dtype, *, ring: bool) -> None:
     """To the next stage, and then to the previous one. Only a `ring` joins the last rank to the first."""
     if group.size() == 1:
         return

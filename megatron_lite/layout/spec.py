@@ -68,8 +68,12 @@ class ParamSpec:
     @property
     def reduce_axes(self) -> tuple[str, ...]:
         """The axes over which the gradient is summed."""
-        data = ("edp",) if self.experts else ("cp", "dp")
-        return (self.tensor_axis,) * self.partial + data + ("ends",) * self.tied
+        axes: tuple[str, ...] = ("edp",) if self.experts else ("cp", "dp")
+        if self.partial:
+            axes = (self.tensor_axis, *axes)
+        if self.tied:
+            axes = (*axes, "ends")
+        return axes
 
     @property
     def duplicate_axes(self) -> tuple[str, ...]:

@@ -57,7 +57,7 @@ class _Executor:
                 elif kind is Pass.BACKWARD_WEIGHT:
                     self._weight_pass(self._weight_work.pop((stage, microbatch)))
                 else:
-                    self._backward(stage, microbatch, kind is Pass.BACKWARD_INPUT)
+                    self._backward(stage, microbatch, inputs_only=kind is Pass.BACKWARD_INPUT)
         self._retire_sends(0)
 
     def _exchange(self, exchange: Exchange) -> None:
@@ -75,7 +75,7 @@ class _Executor:
             self._sending[0][0].wait()
             self._sending.popleft()
 
-    def _receive(self, backward: bool, stage: int, microbatch: int) -> Tensor:
+    def _receive(self, stage: int, microbatch: int, *, backward: bool) -> Tensor:
         key = (backward, stage, microbatch)
         if key in self._outbox:  # The stage that made it is on this rank.
             return self._outbox.pop(key)
@@ -85,18 +85,20 @@ class _Executor:
 
     def _forward(self, stage: int, microbatch: int) -> None:
         training, is_last = torch.is_grad_enabled(), stage == self._stages.num_stages - 1
-        received = self._receive(False, stage, microbatch).requires_grad_(training) if stage else None
+        received = self._receive(stage, microbatch, backward=False).requires_grad_(training) if stage else None
         output = self._stages.forward(stage, microbatch, received)
         if not is_last:
             self._outbox[False, stage + 1, microbatch] = output.detach().contiguous()
         if training:
             # Backward needs only the edge into the graph, so the output's memory goes once it is sent.
-            root = None if not output.requires_grad else output if is_last else get_gradient_edge(output)
+            root: GradientEdge | Tensor | None = None
+            if output.requires_grad:
+                root = output if is_last else get_gradient_edge(output)
             self._graphs[stage, microbatch] = received, root
 
-    def _backward(self, stage: int, microbatch: int, inputs_only: bool) -> None:
+    def _backward(self, stage: int, microbatch: int, *, inputs_only: bool) -> None:
         received, root = self._graphs.pop((stage, microbatch))
-        grad = None if stage == self._stages.num_stages - 1 else self._receive(True, stage, microbatch)
+        grad = None if stage == self._stages.num_stages - 1 else self._receive(stage, microbatch, backward=True)
         deferred = self._weight_work.setdefault((stage, microbatch), []) if inputs_only else None
         if root is not None:
             with self._stages.backward_pass(microbatch == self._stages.num_microbatches - 1, deferred):

@@ -62,6 +62,10 @@ def flags_of(settings: Mapping[str, Any]) -> list[str]:
     return words
 
 
+def _off_or_on(*, possible: bool) -> list[bool]:
+    return [False, True] if possible else [False]
+
+
 class Choices:
     """`first_error` keeps the validator's word on the plainest layout that it refused."""
 
@@ -86,7 +90,7 @@ class Choices:
         axes = {TP: near, CP: long, EP: experts, ETP: slices}
         for values in itertools.product(*(self._values(name, free) for name, free in axes.items())):
             grid = dict(zip(axes, values, strict=True))
-            for split in self._values("sequence_parallel", [False, True][: 1 + (grid[TP] > 1)]):
+            for split in self._values("sequence_parallel", _off_or_on(possible=grid[TP] > 1)):
                 settings = grid | {"sequence_parallel": split}
                 trial = changed(model, settings | {PP: 1})
                 try:
@@ -98,7 +102,7 @@ class Choices:
                 except ConfigError as error:
                     self.refused(error)
                     continue
-                for overlap in self._values("tp_comm_overlap", [False, True][: 1 + (split and grid[TP] > 1)]):
+                for overlap in self._values("tp_comm_overlap", _off_or_on(possible=split and grid[TP] > 1)):
                     yield settings | {"tp_comm_overlap": overlap}
 
     def other_comm_types(self, model: TransformerConfig) -> list[Settings]:
@@ -124,9 +128,11 @@ class Choices:
         if _RECOMPUTE & self._given:
             return [{}]
         model = self._job.model
-        scores = not model.fused_attention or (self._hardware.device == "cpu" and model.attention_dropout > 0)
-        cheap = ("layernorm", "mlp_act", *["moe_act"] * bool(model.num_moe_experts))
-        lists = [cheap, *[("core_attn",), ("core_attn", *cheap)] * scores]
+        stores_scores = not model.fused_attention or (self._hardware.device == "cpu" and model.attention_dropout > 0)
+        cheap = ("layernorm", "mlp_act", "moe_act") if model.num_moe_experts else ("layernorm", "mlp_act")
+        lists: list[tuple[str, ...]] = [cheap]
+        if stores_scores:
+            lists += [("core_attn",), ("core_attn", *cheap)]
         selective = [{"recompute_granularity": "selective", "recompute_modules": modules} for modules in lists]
         return [{}, *selective, {"recompute_granularity": "full"}]
 
@@ -169,16 +175,16 @@ class Choices:
         if pp == 1 or {CHUNKS, "num_layers_per_virtual_pipeline_stage"} & self._given or len(model.pipeline_split) > pp:
             return [{}]
         counts = [] if "pipeline_split" in self._given else [n for n in _CHUNK_COUNTS if pp * n <= model.num_layers + 2]
-        options = []
+        options: list[Settings] = []
         searched = [name for name, kind in SCHEDULES.items() if kind.bubble is not None]
         for name in self._values("pipeline_schedule", searched):
             kind = SCHEDULES.get(name)
             if kind and "pipeline_schedule" not in self._given and kind.chunks not in (1, *counts):
                 continue
-            options += [
-                {"pipeline_schedule": name} | ({CHUNKS: n} if n else {})
-                for n in (counts if kind and kind.any_chunks else [0])
-            ]
+            if kind and kind.any_chunks:
+                options += [{"pipeline_schedule": name, CHUNKS: count} for count in counts]
+            else:
+                options.append({"pipeline_schedule": name})
         return options or [{}]
 
     def optimizers(self, layout: Layout) -> list[Settings]:
@@ -195,7 +201,7 @@ class Choices:
             return [{}]
         if instances > 1:
             return [{"use_distributed_optimizer": True}]
-        return [{"use_distributed_optimizer": value} for value in [False, True][: 1 + (replicas > 1)]]
+        return [{"use_distributed_optimizer": value} for value in _off_or_on(possible=replicas > 1)]
 
     def deeper_shardings(self, layout: Layout) -> list[Settings]:
         """For a layout that does not fit under `optimizers`. They save memory, and cost traffic in every pass."""

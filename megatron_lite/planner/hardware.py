@@ -109,7 +109,11 @@ class Hardware:
             posts = (size - local) * nccl.POST_US * 1e-6
             return latency + hop + posts + nbytes / size * max((local - 1) / inside, (size - local) / outside)
         # A ring leaves a node through the port of each member there.
-        speed = inside if local == size else min(inside, local * outside) if local > 1 else outside
+        speed = min(inside, local * outside)
+        if local == size:
+            speed = inside
+        elif local == 1:
+            speed = outside
         rounds, cost = (2, self.all_reduce_cost) if op == "all_reduce" else (1, 1.0)
         if self.device == "cuda":
             ways = nccl.ways(op, size, local, speed, self.network_hop_us)

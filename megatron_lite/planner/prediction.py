@@ -79,15 +79,10 @@ class Plan:
     @property
     def tflops_per_gpu(self) -> float:
         training = self.job.training
-        length, batch = training.seq_length or 0, BatchSchedule(training, self.layout.dp).full_size
-        return (
-            batch
-            * length
-            * (flops_per_token(self.job.model, length) - frozen_flops_per_token(self.job))
-            / self.iteration_time
-            / self.layout.world_size
-            / 1e12
-        )
+        length = training.seq_length or 0
+        tokens = BatchSchedule(training, self.layout.dp).full_size * length
+        flops = tokens * (flops_per_token(self.job.model, length) - frozen_flops_per_token(self.job))
+        return flops / self.iteration_time / self.layout.world_size / 1e12
 
     @property
     def mfu(self) -> float:
@@ -101,11 +96,9 @@ class Plan:
 def exposed_data_parallel(state: State, job: JobConfig, hardware: Hardware, forward: float, backward: float) -> float:
     """Gradients travel behind one micro-batch's `backward` seconds, and weights behind one's `forward`."""
     settings = job.optimizer
-    gathers_behind = (
-        hardware.device == "cuda" if settings.overlap_param_gather is None else settings.overlap_param_gather
-    )
-    reduce = hardware.exposed_seconds(state.reduce_seconds, backward * settings.overlap_grad_reduce)
-    gather = hardware.exposed_seconds(state.gather_seconds, forward * gathers_behind)
+    gathers_behind = settings.gathers_behind_forward(hardware.device)
+    reduce = hardware.exposed_seconds(state.reduce_seconds, backward if settings.overlap_grad_reduce else 0)
+    gather = hardware.exposed_seconds(state.gather_seconds, forward if gathers_behind else 0)
     return reduce + gather + state.unhidden_seconds
 
 
@@ -138,7 +131,16 @@ def predict(
     *,
     second: SecondModelCosts | None = None,
 ) -> Plan:
-    """The plan of a job whose layout is settled. Raises what training would raise, if it cannot run."""
+    """The plan of a job whose layout is settled. Raises what training would raise, if it cannot run.
+
+        seconds = predict(parse_job(flags).job, 8, "h100-sxm").iteration_time
+
+    Args:
+        job: With its parallel sizes, --seq-length and --vocab-size.
+        gpus: The ranks. Those that the layout leaves over are data-parallel.
+        hardware: A shipped profile's name, a file's path, or a `Hardware`.
+        inventory, second: What a search has worked out for the same model already.
+    """
     hardware, layout = load_hardware(hardware), validate_job(job, gpus)
     model, training = as_built(job.model, layout), job.training
     pipeline = plan_pipeline(job.model, layout.pp, training.seq_length or 0)

@@ -23,22 +23,31 @@ _COLOURS = {
 
 def describe_layout(plan: Plan) -> str:
     layout, model = plan.layout, plan.job.model
-    split = "+SP" * model.sequence_parallel + "+overlap" * (model.sequence_parallel and model.tp_comm_overlap)
-    chunks = plan.pipeline.chunks
-    comm_types = "".join(f"+{name}" for name in model.cp_comm_types() if name != "all_gather")
-    words = [
-        f"TP{layout.tp}{split}" * (layout.tp > 1),
-        f"CP{layout.cp}{comm_types}" * (layout.cp > 1),
-        f"EP{layout.ep}" * (layout.ep > 1),
-        f"ETP{layout.etp}" * (layout.etp > 1 and bool(model.num_moe_experts)),
-        f"PP{layout.pp} {f'x{chunks}' if plan.pipeline.kind.any_chunks else plan.pipeline.schedule}" * (layout.pp > 1),
-        f"DP{layout.dp}" * (layout.dp > 1),
-        _describe_sharding(plan.job.optimizer),
-        f"micro{plan.job.training.micro_batch_size}",
-        model.recompute_granularity or "",
-        "offload" if plan.offloaded_bytes else "",
-    ]
-    return " ".join(filter(None, words))
+    words = []
+    if layout.tp > 1:
+        tensor = f"TP{layout.tp}"
+        if model.sequence_parallel:
+            tensor += "+SP+overlap" if model.tp_comm_overlap else "+SP"
+        words.append(tensor)
+    if layout.cp > 1:
+        words.append("+".join([f"CP{layout.cp}", *(name for name in model.cp_comm_types() if name != "all_gather")]))
+    if layout.ep > 1:
+        words.append(f"EP{layout.ep}")
+    if layout.etp > 1 and model.num_moe_experts:
+        words.append(f"ETP{layout.etp}")
+    if layout.pp > 1:
+        pipeline = plan.pipeline
+        words += [f"PP{layout.pp}", f"x{pipeline.chunks}" if pipeline.kind.any_chunks else pipeline.schedule]
+    if layout.dp > 1:
+        words.append(f"DP{layout.dp}")
+    if sharding := _describe_sharding(plan.job.optimizer):
+        words.append(sharding)
+    words.append(f"micro{plan.job.training.micro_batch_size}")
+    if model.recompute_granularity:
+        words.append(model.recompute_granularity)
+    if plan.offloaded_bytes:
+        words.append("offload")
+    return " ".join(words)
 
 
 def _describe_sharding(optimizer: OptimizerConfig) -> str:

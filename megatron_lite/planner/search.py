@@ -192,10 +192,11 @@ class _Search:
                 self._choices.refused(error)
                 self._pipelines[key] = None
                 return None
-            stages, alike = Stage.all_of(self._job.model, plan.stages), dict[tuple[Stage, ...], list[int]]()
+            stages = Stage.all_of(self._job.model, plan.stages)
+            alike: dict[tuple[Stage, ...], list[int]] = {}
             for rank in range(pp):
                 alike.setdefault(tuple(sorted(stages[stage] for stage in plan.stages_of(rank))), []).append(rank)
-            ranks = [_Rank(r[0], len(r), own, Stage.sum_of(own)) for own, r in alike.items()]
+            ranks = [_Rank(places[0], len(places), own, Stage.sum_of(own)) for own, places in alike.items()]
             self._pipelines[key] = plan, ranks
         return self._pipelines[key]
 
@@ -342,8 +343,17 @@ def plan_job(
 ) -> list[Plan]:
     """The `top` layouts of a job on `gpus` ranks: the fastest that fit first, then those that miss by least.
 
-    Every setting that `config` gives is held fixed. So is the global batch, which by default is one micro-batch a rank.
+        best = plan_job("--preset llama3-8b --global-batch-size 64", 16)[0]
+        print(best.flags, best.iteration_time)
+
     With a plan of phases, the figures and `Plan.job` are those of the phase that needs most memory.
+
+    Args:
+        config: A `JobConfig`, or flags. Every setting that it gives is held fixed. So is the global batch, which by
+            default is one micro-batch a rank.
+        gpus: All are used.
+        hardware: A shipped profile's name, a file's path, or a `Hardware`.
+        top: The most plans to return.
     """
     parsed = as_parsed(config)
     job, training = parsed.job, parsed.job.training

@@ -116,7 +116,17 @@ def check_chunks(name: str, pp: int, chunks: int) -> None:
 
 
 def generate(name: str, pp: int, microbatches: int, chunks: int = 1, forward_only: bool = False) -> list[list[Compute]]:
-    """Each pipeline rank's passes, in order. Every stage takes its micro-batches in order."""
+    """Each pipeline rank's passes, in order. Every stage takes its micro-batches in order.
+
+        print(render(simulate(generate("1f1b", pp=4, microbatches=8))))
+
+    Args:
+        name: A value of --pipeline-schedule.
+        pp: Pipeline ranks.
+        microbatches: In a step, on one replica.
+        chunks: Of the model, on each rank.
+        forward_only: For an evaluation.
+    """
     kind = schedule_kind(name)
     for count, what in ((pp, "stage"), (microbatches, "micro-batch"), (chunks, "chunk on each rank")):
         if count < 1:

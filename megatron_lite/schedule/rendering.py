@@ -42,7 +42,7 @@ def render(timeline: Timeline, width: int = 100) -> str:
     scale = max(1, zoom) / forward
     # Numbers on some passes and not on others would be harder to read than none.
     numbered = zoom > len(str(max(span.action.microbatch for span in spans)))
-    rows = [_draw(row, pp, scale, numbered).ljust(round(makespan * scale), ".") for row in timeline.spans]
+    rows = [_draw(row, pp, scale, numbered=numbered).ljust(round(makespan * scale), ".") for row in timeline.spans]
 
     kinds = {span.action.kind for span in spans}
     legend = [", ".join(f"{_LETTERS[kind]} {_MEANINGS[kind]}" for kind in Pass if kind in kinds) + ", . idle"]
@@ -58,7 +58,7 @@ def render(timeline: Timeline, width: int = 100) -> str:
     return "\n".join(lines + ([joined] if len(joined) <= width else legend))
 
 
-def _draw(spans: Sequence[Span], pp: int, scale: float, numbered: bool) -> str:
+def _draw(spans: Sequence[Span], pp: int, scale: float, *, numbered: bool) -> str:
     cells: list[str] = []
     for (kind, stage, microbatch), start, end in spans:
         cells += "." * (round(start * scale) - len(cells))

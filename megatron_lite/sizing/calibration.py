@@ -144,7 +144,7 @@ def _with_host_times(found: Hardware, device: torch.device, clock: _Clock) -> Ha
 
 
 def _with_compute(found: Hardware, dtype: torch.dtype, device: torch.device, clock: _Clock) -> Hardware:
-    (tokens, hidden, length) = _SIZES[device.type]
+    tokens, hidden, length = _SIZES[device.type]
     size = dtype.itemsize
 
     def new(*shape: int) -> Tensor:
@@ -161,7 +161,7 @@ def _with_compute(found: Hardware, dtype: torch.dtype, device: torch.device, clo
     x = new(tokens, hidden)
     wide = new(tokens, 2 * width)
     scale = new(hidden)
-    seconds = both_ways(lambda x: kernels.activation(x, "silu", True), wide)
+    seconds = both_ways(lambda x: kernels.activation(x, "silu", gated=True), wide)
     seconds += both_ways(lambda x, weight: kernels.add_norm(x, x, weight, None, eps=1e-5, rms=True)[0], x, scale)
     nbytes = tokens * (8 * width + 7 * hidden) * size
     found = replace(found, memory_gb_per_s=nbytes / net(seconds, found.memory_seconds(0, 4)) / 1e9)
@@ -176,9 +176,8 @@ def _with_compute(found: Hardware, dtype: torch.dtype, device: torch.device, clo
             kernels.accumulate_weight_grad(target, wide, x)
 
     arithmetic = 6 * tokens * hidden * 2 * width / found.peak_flops(size)
-    ideal = 2 * found.gemm_seconds(tokens, hidden, 2 * width, size) + found.gemm_seconds(
-        2 * width, tokens, hidden, size, True
-    )
+    ideal = 2 * found.gemm_seconds(tokens, hidden, 2 * width, size)
+    ideal += found.gemm_seconds(2 * width, tokens, hidden, size, accumulate=True)
     gemm = arithmetic / net(clock(linears) / len(weights), ideal - arithmetic)
 
     head = 128 if device.type == "cuda" else 64
@@ -212,8 +211,8 @@ def _link(found: Hardware, group: Group, clock: _Clock, *, stride: int) -> tuple
         return pair / 2, clock(lambda: group.all_reduce(whole), times)
 
     nbytes = _MESSAGE_BYTES[found.device]
-    (small, _) = seconds(0, 16)
-    (large, reduced) = seconds(nbytes, 4)
+    small, _ = seconds(0, 16)
+    large, reduced = seconds(nbytes, 4)
 
     def modelled(latency_us: float) -> float:
         links = replace(found, intra_node_latency_us=latency_us, inter_node_latency_us=latency_us)

@@ -199,5 +199,11 @@ def _stage_costs(job: JobConfig, plan: PipelinePlan) -> list[Costs]:
 
 def _describe_stage(plan: PipelinePlan, stage: int) -> str:
     layers = plan.stages[stage]
-    span = [] if not layers else [str(layers[0])] if len(layers) == 1 else [f"{layers[0]}-{layers[-1]}"]
-    return "+".join(["embedding"] * (stage == 0) + span + ["head"] * (stage == len(plan.stages) - 1)) or "none"
+    parts = []
+    if stage == 0:
+        parts.append("embedding")
+    if layers:
+        parts.append(str(layers[0]) if len(layers) == 1 else f"{layers[0]}-{layers[-1]}")
+    if stage == len(plan.stages) - 1:
+        parts.append("head")
+    return "+".join(parts) or "none"

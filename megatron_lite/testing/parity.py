@@ -20,6 +20,8 @@ from megatron_lite.testing.ranks import run_ranks
 from megatron_lite.testing.trace import Trace, random_batches, single_process_job, trace_steps
 from megatron_lite.training import Engine
 
+_FAILURES_SHOWN = 12
+
 
 def assert_matches_single_process(
     config: JobLike,
@@ -36,13 +38,19 @@ def assert_matches_single_process(
 ) -> float:
     """Train `config` on strict threaded ranks and in one process, and compare.
 
+        assert_matches_single_process("--preset llama-tiny --vocab-size 64 --tensor-model-parallel-size 2")
+
     Every rank's copy of the loss, the gradient norm and each gradient is compared at every step, and of
     each weight at the end. Errors are relative to a tensor's largest value. Returns the largest one.
 
     Args:
         config: A `JobConfig`, flags, or a `TransformerConfig`, with the layout in it.
         world_size: Ranks beyond those that the layout needs are data-parallel.
-        batches: One global batch per step. Default: `steps` batches of random tokens.
+        steps, batches: One global batch per step. Default: `steps` batches of random tokens.
+        loss, head, objective: As for `Engine`.
+        dtype: Of the weights, in place of the config's. Only in float64 is a small mistake clear of rounding.
+        tolerance: A larger error raises an `AssertionError` that names the tensors.
+        device: All ranks share it.
     """
     parsed = as_parsed(config)
     model, training, optimizer = parsed.job.model, parsed.job.training, parsed.job.optimizer
@@ -78,6 +86,8 @@ def assert_matches_single_process(
     failed = {difference.what: (difference.error, rank) for difference, rank in found if difference.error > tolerance}
     if failed:
         lines = [f"  {what} is off by {error:.1e} on rank {rank}" for what, (error, rank) in failed.items()]
-        shown = "\n".join(lines[:12] + [f"  and {len(lines) - 12} more"] * (len(lines) > 12))
+        if len(lines) > _FAILURES_SHOWN:
+            lines[_FAILURES_SHOWN:] = [f"  and {len(lines) - _FAILURES_SHOWN} more"]
+        shown = "\n".join(lines)
         raise AssertionError(f"{layout} differs from one process by more than {tolerance:g}:\n{shown}")
     return max(difference.error for difference, _ in found)

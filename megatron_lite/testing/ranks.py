@@ -93,6 +93,13 @@ def run_ranks(
     under torchrun. The groups are stricter than NCCL. These raise `CommunicationError`: calls that
     differ in order, kind, shape or dtype; a deadlock; a write to a buffer in flight; a missing
     `wait()`. An asynchronous result is NaN until its `wait()`. A rank's own exception is raised as is.
+
+        assert run_ranks(lambda world: world.all_gather_json(world.rank()), 2) == [[0, 1], [0, 1]]
+
+    Args:
+        function: Is given its rank's `Group` of all ranks.
+        world_size: The number of ranks. Only one runs at a time.
+        device: All ranks share it.
     """
     if world_size < 1:
         raise ValueError(f"world_size must be at least 1, not {world_size}.")

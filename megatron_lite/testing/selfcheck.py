@@ -23,8 +23,10 @@ from megatron_lite.config import (
     validate_job,
 )
 from megatron_lite.config.communicators import communicator_settings
+from megatron_lite.config.objective import SecondModel
 from megatron_lite.config.param_groups import parse_param_groups
 from megatron_lite.config.phases import largest_phase
+from megatron_lite.config.second_model import second_job, without_adapters
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import Layout
 from megatron_lite.models import count_parameters
@@ -63,9 +65,8 @@ def selfcheck(config: JobLike, world: Group, say: Callable[[str], None]) -> Verd
     parsed.job.training.dry_run = True  # So it needs neither the tokenizer's files nor a checkpoint yet.
     resolved = resolve_job(parsed, world.size(), choose_layout=choose_layout)
     layout = resolved.layout
-    job = copy.deepcopy(
-        largest_phase(resolved.job)
-    )  # The trial is a job of its own, and starts from the seed's weights.
+    # The trial is a job of its own, and starts from the seed's weights.
+    job = copy.deepcopy(largest_phase(resolved.job))
     job.model.perform_initialization = True
     model, training = job.model, job.training
     training.seq_length = training.seq_length or model.max_position_embeddings
@@ -73,7 +74,13 @@ def selfcheck(config: JobLike, world: Group, say: Callable[[str], None]) -> Verd
         raise ConfigError("Give --seq-length, the number of tokens in a sample.")
     job.optimizer = _steady_optimizer(job.optimizer)
     model.fp16 = model.bf16 = False
-    model.params_dtype, model.deterministic_mode = "float32", True
+    model.params_dtype = "float32"
+    model.deterministic_mode = True
+    if model.fp8:
+        say("FP8 is off for this check: its rounding would hide a fault.")
+        model.fp8 = None
+        model.fp8_recipe = "tensorwise"
+
     # Enough micro-batches to fill the pipeline twice, in a batch that pure data parallelism can split too.
     microbatches = min(
         BatchSchedule(training, layout.dp).full_size // (training.micro_batch_size * layout.dp), 2 * layout.pp
@@ -83,11 +90,18 @@ def selfcheck(config: JobLike, world: Group, say: Callable[[str], None]) -> Verd
     training.rampup_batch_size = ()
     training.step_batch_size_schedule = None
     training.phases = ()
-    if shrunk := not _fits(job, world.device):
+    second = second_job(job)
+    shrunk = not _fits(job, world.device) or (second is not None and not _fits(second, world.device))
+    if shrunk:
         _shrink(job, layout)
+    if shrunk and second is not None:
+        say(f"A random model of the shrunk size stands in for the {job.objective.second_role}.")
+        record = {"seed": training.seed, "init_method_std": model.init_method_std}
+        job.objective.second_model = SecondModel(record=record, architecture=without_adapters(model))
     _fit_globs(job, resolved.job)
 
-    say(f"Comparing two steps of {count_parameters(model):,} parameters{' (shrunk)' * shrunk} with one process.")
+    remark = " (shrunk)" if shrunk else ""
+    say(f"Comparing two steps of {count_parameters(model):,} parameters{remark} with one process.")
     for _ in range(_MOE_ATTEMPTS if model.num_moe_experts else 1):
         training.seed += 1
         alone = ParallelContext(device=world.device)

@@ -64,7 +64,7 @@ class Posted:
             messages += [f"receive {_describe(tensor)} from rank {ranks[peer]}" for tensor, peer in receives]
             return " and ".join(messages)
         if call.op == "all_to_all":
-            splits = f", in {list(call.input_splits)}, out {list(call.output_splits)}" * with_splits
+            splits = f", in {list(call.input_splits)}, out {list(call.output_splits)}" if with_splits else ""
             return f"all_to_all(rows of {call.inputs[0].dtype}{list(call.inputs[0].shape[1:])}{splits})"
         detail = {"all_reduce": f", {call.reduction}", "broadcast": f", from {call.sources}"}
         return f"{call.op}({_describe(call.inputs[0])}{detail.get(call.op, '')})"

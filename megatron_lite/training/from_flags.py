@@ -102,8 +102,13 @@ class Engine(RolloutEngine):
     ) -> Engine:
         """Architecture, weights and tokenizer come from a checkpoint, or a Hugging Face name or folder.
 
-        The rest comes from `config`, which may add LoRA. With `resume`, the optimizer's state and the
-        progress are loaded too.
+            engine = Engine.from_checkpoint("runs/base", "--lr 1e-4 --lora-rank 8")
+
+        Args:
+            path: Of a --save folder, its newest checkpoint is taken.
+            config: Gives the rest, such as the layout and the learning rate. It may add LoRA.
+            resume: Also load the optimizer's state and the progress.
+            context, loss, head, trainable, objective: As for `Engine`.
         """
         parsed = as_parsed(JobConfig() if config is None else config)
         start = parsed.job.checkpoint

@@ -301,7 +301,12 @@ class Loop:
             counted = [result for one in original for result in results[one.name]]
             loss = pooled_loss(counted)
             self._reporter.evaluation(
-                name, loss, self._engine.iteration, self._engine.consumed_samples, metrics=pooled_metrics(counted)
+                name,
+                loss,
+                self._engine.iteration,
+                self._engine.consumed_samples,
+                metrics=pooled_metrics(counted),
+                is_cross_entropy=self._engine.loss_is_cross_entropy,
             )
             if has_own_sets:
                 self._report_own_metrics({f"valid_loss/{one.name}": pooled_loss(results[one.name]) for one in sets})

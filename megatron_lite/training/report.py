@@ -164,19 +164,24 @@ class Reporter:
         consumed_samples: int,
         *,
         metrics: Mapping[str, float] | None = None,
+        is_cross_entropy: bool = True,
     ) -> None:
-        """`split` is "validation" or "test". `metrics` are the objective's."""
+        """`split` is "validation" or "test". `metrics` are the objective's. Only a cross-entropy has a perplexity."""
         if not self._active:
             return
-        perplexity = math.exp(min(20, loss))
+        fields = [f"lm loss value: {loss:.6E}"]
+        values = {f"lm loss {split}": loss}
+        if is_cross_entropy:
+            perplexity = math.exp(min(20, loss))
+            fields.append(f"lm loss PPL: {perplexity:.6E}")
+            values[f"lm loss {split} ppl"] = perplexity
+        fields += _console_fields(metrics or {})
         where = " on test set" if split == "test" else ""
-        fields = [f"lm loss value: {loss:.6E}", f"lm loss PPL: {perplexity:.6E}", *_console_fields(metrics or {})]
         _print(f" validation loss at iteration {iteration}{where} | {' | '.join(fields)} |")
         prefix = "valid" if split == "validation" else "test"
         own = {f"{prefix}_{name}": value for name, value in (metrics or {}).items()}
         self._record(iteration=iteration, **{f"{prefix}_loss": loss}, **own, consumed_samples=consumed_samples)
-        values = {f"lm loss {split}": loss, f"lm loss {split} ppl": perplexity, **own}
-        self._plot(lambda: [CurvePoint(iteration, values, consumed_samples)], iteration)
+        self._plot(lambda: [CurvePoint(iteration, values | own, consumed_samples)], iteration)
 
     def own_metrics(self, metrics: Mapping[str, float], iteration: int, consumed_samples: int) -> None:
         """A user's, on a line of their own."""

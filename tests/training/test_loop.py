@@ -113,3 +113,14 @@ def test_a_profile_has_named_ranges_for_the_steps_asked(tmp_path):
     )
     names = [event.get("name") for event in json.loads((tmp_path / "trace_rank0.json").read_text())["traceEvents"]]
     assert names.count("optimizer") == names.count("backward: stage 0, micro-batch 3") == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "own"), [("--objective reward", {}), ("", {"loss": lambda logits, _: logits.square().mean(-1)})]
+)
+def test_only_a_cross_entropy_is_given_a_perplexity(flags, own, capsys):
+    steps = "--mock-data --train-iters 1 --eval-interval 1 --eval-iters 1 --peak-tflops 1"
+    train(f"{GPT} --num-layers 1 {steps} {flags}", **own)
+    printed = capsys.readouterr().out
+    assert "lm loss value" in printed
+    assert "PPL" not in printed

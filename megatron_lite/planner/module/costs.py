@@ -30,7 +30,8 @@ class OperatorCosts:
         """A gather for each split that goes. One that comes is a slice, whose backward is a gather."""
         common = tuple(old if old == new else REPLICATED for old, new in zip(held, wanted, strict=True))
         axes = [axis for axis in held if axis not in (*common, REPLICATED)]
-        axes += [axis for axis in wanted if axis not in (*common, REPLICATED)] * self._values[name].needs_grad
+        if self._values[name].needs_grad:
+            axes += [axis for axis in wanted if axis not in (*common, REPLICATED)]
         return sum(self.transfer("all_gather", self.local_bytes(name, common), axis) for axis in axes)
 
     def operator(self, op: Operator, sharding: Sharding) -> float:
@@ -38,11 +39,15 @@ class OperatorCosts:
         hardware, trained = self._hardware, self._values[op.outputs[0]].needs_grad
         sizes = list(map(self.local_bytes, (*op.inputs, *op.outputs), (*sharding.inputs, *sharding.outputs)))
         if not op.inputs:
-            return hardware.memory_seconds(_UPDATE_PASSES * sizes[0], 0) * (op.kind == "state" and trained)
+            return hardware.memory_seconds(_UPDATE_PASSES * sizes[0], 0) if op.kind == "state" and trained else 0.0
         flops = op.rule.flops / math.prod(self._mesh[axis] for axis in sharding.split)
         peak = hardware.peak_flops(self._values[op.outputs[0]].dtype.itemsize) * hardware.gemm_efficiency
         moved = 2 * sizes[-1] if op.kind == "embedding" else sum(sizes)
-        passes = 0 if op.kind in _VIEWS else 1 + trained * (2 if flops else 1)
+        passes = 1
+        if op.kind in _VIEWS:
+            passes = 0
+        elif trained:  # A product's backward is two products.
+            passes = 3 if flops else 2
         seconds = passes * (flops / peak + hardware.memory_seconds(moved))
         seconds += sum(self.transfer("all_reduce", sizes[-1], axis) for axis in sharding.summed)
         for name, mapping, size in zip(op.inputs, sharding.inputs, sizes, strict=False):
@@ -54,7 +59,9 @@ class OperatorCosts:
 
     def memory(self, op: Operator, sharding: Sharding) -> float:
         """As if backward needed every result."""
-        size = sum(map(self.local_bytes, op.outputs, sharding.outputs)) * (op.kind not in _VIEWS)
+        if op.kind in _VIEWS:
+            return 0.0
+        size = sum(map(self.local_bytes, op.outputs, sharding.outputs))
         return size * _PARAMETER_COPIES if op.kind == "state" and self._values[op.name].needs_grad else size
 
 

@@ -147,9 +147,9 @@ class PlannedModule(nn.Module):
             whole = torch.zeros(value.shape, dtype=value.dtype, device=self._world.device)
             if stage == self._stage:
                 shard = getattr(*self._home(op.name))
-                shard = (
-                    shard.detach() if not gradients else torch.zeros_like(shard) if shard.grad is None else shard.grad
-                )
+                if gradients:
+                    shard = torch.zeros_like(shard) if shard.grad is None else shard.grad
+                shard = shard.detach()
                 whole.copy_(self._reshard(shard, self._mappings[op.name], (REPLICATED,) * shard.dim()))
             if self._depth > 1:
                 self._groups[0].broadcast(whole, stage)
@@ -252,9 +252,10 @@ class PlannedModule(nn.Module):
             tensor = self._reshard(values[name], self._mappings[name], wanted)
             for axis in sharding.split:
                 tensor = tensor if axis in wanted else autograd.copy_to(tensor, self._groups[axis])
-            tensors.append(
-                tensor * (not any(self._groups[a].rank() for a in sharding.summed)) if index == bias else tensor
-            )
+            if index == bias:
+                is_first = all(self._groups[axis].rank() == 0 for axis in sharding.summed)
+                tensor = tensor * (1 if is_first else 0)
+            tensors.append(tensor)
         # Ranks that hold copies must draw alike, and those that hold shards must not.
         key = rng.derive_key(self._seed, self._calls, op.name, *(self._groups[axis].rank() for axis in sharding.split))
         draws = torch.Tag.nondeterministic_seeded in op.node.target.tags
@@ -287,5 +288,11 @@ def _join(parts: list[Tensor]) -> Tensor:
 
 
 def apply_plan(module: nn.Module, plan: ModulePlan, group: object = None) -> PlannedModule:
-    """This rank's part of `module`, with rank 0's weights. Every rank calls this; `module` is left as it was."""
+    """This rank's part of `module`, with rank 0's weights. Every rank calls this.
+
+    Args:
+        module: The one that was planned, with real weights. It is left as it was.
+        plan: From `plan_module`.
+        group: A `Group` or a torch process group, with as many ranks as the plan's mesh. Default: all ranks.
+    """
     return PlannedModule(module, plan, parallel_state.get_world() if group is None else as_group(group))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import heapq
 import math
 import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from megatron_lite.display import format_bytes, format_table
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import balance_stages
+from megatron_lite.notices import notify
 from megatron_lite.planner.hardware import Hardware, load_hardware
 from megatron_lite.planner.meshes import enumerate_meshes
 from megatron_lite.planner.module.costs import OperatorCosts
@@ -64,7 +64,8 @@ class ModulePlan:
             note = f"summed over {list(sharding.summed)}" if sharding.summed else note
             shape = self.graph.values[op.outputs[0]].shape
             rows.append([op.name, op.kind, *map(str, (list(shape), list(sharding.outputs[0]), sharding.stage)), note])
-        heading = f"Mesh {self.mesh}{', pipelined' * self.pipelined}: {1000 * self.seconds:.3g} ms a step"
+        mesh = f"{self.mesh}, pipelined" if self.pipelined else self.mesh
+        heading = f"Mesh {mesh}: {1000 * self.seconds:.3g} ms a step"
         return "\n".join([f"{heading}, {format_bytes(self.memory_bytes)} a rank.", *format_table(rows)])
 
 
@@ -80,8 +81,14 @@ def plan_module(
 ) -> ModulePlan:
     """The cheapest plan that fits, for inputs of these shapes.
 
+        plan = plan_module(module, ids, ranks=4)
+        sharded = apply_plan(module, plan)
+
     Args:
+        module: Is traced by `torch.export`, in its present mode. It may be on the meta device.
+        inputs: Examples of its positional arguments.
         ranks: Their number, or one mesh of them.
+        hardware: A shipped profile's name, a file's path, or a `Hardware`.
         pipelined: By default plans of both kinds compete.
         microbatches: Cuts every input along its first dimension. That is right only if the samples are independent.
             Outputs are joined along theirs, and a scalar becomes one value for each micro-batch.
@@ -101,16 +108,20 @@ def plan_module(
     graph = trace_module(module, *inputs)
     if microbatches != 1:
         _check_parts_join(graph, trace_module(module, *batch), microbatches)
-    kinds = [False] if fixed and pipelined is None else [False, True] if pipelined is None else [pipelined]
-    plans = [_plan_on(graph, mesh, kind, microbatches, hardware, fixed or {}) for mesh in meshes for kind in kinds]
+    kinds = [False] if fixed else [False, True]
+    if pipelined is not None:
+        kinds = [pipelined]
+    plans = [
+        _plan_on(graph, mesh, hardware, fixed or {}, pipelined=kind, microbatches=microbatches)
+        for mesh in meshes
+        for kind in kinds
+    ]
     best = min(plans, key=lambda plan: (0 if plan.fits else plan.memory_bytes, plan.seconds))
     if best.without_rule:
         names = ", ".join(dict.fromkeys(best.without_rule))
-        warnings.warn(f"These operators have no sharding rule, so they are replicated: {names}.", stacklevel=2)
+        notify(f"These operators have no sharding rule, so they are replicated: {names}.")
     if not best.fits:
-        warnings.warn(
-            f"No plan fits in memory: the least takes {format_bytes(best.memory_bytes)} a rank.", stacklevel=2
-        )
+        notify(f"No plan fits in memory: the least takes {format_bytes(best.memory_bytes)} a rank.")
     return best
 
 
@@ -131,10 +142,11 @@ def _check_parts_join(part: ModuleGraph, whole: ModuleGraph, count: int) -> None
 def _plan_on(
     graph: ModuleGraph,
     mesh: tuple[int, ...],
-    pipelined: bool,
-    count: int,
     hardware: Hardware,
     fixed: dict[str, Mapping],
+    *,
+    pipelined: bool,
+    microbatches: int,
 ) -> ModulePlan:
     costs, options = OperatorCosts(graph, mesh, hardware), enumerate_shardings(graph, mesh, pipelined)
     options = {name: [option for option in some if option.stage == 0] for name, some in options.items()}
@@ -142,7 +154,8 @@ def _plan_on(
         options = _restricted(graph, mesh, options, fixed)
     # If the fastest plan is too large, bytes get a price, and a higher one each time.
     for price in (0.0, *(hardware.memory_seconds(10.0**power, 0) for power in range(5))):
-        plan = _assemble(graph, mesh, pipelined, count, _cheapest(graph, options, costs, count, price), costs, hardware)
+        path = _cheapest(graph, options, costs, microbatches, price)
+        plan = _assemble(graph, mesh, path, costs, hardware, pipelined=pipelined, microbatches=microbatches)
         if plan.fits:
             break
     return plan
@@ -185,7 +198,9 @@ def _cheapest(
             own = costs.operator(op, option)
             for name, made in zip(op.outputs, option.outputs, strict=True):
                 whole = (REPLICATED,) * len(made)
-                own += reshard(name, made, whole) * (name in kept) + reshard(name, whole, made) * (op.kind == "input")
+                gathering = reshard(name, made, whole) if name in kept else 0.0
+                cutting = reshard(name, whole, made) if op.kind == "input" else 0.0
+                own += gathering + cutting
             times, weight = 1 if op.kind == "state" else microbatches, price * costs.memory(op, option)
             for held, (total, choices) in beam.items():
                 seconds = own + sum(map(reshard, op.inputs, (held[place] for place in read), option.inputs))
@@ -195,11 +210,10 @@ def _cheapest(
                     following[key] = total, (option, seconds, choices)
         live = [live[place] for place in staying]
         # A parameter's choice shows its worth only at the operator that reads it.
-        beam = (
-            following if not op.inputs else dict(heapq.nsmallest(_BEAM, following.items(), key=lambda item: item[1][0]))
-        )
-        if len(beam) > _BEAM**2:
-            beam = dict(heapq.nsmallest(_BEAM**2, beam.items(), key=lambda item: item[1][0]))
+        beam = following
+        if op.inputs or len(beam) > _BEAM**2:
+            width = _BEAM if op.inputs else _BEAM**2
+            beam = dict(heapq.nsmallest(width, beam.items(), key=lambda item: item[1][0]))
     path, choices = [], beam[()][1]
     while choices:
         *choice, choices = choices
@@ -210,11 +224,12 @@ def _cheapest(
 def _assemble(
     graph: ModuleGraph,
     mesh: tuple[int, ...],
-    pipelined: bool,
-    microbatches: int,
     path: list[tuple[Sharding, float]],
     costs: OperatorCosts,
     hardware: Hardware,
+    *,
+    pipelined: bool,
+    microbatches: int,
 ) -> ModulePlan:
     """Cut the operators into stages of even time, each with the parameters that it reads first."""
     operators, depth = graph.operators, mesh[0] if pipelined else 1
@@ -234,10 +249,11 @@ def _assemble(
     }
     for stage in range(depth - 1):
         for name in crossing(graph, shardings, stage):
-            passes[stage] += (1 + graph.values[name].needs_grad) * costs.transfer(
-                "send", costs.local_bytes(name, made[name]), 0
-            )
-    shared = sum(costs.transfer("all_gather", graph.values[name].nbytes, 0) for name in graph.kept) * pipelined
+            messages = 2 if graph.values[name].needs_grad else 1
+            passes[stage] += messages * costs.transfer("send", costs.local_bytes(name, made[name]), 0)
+    shared = 0.0
+    if pipelined:  # Every stage gets the results.
+        shared = sum(costs.transfer("all_gather", graph.values[name].nbytes, 0) for name in graph.kept)
     seconds = sum(passes) + (microbatches - 1) * max(passes) + max(updates) + microbatches * shared
     peak = math.ceil(max(memory))
     return ModulePlan(graph, mesh, pipelined, microbatches, shardings, seconds, peak, peak <= hardware.memory_bytes)

@@ -51,7 +51,7 @@ def enumerate_shardings(graph: ModuleGraph, mesh: Sequence[int], pipelined: bool
 
     If `pipelined`, the mesh's first axis numbers the stages, and splits no tensor.
     """
-    axes, found = [axis for axis in range(pipelined, len(mesh)) if mesh[axis] > 1], {}
+    axes, found = [axis for axis in range(1 if pipelined else 0, len(mesh)) if mesh[axis] > 1], {}
     for op in graph.operators:
         labels = list(dict.fromkeys([None, *itertools.chain(op.rule.output, *op.rule.inputs)]))
         options = []

@@ -148,7 +148,8 @@ class _Watchdog:
                 except RuntimeError:
                     return self._without_store(), 1
             who = f"{describe_rank(self._job.layout, self._rank)} on {os.uname().nodename}"
-            who += f", after the {ACTIVITY.last}" * bool(ACTIVITY.last)
+            if ACTIVITY.last:
+                who += f", after the {ACTIVITY.last}"
             if isinstance(error, UserError):
                 verdict = f"{error}\nRaised on {who}.", 2
             else:
@@ -172,7 +173,11 @@ class _Watchdog:
                 alarmed = self._has("alarm")
                 if alarmed or time.monotonic() - self._posted >= self._post_period:
                     self._post(answer=alarmed)
-                since = wait.since if wait else ACTIVITY.finished_at if self._job.expects_calls else None
+                since = None
+                if wait:
+                    since = wait.since
+                elif self._job.expects_calls:
+                    since = ACTIVITY.finished_at
                 if (alarmed and self._has("verdict")) or (since and time.monotonic() - since > self._patience):
                     _end(*self._investigate())
 
@@ -198,7 +203,8 @@ class _Watchdog:
         deadline = time.monotonic() + max(4 * self._period, 1.5)
         # The first to ask reads the posts. The others step in only if it dies too.
         reads = self._store.add(self._key("investigators"), 1) == 1
-        deadline += 0 if reads else 8 * self._period + 2
+        if not reads:
+            deadline += 8 * self._period + 2
         while not self._has("verdict"):
             late = time.monotonic() > deadline
             if late or (reads and self._store.add(self._key("answers"), 0) == self._size):
@@ -219,7 +225,7 @@ class _Watchdog:
         posts = dict(zip(posted, map(json.loads, self._store.multi_get(posted)), strict=True))
         return [posts.get(key) for key in keys]
 
-    def _post(self, answer: bool) -> None:
+    def _post(self, *, answer: bool) -> None:
         wait = ACTIVITY.oldest_unfinished()
         frame = sys._current_frames().get(self._main)
         where = frame and f"{frame.f_code.co_name} ({Path(frame.f_code.co_filename).name}:{frame.f_lineno})"
@@ -249,7 +255,16 @@ def _end(message: str, code: int) -> None:
 
 @contextmanager
 def watched(world: Group, layout: Layout | None, timeout_minutes: float) -> Iterator[Watch]:
-    """Every rank enters this together. Inside, a failure of any rank ends the process of each."""
+    """Every rank enters this together. Inside, a failure of any rank ends the process of each.
+
+        with watched(engine.context.world, engine.context.layout, timeout_minutes=10):
+            engine.train_step(batch)
+
+    Args:
+        world: The group of all ranks. With one process there is nothing to watch.
+        layout: Lets a report name a rank's coordinates.
+        timeout_minutes: A dead or stalled rank ends the job within this time.
+    """
     store = job_store(world)
     watch = Watch(layout)
     if store is None:

@@ -164,7 +164,9 @@ def get_context(tp_group: object = None) -> ParallelContext:
 
 
 def _posed_context(base: ParallelContext) -> ParallelContext:
-    tp, pp, ep = _size("tp"), _size("pp"), _size("ep")
+    tp = _size("tp")
+    pp = _size("pp")
+    ep = _size("ep")
     etp = _state().posed_sizes.get("etp", tp)
     # The fewest replicas that leave room for the expert grid.
     dp = next(n for n in range(1, ep * etp + 1) if (tp * base.layout.cp * n) % (ep * etp) == 0)

@@ -430,13 +430,18 @@ class TransformerConfig(LayerPatterns):
 
     def layout(self, world_size: int | None = None) -> Layout:
         """These parallel sizes on `world_size` ranks. Default: as few ranks as will do."""
-        tp, cp, pp = (self.tensor_model_parallel_size, self.context_parallel_size, self.pipeline_model_parallel_size)
-        ep, etp = self.expert_model_parallel_size, self.expert_tensor_parallel_size
+        tp = self.tensor_model_parallel_size
+        cp = self.context_parallel_size
+        pp = self.pipeline_model_parallel_size
+        ep = self.expert_model_parallel_size
+        etp = self.expert_tensor_parallel_size
         return Layout.fit(world_size or math.lcm(tp * cp, ep * etp) * pp, tp=tp, cp=cp, pp=pp, ep=ep, etp=etp)
 
     def set_layout(self, layout: Layout) -> None:
-        self.tensor_model_parallel_size, self.pipeline_model_parallel_size = layout.tp, layout.pp
-        self.expert_model_parallel_size, self.expert_tensor_parallel_size = layout.ep, layout.etp
+        self.tensor_model_parallel_size = layout.tp
+        self.pipeline_model_parallel_size = layout.pp
+        self.expert_model_parallel_size = layout.ep
+        self.expert_tensor_parallel_size = layout.etp
         self.context_parallel_size = layout.cp
 
     def architecture(self) -> dict[str, Any]:

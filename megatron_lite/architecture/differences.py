@@ -14,7 +14,8 @@ def differing_settings(one: TransformerConfig, other: TransformerConfig) -> list
     """The fields that make these different models. It is empty exactly when they are the same model."""
     if model_spec(one) == model_spec(other):
         return []
-    ours, theirs = one.architecture(), other.architecture()
+    ours = one.architecture()
+    theirs = other.architecture()
     # A setting that only one of the two reads follows from another that differs.
     unequal = [name for name in ours if name in theirs and ours[name] != theirs[name]]
     causes = [name for name in unequal if _changes(one, name, theirs[name]) and _changes(other, name, ours[name])]

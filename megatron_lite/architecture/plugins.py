@@ -57,7 +57,8 @@ def load_installed_plugins() -> None:
 def take_plugins(argv: Sequence[str]) -> list[str]:
     """Load the plug-ins of a command line, and return its other words. This comes first, since plug-ins add flags."""
     load_installed_plugins()
-    words, rest = list(argv), []
+    words = list(argv)
+    rest = []
     while words:
         word = words.pop(0)
         if word.startswith("--plugin="):

@@ -92,7 +92,8 @@ def is_same_class(earlier: type | None, later: type) -> bool:
 def _check_shared_settings(kind: Kind, others: list[Kind]) -> None:
     for other in others:
         for name in kind.settings.keys() & other.settings.keys():
-            ours, theirs = kind.settings[name], other.settings[name]
+            ours = kind.settings[name]
+            theirs = other.settings[name]
             if (ours.default, ours.metadata) != (theirs.default, theirs.metadata):
                 raise ConfigError(
                     f"The kinds {kind.name} and {other.name} each declare a setting {name}, in different ways. "

@@ -17,7 +17,9 @@ def together(group: Group, step: Callable[[], Any], what: str, kind: type[UserEr
 
     Then every rank raises `kind`, marked as `agreed`, with the first failed rank's message.
     """
-    cause, result, message = None, None, None
+    cause = None
+    result = None
+    message = None
     try:
         result = step()
     except Exception as error:

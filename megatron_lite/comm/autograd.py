@@ -137,7 +137,8 @@ class _Exchange:
     """One all-to-all and its transpose, of which at most one is in flight."""
 
     def __init__(self, group: Group, output_splits: Sequence[int], input_splits: Sequence[int]) -> None:
-        self._group, self._splits = group, (output_splits, input_splits)
+        self._group = group
+        self._splits = (output_splits, input_splits)
         self._pending: list[tuple[Tensor, Work, Tensor]] = []
 
     def start(self, x: Tensor, *, back: bool) -> Tensor:

@@ -110,8 +110,11 @@ def _plain(tensor: Tensor) -> Tensor:
 
 class TorchGroup(Group):
     def __init__(self, process_group: Any, timeout: timedelta | None = None, name: str = "world") -> None:
-        self.process_group, self._timeout, self._name = process_group, timeout, name
-        self._rank, self._size = int(process_group.rank()), int(process_group.size())
+        self.process_group = process_group
+        self._timeout = timeout
+        self._name = name
+        self._rank = int(process_group.rank())
+        self._size = int(process_group.size())
         self._has_nccl = "nccl" in dist.get_backend(process_group)
         self.device = torch.device("cuda", torch.cuda.current_device()) if self._has_nccl else torch.device("cpu")
         if not self._has_nccl:
@@ -193,7 +196,8 @@ class TorchGroup(Group):
         elif target.is_cuda:
             source = _plain(call.inputs[0])
             if not self._has_nccl:  # NCCL only counts elements, but gloo compares shapes.
-                source, target = source.view(-1), target.view(-1)
+                source = source.view(-1)
+                target = target.view(-1)
             collective = self._direct.all_gather if op == "all_gather" else self._direct.reduce_scatter
             work = collective(target, source, call)
         elif op == "all_gather":
@@ -293,7 +297,8 @@ def _end_gloo_threads() -> None:
 
 
 def _select_gpu() -> torch.device:
-    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    count = torch.cuda.device_count()
     if count == 0:
         raise ConfigError("--distributed-backend nccl needs a GPU, and none is visible. Drop it to use CPUs.")
     if (processes := max(index + 1, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))) > count:

@@ -19,7 +19,8 @@ class FakeProcessGroup(Group):
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         if not 0 <= rank < size:
             raise ValueError(f"Rank {rank} is outside a group of size {size}.")
-        self._rank, self._size = rank, size
+        self._rank = rank
+        self._size = size
 
     def __repr__(self) -> str:
         return f"FakeProcessGroup(rank={self._rank}, size={self._size})"

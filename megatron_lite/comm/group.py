@@ -25,7 +25,8 @@ class Work:
         self._finish = finish
 
     def wait(self) -> None:
-        finish, self._finish = self._finish, None
+        finish = self._finish
+        self._finish = None
         if finish is not None:
             finish()
 
@@ -130,7 +131,8 @@ class Group(ABC):
             return Work()
         inputs, targets = zip(*sends, strict=True) if sends else ((), ())
         outputs, sources = zip(*receives, strict=True) if receives else ((), ())
-        rank, size = self.rank(), self.size()
+        rank = self.rank()
+        size = self.size()
         for peer in targets + sources:
             if peer == rank or not 0 <= peer < size:
                 raise ValueError(f"A peer must be another rank of this group of {size}.")

@@ -130,7 +130,8 @@ def _check_patterns(model: TransformerConfig) -> None:
 
 def _check_nothing_is_idle(model: TransformerConfig) -> None:
     rope = model.position_embedding_type == "rope"
-    variant, has_linear_layers = model.experimental_attention_variant, model.linear_attention_freq is not None
+    variant = model.experimental_attention_variant
+    has_linear_layers = model.linear_attention_freq is not None
     gates = "a gated MLP (--quick-geglu or --swiglu)"
     longrope = rope and model.rope_scaling_type == "longrope"
     groups = model.moe_router_num_groups

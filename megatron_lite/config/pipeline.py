@@ -85,8 +85,10 @@ def _check_end_flags(model: TransformerConfig, schedule: str, pp: int, chunks: i
 
 
 def _given_counts(model: TransformerConfig, pp: int, chunks: int) -> list[int] | None:
-    layers, stages = model.num_layers, pp * chunks
-    first, last = model.decoder_first_pipeline_num_layers, model.decoder_last_pipeline_num_layers
+    layers = model.num_layers
+    stages = pp * chunks
+    first = model.decoder_first_pipeline_num_layers
+    last = model.decoder_last_pipeline_num_layers
     if pp == 1:
         return [layers]
     if split := list(model.pipeline_split):

@@ -110,7 +110,8 @@ def _validate_phase(job: JobConfig, world_size: int | None) -> Layout:
         check_ranges(section)
     validate_objective(job)
     job.data.validate()
-    model, training = job.model, job.training
+    model = job.model
+    training = job.training
     layout = model.layout(world_size)
     validate_model(model, layout)
     if training.seq_length is not None:
@@ -132,7 +133,8 @@ def validate_run(job: JobConfig, *, has_own_loss: bool = False) -> None:
     """What a whole training run needs beyond a valid job."""
     if not has_own_loss:
         check_objective_fits_run(job)
-    training, saving = job.training, job.checkpoint
+    training = job.training
+    saving = job.checkpoint
     require(training.seq_length, "Give --seq-length, the number of tokens in a sample.")
     require(
         (training.train_iters, training.train_samples, training.train_epochs) != (None, None, None),
@@ -223,7 +225,8 @@ def _check_batch_steps(job: JobConfig, layout: Layout) -> None:
 
 
 def _check_learning_rate(job: JobConfig) -> None:
-    training, optimizer = job.training, job.optimizer
+    training = job.training
+    optimizer = job.optimizer
     lengths = [unit for unit in ("iters", "samples", "epochs") if getattr(training, f"train_{unit}") is not None]
     require(
         len(lengths) < 2, f"--train-{' and --train-'.join(lengths)} each give the length of the run. Keep one of them."

@@ -101,7 +101,8 @@ class _Walker:
     """Counts what it visits, since aliases let a small file stand for a huge or endless one."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._visited = path, 0
+        self._path = path
+        self._visited = 0
 
     def entries(self, node: yaml.Node, depth: int) -> dict[str, Entry]:
         self._visit(depth)

@@ -156,7 +156,8 @@ class StepResult:
     def mtp_loss(self) -> tuple[float, ...]:
         """For each depth of multi-token prediction, the mean over its own targets. Evaluation leaves these at 0."""
         sums = self._read()[self._mtp]
-        losses, targets = sums[: self._mtp_depths], sums[self._mtp_depths :]
+        losses = sums[: self._mtp_depths]
+        targets = sums[self._mtp_depths :]
         return tuple(loss / (count or 1) for loss, count in zip(losses, targets, strict=True))
 
     @property

@@ -88,7 +88,9 @@ class _FirstGradientCheck:
     """Under SP a plain parameter is taken to see a share of the tokens, and otherwise all. Its gradient shows which."""
 
     def __init__(self, spec: ParamSpec, group: Group) -> None:
-        self._spec, self._group, self._done = spec, group, False
+        self._spec = spec
+        self._group = group
+        self._done = False
 
     def __call__(self, grad: Tensor | None) -> None:
         if self._done or grad is None:
@@ -100,7 +102,8 @@ class _FirstGradientCheck:
         if not 0 < size < float("inf"):
             return  # A gradient that is zero or has overflowed shows nothing, so look at the next.
         self._done = True
-        name, is_whole = self._spec.parts[0].name, spread <= _SAME_GRADIENT * size
+        name = self._spec.parts[0].name
+        is_whole = spread <= _SAME_GRADIENT * size
         if self._spec.partial and spread == 0:
             raise ConfigError(
                 f"Under --sequence-parallel the gradient of {name} would be summed over the tensor-parallel ranks, but "

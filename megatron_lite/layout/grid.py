@@ -121,7 +121,8 @@ class Layout:
         grid = _DENSE_GRID if set(axes) <= set(_DENSE_GRID) else _EXPERT_GRID
         if not set(axes) <= set(grid):
             raise ValueError(f"The axes {tuple(axes)} lie in neither {_DENSE_GRID} nor {_EXPERT_GRID}.")
-        strides, stride = {}, 1
+        strides = {}
+        stride = 1
         for axis in grid:
             strides[axis] = stride
             stride *= self.size(axis)

@@ -98,7 +98,8 @@ class Piece:
 def _shard_shape(spec: ParamSpec, part: Part, layout: Layout) -> tuple[int, ...]:
     if spec.split_dim is None:
         return part.shape
-    ranks, length = layout.size(spec.tensor_axis), part.shape[spec.split_dim]
+    ranks = layout.size(spec.tensor_axis)
+    length = part.shape[spec.split_dim]
     if spec.pad_to is None and length % ranks:
         raise ConfigError(
             f"{part.name} has shape {list(part.shape)}, and {ranks} tensor-parallel ranks cannot split "
@@ -120,11 +121,13 @@ def place(spec: ParamSpec, layout: Layout, rank: int) -> list[Piece]:
     here = layout.coordinates(rank)
     replicas = [axis for axis in spec.reduce_axes + spec.duplicate_axes if axis != "ends"]
     owner = not any(getattr(here, axis) for axis in replicas) and not (spec.tied and here.pp)
-    pieces, row = [], 0
+    pieces = []
+    row = 0
     for part in spec.parts:
         shard = Box.whole(_shard_shape(spec, part, layout))
         if spec.split_dim is not None:
-            length, index = shard.stop[spec.split_dim], getattr(here, spec.tensor_axis)
+            length = shard.stop[spec.split_dim]
+            index = getattr(here, spec.tensor_axis)
             shard = shard.along(spec.split_dim, index * length, (index + 1) * length)
         if (box := shard.intersect(Box.whole(part.shape))) is not None:
             local = box.at([row if dim == 0 else 0 for dim in range(len(part.shape))])

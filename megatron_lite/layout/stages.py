@@ -23,12 +23,14 @@ def balance_stages(costs: Sequence[int], stages: int, first_extra: int = 0, last
                 layer += 1
         return layer == len(costs)
 
-    low, limit = max(extras), sum(costs) + max(extras)
+    low = max(extras)
+    limit = sum(costs) + max(extras)
     while low < limit:
         middle = (low + limit) // 2
         low, limit = (low, middle) if fits(0, 0, middle) else (middle + 1, limit)
 
-    counts, start = [], 0
+    counts = []
+    start = 0
     for stage, extra in enumerate(extras):
         fair = (sum(costs[start:]) + sum(extras[stage:])) / (stages - stage)
         if extras[-1] > fair and stage < stages - 1:  # The head alone is more than a share.

@@ -120,7 +120,8 @@ class Bucket:
 
     def regions(self, owned: Tensor, span: slice) -> Iterator[tuple[Part, Box, Tensor]]:
         """The logical regions in `span` of the bucket, as views of a tensor that covers `self.owned`."""
-        layout, rank = self._context.layout, self._context.rank
+        layout = self._context.layout
+        rank = self._context.rank
         for spec, _, offset in self.members:
             for part, box, start in place_flat_range(spec, layout, rank, span.start - offset, span.stop - offset):
                 first = offset + start - self.owned.start
@@ -138,7 +139,8 @@ def fill_buckets(tensors: Sequence[tuple[BucketKind, int]], size: int) -> list[t
     runs: list[tuple[BucketKind, list[int]]] = []
     for index, (kind, numel) in reversed(list(enumerate(tensors))):
         if kind not in filling or elements[kind] >= size:
-            filling[kind], elements[kind] = [], 0
+            filling[kind] = []
+            elements[kind] = 0
             runs.append((kind, filling[kind]))
         filling[kind].append(index)
         elements[kind] += numel

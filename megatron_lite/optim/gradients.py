@@ -147,11 +147,13 @@ class GradientReducer:
     @contextmanager
     def backward_pass(self, last: bool, deferred: list[Task] | None) -> Iterator[None]:
         """`last` says that this is a chunk's final micro-batch. Weight work goes to `deferred` if given."""
-        self._state.last, self._state.deferred = last and self._overlap, deferred
+        self._state.last = last and self._overlap
+        self._state.deferred = deferred
         try:
             yield
         finally:
-            self._state.last, self._state.deferred = False, None
+            self._state.last = False
+            self._state.deferred = None
 
     def finish_step(self) -> None:
         """Afterwards each bucket's `owned` gradients are the sums."""

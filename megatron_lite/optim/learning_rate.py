@@ -27,7 +27,8 @@ class LearningRate:
         self._batch = full_batch if training.train_samples is None else None
         if self._batch is None:
             self._end = float(config.lr_decay_samples or training.train_samples or math.inf)
-            self._warmup, self._final = float(config.lr_warmup_samples), config.lr_wsd_decay_samples or 0
+            self._warmup = float(config.lr_warmup_samples)
+            self._final = config.lr_wsd_decay_samples or 0
         else:
             self._end = (config.lr_decay_iters or training.train_iters or math.inf) * full_batch
             self._warmup = config.lr_warmup_iters * full_batch
@@ -49,7 +50,8 @@ class LearningRate:
         return general, self._rate(clock, config.decoupled_lr, floor)
 
     def _rate(self, clock: int, peak: float, floor: float) -> float:
-        config, style = self._config, self._config.lr_decay_style
+        config = self._config
+        style = self._config.lr_decay_style
         if self._warmup and clock <= self._warmup:
             return config.lr_warmup_init + (peak - config.lr_warmup_init) * clock / self._warmup
         if style == "constant" or (self._end == math.inf and style != "inverse-square-root"):
@@ -62,5 +64,6 @@ class LearningRate:
         if style == "WSD" and not self._final:
             return peak
         if style == "WSD":
-            start, style = self._end - self._final, config.lr_wsd_decay_style
+            start = self._end - self._final
+            style = config.lr_wsd_decay_style
         return floor + (peak - floor) * _SHAPES[style](max(clock - start, 0) / (self._end - start))

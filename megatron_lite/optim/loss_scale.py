@@ -12,7 +12,8 @@ class LossScale:
     """Megatron-LM's rule: halve after `hysteresis` overflows, double after a window without one."""
 
     def __init__(self, config: OptimizerConfig, fp16: bool, device: torch.device) -> None:
-        self._config, self.dynamic = config, fp16 and config.loss_scale is None
+        self._config = config
+        self.dynamic = fp16 and config.loss_scale is None
         scale = (config.loss_scale or config.initial_loss_scale) if fp16 else 1.0
         # The scale, good steps in a row, and overflows still forgiven.
         self._initial = torch.tensor([scale, 0, config.hysteresis], dtype=torch.float64, device=device)
@@ -29,7 +30,8 @@ class LossScale:
         if not self.dynamic:
             return
         scale, good, forgiven = self.state
-        good, forgiven = torch.where(overflow, 0, good + 1), forgiven - overflow.to(forgiven.dtype)
+        good = torch.where(overflow, 0, good + 1)
+        forgiven = forgiven - overflow.to(forgiven.dtype)
         grow = good >= self._config.loss_scale_window
         halved = (scale / 2).clamp(min=self._config.min_loss_scale)
         scale = torch.where(overflow & (forgiven <= 0), halved, torch.where(grow, scale * 2, scale))

@@ -37,7 +37,8 @@ class Stages(Protocol):
 
 class _Executor:
     def __init__(self, stages: Stages, group: Group) -> None:
-        self._stages, self._group = stages, group
+        self._stages = stages
+        self._group = group
         # Messages are keyed by (is a gradient, consuming stage, micro-batch).
         self._outbox: dict[tuple[bool, int, int], Tensor] = {}
         self._inbox: dict[tuple[bool, int, int], tuple[Tensor, Work]] = {}
@@ -84,7 +85,8 @@ class _Executor:
         return buffer
 
     def _forward(self, stage: int, microbatch: int) -> None:
-        training, is_last = torch.is_grad_enabled(), stage == self._stages.num_stages - 1
+        training = torch.is_grad_enabled()
+        is_last = stage == self._stages.num_stages - 1
         received = self._receive(stage, microbatch, backward=False).requires_grad_(training) if stage else None
         output = self._stages.forward(stage, microbatch, received)
         if not is_last:

@@ -23,8 +23,12 @@ from megatron_lite.schedule import SCHEDULES
 
 Settings = dict[str, Any]
 
-TP, CP, PP = "tensor_model_parallel_size", "context_parallel_size", "pipeline_model_parallel_size"
-EP, ETP, CHUNKS = "expert_model_parallel_size", "expert_tensor_parallel_size", "virtual_pipeline_model_parallel_size"
+TP = "tensor_model_parallel_size"
+CP = "context_parallel_size"
+PP = "pipeline_model_parallel_size"
+EP = "expert_model_parallel_size"
+ETP = "expert_tensor_parallel_size"
+CHUNKS = "virtual_pipeline_model_parallel_size"
 SPLITS = {"pipeline_split", "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"}
 SPLITS |= {"num_layers_per_virtual_pipeline_stage"}
 _RECOMPUTE = {"recompute_granularity", "recompute_method", "recompute_num_layers", "recompute_modules"}
@@ -33,7 +37,8 @@ INSTANCES = "num_distributed_optimizer_instances"
 _SHARDING = {STRATEGY, "use_distributed_optimizer", "use_megatron_fsdp", "use_torch_fsdp2"}
 _CHUNK_COUNTS = (2, 3, 4, 6, 8, 12, 16)
 # Past these a GEMM gains nothing more, or a rank has too little to do.
-_MAX_MICRO_BATCH_TOKENS, _MIN_CONTEXT_TOKENS = 1 << 16, {"cuda": 1024, "cpu": 16}
+_MAX_MICRO_BATCH_TOKENS = 1 << 16
+_MIN_CONTEXT_TOKENS = {"cuda": 1024, "cpu": 16}
 
 
 def changed(config: Any, settings: Mapping[str, Any]) -> Any:
@@ -70,7 +75,10 @@ class Choices:
     """`first_error` keeps the validator's word on the plainest layout that it refused."""
 
     def __init__(self, job: JobConfig, given: frozenset[str], gpus: int, hardware: Hardware) -> None:
-        self._job, self._given, self._gpus, self._hardware = job, given, gpus, hardware
+        self._job = job
+        self._given = given
+        self._gpus = gpus
+        self._hardware = hardware
         self.first_error: ConfigError | None = None
 
     def refused(self, error: ConfigError) -> None:
@@ -82,7 +90,9 @@ class Choices:
 
     def grids(self) -> Iterator[Settings]:
         """The axes within a stage, with their switches, as far as the validator accepts them."""
-        model, length, sizes = self._job.model, self._job.training.seq_length or 0, divisors(self._gpus)
+        model = self._job.model
+        length = self._job.training.seq_length or 0
+        sizes = divisors(self._gpus)
         near = [size for size in sizes if size <= 2 * self._hardware.ranks_per_node]
         long = [size for size in sizes if size == 1 or length // size >= _MIN_CONTEXT_TOKENS[self._hardware.device]]
         experts = [size for size in sizes if (model.num_moe_experts or 1) % size == 0]
@@ -118,7 +128,8 @@ class Choices:
         return any(kind.spec.follows_cp_comm_type for kind in self._job.model.kinds())
 
     def micro_batches(self) -> list[int]:
-        model, training = self._job.model, self._job.training
+        model = self._job.model
+        training = self._job.training
         if model.num_moe_experts and model.moe_router_load_balancing_type == "aux_loss":
             return [training.micro_batch_size]  # That loss is defined on a micro-batch.
         most = max(_MAX_MICRO_BATCH_TOKENS // (training.seq_length or 1), 1)

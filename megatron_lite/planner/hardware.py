@@ -100,7 +100,8 @@ class Hardware:
         if size == 1:
             return 0.0
         local = min(max(self.ranks_per_node // stride, 1), size)
-        inside, outside = self.intra_node_gb_per_s * 1e9, self.inter_node_gb_per_s * 1e9
+        inside = self.intra_node_gb_per_s * 1e9
+        outside = self.inter_node_gb_per_s * 1e9
         latency = (self.intra_node_latency_us if local == size else self.inter_node_latency_us) * 1e-6
         hop = 0.0 if local == size else self.network_hop_us * 1e-6
         if op == "send":
@@ -163,7 +164,8 @@ def _read_value(name: str, text: str, where: str) -> Any:
         number = float(text)
     except ValueError:
         number = math.nan
-    least, most = 0 if name in _MAY_BE_ZERO else 1e-9, 1 if name in _SHARES else 1e9
+    least = 0 if name in _MAY_BE_ZERO else 1e-9
+    most = 1 if name in _SHARES else 1e9
     if name == "device" or not least <= number <= most or (name in _COUNTS and number % 1):
         kind = "a whole number" if name in _COUNTS else "a number"
         wanted = "cuda or cpu" if name == "device" else f"{kind} {'above' if least else 'from'} 0, up to {most:,.0f}"

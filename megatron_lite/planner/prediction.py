@@ -141,8 +141,10 @@ def predict(
         hardware: A shipped profile's name, a file's path, or a `Hardware`.
         inventory, second: What a search has worked out for the same model already.
     """
-    hardware, layout = load_hardware(hardware), validate_job(job, gpus)
-    model, training = as_built(job.model, layout), job.training
+    hardware = load_hardware(hardware)
+    layout = validate_job(job, gpus)
+    model = as_built(job.model, layout)
+    training = job.training
     pipeline = plan_pipeline(job.model, layout.pp, training.seq_length or 0)
     parts = Parts(model, training.seq_length or 0, training.micro_batch_size, hardware)
     stages = Stage.all_of(model, pipeline.stages)
@@ -175,7 +177,9 @@ def predict(
 
     added = (second or SecondModelCosts(job, hardware)).by_rank(job, parts, layout, microbatches)
     states: dict[tuple[int, ...], State] = {}
-    memory, loads, tails = [], [], []
+    memory = []
+    loads = []
+    tails = []
     offloaded = 0
     for rank in range(layout.pp):
         own = tuple(stages[stage] for stage in pipeline.stages_of(rank))
@@ -185,7 +189,8 @@ def predict(
             states[order] = exact_state(held, order, job, layout, hardware)
         for index in pipeline.stages_of(rank):
             load.include(works[index])
-        state, spans = states[order], timeline.spans[rank]
+        state = states[order]
+        spans = timeline.spans[rank]
         # A later stage has the pipeline's fill and drain to hide its traffic in, too.
         idle = spans[0].start + timeline.makespan - spans[-1].end
         traffic = exposed_data_parallel(state, job, hardware, load.forward, load.backward + load.weight)

@@ -22,7 +22,8 @@ _COLOURS = {
 
 
 def describe_layout(plan: Plan) -> str:
-    layout, model = plan.layout, plan.job.model
+    layout = plan.layout
+    model = plan.job.model
     words = []
     if layout.tp > 1:
         tensor = f"TP{layout.tp}"
@@ -59,7 +60,8 @@ def _describe_sharding(optimizer: OptimizerConfig) -> str:
 def describe_memory(plan: Plan) -> str:
     stage = max(range(len(plan.memory)), key=lambda rank: sum(plan.memory[rank]))
     sizes = ", ".join(f"{name} {format_bytes(size)}" for name, size in plan.memory[stage]._asdict().items())
-    total, room = format_bytes(plan.peak_memory_bytes), format_bytes(plan.hardware.memory_bytes)
+    total = format_bytes(plan.peak_memory_bytes)
+    room = format_bytes(plan.hardware.memory_bytes)
     host = f"; and {format_bytes(plan.offloaded_bytes)} of its host's memory" if plan.offloaded_bytes else ""
     return f"{total} of {room} on stage {stage}: {sizes}{host}"
 
@@ -69,7 +71,8 @@ def table(plans: Sequence[Plan]) -> list[str]:
     causes = [cause for cause in _CAUSES if any(cause in plan.seconds_by_cause for plan in plans)]
     rows = [["", "layout", "step (s)", "MFU", "GiB", "state", "activ.", "compute", *causes]]
     for place, plan in enumerate(plans, 1):
-        fullest, seconds = max(plan.memory, key=sum), plan.seconds_by_cause
+        fullest = max(plan.memory, key=sum)
+        seconds = plan.seconds_by_cause
         sizes = [f"{size / 2**30:.2f}" for size in (sum(fullest), sum(fullest[:3]), sum(fullest[3:]))]
         spent = [sum(seconds.get(cause, 0) for cause in _COMPUTE), *(seconds.get(cause, 0) for cause in causes)]
         rank = str(place) if plan.fits else "over"

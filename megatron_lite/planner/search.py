@@ -210,7 +210,8 @@ class _Search:
                 continue
             plan, ranks = pipeline
             kind = plan.kind
-            chunks, loads = len(ranks[0].stages), [sum(map(parts.seconds, rank.stages)) for rank in ranks]
+            chunks = len(ranks[0].stages)
+            loads = [sum(map(parts.seconds, rank.stages)) for rank in ranks]
             slowest = max(loads) + 2 * chunks * self._hardware.exposed_seconds(message, max(loads) / chunks / 3)
             others = sum(load * rank.copies for load, rank in zip(loads, ranks, strict=True)) - max(loads)
             # Fewer micro-batches than stages leave even a clever schedule waiting.
@@ -356,7 +357,8 @@ def plan_job(
         top: The most plans to return.
     """
     parsed = as_parsed(config)
-    job, training = parsed.job, parsed.job.training
+    job = parsed.job
+    training = parsed.job.training
     if not 1 <= gpus <= MAX_GPUS or top < 1:
         raise ConfigError(f"--gpus must be from 1 to {MAX_GPUS:,} and --top at least 1, but they are {gpus} and {top}.")
     if not (training.seq_length and job.model.vocab_size):

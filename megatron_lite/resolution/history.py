@@ -199,7 +199,8 @@ def _order_from_flags(
         if source is None:
             members.append(Member(new_name(place_of(prefix), names), place_of(prefix), "", range(0), range(0)))
             continue
-        tokens, held_out = range(source.num_tokens), range(0)
+        tokens = range(source.num_tokens)
+        held_out = range(0)
         if settings.get("--data-path"):
             tokens, held_out, _ = files.cut(source, settings.get("--split"))
         place = place_of(source.prefix)

@@ -65,7 +65,9 @@ def random_bits(key: int, rows: Tensor, columns: Tensor) -> Tensor:
 
     Both inner terms are bijections, so no two rows (below 2^32) and no two columns repeat each other.
     """
-    low, high, rows = _signed(key), _signed(key >> 32), rows.contiguous()
+    low = _signed(key)
+    high = _signed(key >> 32)
+    rows = rows.contiguous()
     by_row = _mix_(_mix_(rows.to(torch.int32) ^ low) + (rows >> 32).to(torch.int32) + high)
     by_column = _mix_(_mix_(columns.to(torch.int32) ^ high) + low)
     return _mix_(by_row.unsqueeze(-1) ^ by_column)

@@ -26,7 +26,8 @@ def render(timeline: Timeline, width: int = 100) -> str:
     A step too long to give each forward a column loses its middle, which only repeats: the bubbles
     are at the ends.
     """
-    pp, makespan = len(timeline.spans), timeline.makespan
+    pp = len(timeline.spans)
+    makespan = timeline.makespan
     spans = [span for row in timeline.spans for span in row]
     peaks = timeline.peak_activations
     heads = [f"rank {rank:>{len(str(pp - 1))}} |" for rank in range(pp)]

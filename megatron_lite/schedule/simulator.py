@@ -91,13 +91,17 @@ def timed_passes(
             kind, stage, microbatch = action = actions[done[rank]]
             cost = costs[stage]
             if kind is Pass.FORWARD:
-                inputs, duration = activations, cost.forward
+                inputs = activations
+                duration = cost.forward
             elif kind is Pass.BACKWARD:
-                inputs, duration = gradients, cost.backward_input + cost.backward_weight
+                inputs = gradients
+                duration = cost.backward_input + cost.backward_weight
             elif kind is Pass.BACKWARD_INPUT:
-                inputs, duration = gradients, cost.backward_input
+                inputs = gradients
+                duration = cost.backward_input
             else:
-                inputs, duration = deferred, cost.backward_weight
+                inputs = deferred
+                duration = cost.backward_weight
             arrival = inputs[stage].pop(microbatch, None)
             if arrival is None:
                 break

@@ -53,18 +53,23 @@ def assert_matches_single_process(
         device: All ranks share it.
     """
     parsed = as_parsed(config)
-    model, training, optimizer = parsed.job.model, parsed.job.training, parsed.job.optimizer
+    model = parsed.job.model
+    training = parsed.job.training
+    optimizer = parsed.job.optimizer
     model.params_dtype = dtype
     optimizer.lr = 1e-2 if optimizer.lr is None else optimizer.lr
     training.seq_length = training.seq_length or 4 * model.tensor_model_parallel_size * model.context_parallel_size
     model.deterministic_mode |= torch.device(device).type == "cuda" and model.attention_dropout > 0
     setup = resolve_job(parsed, world_size, choose_layout=choose_layout)
-    job, layout, size = setup.job, setup.layout, setup.job.training.global_batch_size or 0
+    job = setup.job
+    layout = setup.layout
+    size = setup.job.training.global_batch_size or 0
     data = random_batches(job, size, steps) if batches is None else batches
 
     def parallel(_: Group) -> tuple[Trace, Counter[str]]:
         engine = Engine(setup, loss=loss, head=head, objective=objective)
-        trace, owned = trace_steps(engine, data), Counter[str]()
+        trace = trace_steps(engine, data)
+        owned = Counter[str]()
         for shard in engine.state.weights(unique=True):
             owned[shard.name] += shard.box.numel
         return trace, owned

@@ -68,7 +68,8 @@ def selfcheck(config: JobLike, world: Group, say: Callable[[str], None]) -> Verd
     # The trial is a job of its own, and starts from the seed's weights.
     job = copy.deepcopy(largest_phase(resolved.job))
     job.model.perform_initialization = True
-    model, training = job.model, job.training
+    model = job.model
+    training = job.training
     training.seq_length = training.seq_length or model.max_position_embeddings
     if training.seq_length is None:
         raise ConfigError("Give --seq-length, the number of tokens in a sample.")
@@ -185,7 +186,8 @@ def _compare(job: JobConfig, world: Group, reference: Trace) -> list[Difference]
 
 
 def _fits(job: JobConfig, device: torch.device) -> bool:
-    model, length = job.model, job.training.seq_length or 0
+    model = job.model
+    length = job.training.seq_length or 0
     needs = (
         count_parameters(model),
         flops_per_token(model, length) * length * (job.training.global_batch_size or 0),

@@ -56,7 +56,8 @@ class Posted:
 
     def signature(self, with_splits: bool = False) -> str:
         """What every member's call must agree in."""
-        call, ranks = self.call, self.group.ranks
+        call = self.call
+        ranks = self.group.ranks
         if call.op == "exchange":
             sends = zip(call.inputs, call.targets, strict=True)
             receives = zip(call.outputs, call.sources, strict=True)
@@ -132,7 +133,8 @@ def _mismatch(calls: Sequence[Posted]) -> CommunicationError:
 def _match_messages(exchanges: list[Posted], newest: Posted) -> None:
     for other in exchanges:
         for sender, receiver in ((newest, other), (other, newest)):
-            to, origin = receiver.group.rank(), sender.group.rank()
+            to = receiver.group.rank()
+            origin = sender.group.rank()
             sends = [i for i, peer in enumerate(sender.call.targets) if peer == to]
             slots = [i for i, peer in enumerate(receiver.call.sources) if peer == origin]
             open_sends = [i for i in sends if i not in sender.delivered]
@@ -148,7 +150,8 @@ def _match_messages(exchanges: list[Posted], newest: Posted) -> None:
 def _run_collective(members: list[Posted]) -> None:
     if len({posted.signature() for posted in members}) > 1:
         raise _mismatch(members)
-    call, inputs = members[0].call, [posted.sent[0] for posted in members]
+    call = members[0].call
+    inputs = [posted.sent[0] for posted in members]
     results: Sequence[Tensor]
     if call.op == "all_to_all":
         offered = [posted.call.input_splits for posted in members]
@@ -165,7 +168,8 @@ def _run_collective(members: list[Posted]) -> None:
         scattered = call.op == "reduce_scatter"
         results = total.view(len(members), -1).unbind() if scattered else [total] * len(members)
     for posted, result in zip(members, results, strict=True):
-        posted.results[0], posted.done = result, True
+        posted.results[0] = result
+        posted.done = True
 
 
 class StrictGroup(Group):
@@ -174,9 +178,13 @@ class StrictGroup(Group):
     def __init__(
         self, network: Network, ranks: Sequence[int], index: int, device: torch.device, name: str = "world"
     ) -> None:
-        self.ranks, self.name, self.device = tuple(ranks), name, device
+        self.ranks = tuple(ranks)
+        self.name = name
+        self.device = device
         self.identity: tuple[object, ...] = ()
-        self._network, self._index, self._splits = network, index, 0
+        self._network = network
+        self._index = index
+        self._splits = 0
 
     def rank(self) -> int:
         return self._index

@@ -96,8 +96,10 @@ def single_process_job(job: JobConfig) -> JobConfig:
 
 def random_batches(job: JobConfig, batch_size: int, steps: int) -> list[list[Sample]]:
     """Random tokens in short documents, marked as the job's data flags say."""
-    generator, data = np.random.default_rng(job.training.seed % 2**63), job.data
-    length, vocabulary = job.training.seq_length or 0, job.model.vocab_size
+    generator = np.random.default_rng(job.training.seed % 2**63)
+    data = job.data
+    length = job.training.seq_length or 0
+    vocabulary = job.model.vocab_size
     form = SampleFormat(
         length, vocabulary, vocabulary - 1, data.eod_mask_loss, data.reset_position_ids, data.reset_attention_mask
     )

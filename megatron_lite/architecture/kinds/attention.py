@@ -76,7 +76,8 @@ class AttentionSpec(SublayerSpec):
         return parts
 
     def check(self, layout: Layout) -> None:
-        tp, groups = layout.tp, self.kv_heads
+        tp = layout.tp
+        groups = self.kv_heads
         require_divides(TP_FLAG, tp, "--num-attention-heads", self.heads)
         require(
             groups % tp == 0 or (tp % groups == 0 and self.head_size % (tp // groups) == 0),

@@ -27,7 +27,8 @@ class GroupLimitSpec:
     @classmethod
     def of(cls, model: TransformerConfig) -> GroupLimitSpec | None:
         """None if every expert is open to every token."""
-        groups, kept = model.moe_router_num_groups, model.moe_router_group_topk
+        groups = model.moe_router_num_groups
+        kept = model.moe_router_group_topk
         if not groups or not kept or groups == kept:
             return None
         return cls(

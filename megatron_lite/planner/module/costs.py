@@ -12,12 +12,15 @@ from megatron_lite.planner.module.shardings import REPLICATED, Mapping, Sharding
 
 _VIEWS = {*RESHAPES, "transpose", "permute", "t", "expand", "alias", "detach", "slice", "select", "split", "chunk"}
 # With Adam a parameter comes with its gradient and two moments, and a step passes eight times over such a tensor.
-_PARAMETER_COPIES, _UPDATE_PASSES = 4, 8
+_PARAMETER_COPIES = 4
+_UPDATE_PASSES = 8
 
 
 class OperatorCosts:
     def __init__(self, graph: ModuleGraph, mesh: Sequence[int], hardware: Hardware) -> None:
-        self._values, self._mesh, self._hardware = graph.values, mesh, hardware
+        self._values = graph.values
+        self._mesh = mesh
+        self._hardware = hardware
 
     def local_bytes(self, name: str, mapping: Mapping) -> float:
         return self._values[name].nbytes / math.prod(self._mesh[axis] for axis in mapping if axis != REPLICATED)
@@ -36,7 +39,8 @@ class OperatorCosts:
 
     def operator(self, op: Operator, sharding: Sharding) -> float:
         """Forward and backward, with its own collectives. For a parameter, the optimizer's update."""
-        hardware, trained = self._hardware, self._values[op.outputs[0]].needs_grad
+        hardware = self._hardware
+        trained = self._values[op.outputs[0]].needs_grad
         sizes = list(map(self.local_bytes, (*op.inputs, *op.outputs), (*sharding.inputs, *sharding.outputs)))
         if not op.inputs:
             return hardware.memory_seconds(_UPDATE_PASSES * sizes[0], 0) if op.kind == "state" and trained else 0.0

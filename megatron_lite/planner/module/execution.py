@@ -34,7 +34,9 @@ class _Handover(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, group: Group, peer: int, trained: list[bool], token: Tensor, *tensors: Tensor) -> Any:
-        ctx.group, ctx.peer, ctx.trained = group, peer, trained
+        ctx.group = group
+        ctx.peer = peer
+        ctx.trained = trained
         ctx.like = [(tensor.shape, tensor.dtype) for tensor in tensors]
         if peer > group.rank():
             group.exchange(sends=[(tensor.contiguous(), peer) for tensor in tensors])
@@ -83,7 +85,10 @@ class PlannedModule(nn.Module):
             raise ConfigError(
                 f"The plan is for {math.prod(plan.mesh)} rank(s), but there are {world.size()}. Plan again."
             )
-        self._plan, self._world, self._graph, self._mappings = plan, world, plan.graph, plan.mappings
+        self._plan = plan
+        self._world = world
+        self._graph = plan.graph
+        self._mappings = plan.mappings
         state = {**plan.graph.program.constants, **dict(module.named_buffers()), **dict(module.named_parameters())}
         self._check_is_the_planned_one(state)
         first = first_names(module)
@@ -93,7 +98,8 @@ class PlannedModule(nn.Module):
         self._groups = [world.split(line, f"mesh axis {axis}") for axis, line in enumerate(lines)]
         self._stage, self._depth = (self._groups[0].rank(), plan.mesh[0]) if plan.pipelined else (0, 1)
         self._groups[0].barrier()  # NCCL wants a group's first call to be one that all its members make.
-        self._seed, self._calls = world.all_gather_json(rng.draw_seed())[0], 0
+        self._seed = world.all_gather_json(rng.draw_seed())[0]
+        self._calls = 0
         self._handed = [crossing(plan.graph, plan.shardings, stage) for stage in range(self._depth - 1)]
         self.train(module.training)
         for op in self._state():
@@ -141,7 +147,8 @@ class PlannedModule(nn.Module):
         """On every rank: the parameters and buffers as the module has them, or else the parameters' gradients."""
         found = {}
         for op in self._state():
-            value, stage = self._graph.values[op.name], self._plan.shardings[op.name].stage
+            value = self._graph.values[op.name]
+            stage = self._plan.shardings[op.name].stage
             if (gradients and not value.needs_grad) or op.name in self._graph.program.constants:
                 continue
             whole = torch.zeros(value.shape, dtype=value.dtype, device=self._world.device)
@@ -174,14 +181,16 @@ class PlannedModule(nn.Module):
         return norm
 
     def forward(self, *inputs: Tensor) -> Any:
-        graph, count = self._graph, self._plan.microbatches
+        graph = self._graph
+        count = self._plan.microbatches
         shapes = [graph.values[name].shape for name in graph.inputs]
         expected = [list(shape) if count == 1 else [count * shape[0], *shape[1:]] for shape in shapes]
         if (given := [list(tensor.shape) for tensor in inputs]) != expected:
             raise ConfigError(f"The plan is for inputs of the shapes {expected}, but got {given}. Plan for those too.")
         if graph.training not in (None, self.training):
             raise ConfigError("The plan holds the mode that the module was traced in. Plan the other mode separately.")
-        token, runs = torch.zeros((), device=self._world.device, requires_grad=True), []
+        token = torch.zeros((), device=self._world.device, requires_grad=True)
+        runs = []
         for part in zip(*(tensor.chunk(count) if count > 1 else [tensor] for tensor in inputs), strict=True):
             self._calls += 1
             token, values = self._run_stage(dict(zip(graph.inputs, part, strict=True)), token)
@@ -272,8 +281,10 @@ class PlannedModule(nn.Module):
             return tensors[0].expand(self._local_shape(op.name))
         if op.kind == "embedding" and sharding.summed:
             table, ids = tensors
-            first, padding = self._groups[sharding.summed[0]].rank() * len(table), arguments_of(op.node)["padding_idx"]
-            absent, own_padding = (ids < first) | (ids >= first + len(table)), 0 <= padding - first < len(table)
+            first = self._groups[sharding.summed[0]].rank() * len(table)
+            padding = arguments_of(op.node)["padding_idx"]
+            absent = (ids < first) | (ids >= first + len(table))
+            own_padding = 0 <= padding - first < len(table)
             rows = F.embedding((ids - first).masked_fill(absent, 0), table, padding - first if own_padding else None)
             return rows.masked_fill(absent.unsqueeze(-1), 0)
         given = iter(tensors)

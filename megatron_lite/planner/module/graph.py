@@ -87,7 +87,8 @@ def trace_module(module: nn.Module, *inputs: Tensor) -> ModuleGraph:
 
 class _Builder:
     def __init__(self, module: nn.Module, program: Any, examples: Sequence[Tensor]) -> None:
-        self._program, self._examples = program, list(examples)
+        self._program = program
+        self._examples = list(examples)
         self._operators: list[Operator] = []
         self._values: dict[str, Value] = {}
         self._names: dict[Any, str] = {}
@@ -97,7 +98,8 @@ class _Builder:
         self._first_name = first_names(module)
 
     def graph(self, training: bool | None) -> ModuleGraph:
-        signature, nodes = self._program.graph_signature, list(self._program.graph.nodes)
+        signature = self._program.graph_signature
+        nodes = list(self._program.graph.nodes)
         for node, spec in zip(nodes, signature.input_specs, strict=False):
             self._add_source(node, spec.target)
         for node in nodes[len(signature.input_specs) : -1]:
@@ -109,7 +111,8 @@ class _Builder:
                 raise ConfigError(f"The planner cannot run {node.target}. Move it out of the module.")
             elif any(isinstance(leaf, Tensor) for leaf in tree_leaves(node.meta.get("val"))):
                 self._add_call(node)
-        results, updates = [], {}
+        results = []
+        updates = {}
         for spec, returned in zip(signature.output_specs, nodes[-1].args[0], strict=True):
             name = self._read(returned) if isinstance(returned, fx.Node) else [returned]
             if spec.kind.name == "USER_OUTPUT":
@@ -124,7 +127,8 @@ class _Builder:
         )
 
     def _add_source(self, node: fx.Node, target: str | None) -> None:
-        fake, parameter = node.meta["val"], self._parameters.get(target or "")
+        fake = node.meta["val"]
+        parameter = self._parameters.get(target or "")
         name = self._first_name.get(target, target) if target else node.name
         if target is None:
             parameter = self._examples[len(self._inputs)]
@@ -156,19 +160,23 @@ class _Builder:
         self._names[node] = node.name
 
         shapes, outs = ([self._values[name].shape for name in names] for names in (read, results))
-        rule, basis = rule_for(node.target, shapes, outs[0], arguments_of(node)), "rule"
+        rule = rule_for(node.target, shapes, outs[0], arguments_of(node))
+        basis = "rule"
         if rule is None and not several and (rows := self._batched_inputs(node, read)):
             labels: list[Labels] = [
                 (0 if batched else None, *[None] * 8)[: len(s)] for batched, s in zip(rows, shapes, strict=True)
             ]
-            rule, basis = Rule(labels, (0, *[None] * (len(outs[0]) - 1))), "batch"
+            rule = Rule(labels, (0, *[None] * (len(outs[0]) - 1)))
+            basis = "batch"
         if rule is None:
-            rule, basis = Rule([(None,) * len(shape) for shape in shapes], ()), "none" if read else "rule"
+            rule = Rule([(None,) * len(shape) for shape in shapes], ())
+            basis = "none" if read else "rule"
         self._operators.append(Operator(node.name, kind, (*read,), (*results,), rule, basis, node))
 
     def _batched_inputs(self, node: Any, read: list[str]) -> list[bool] | None:
         """The default rule splits the first dimension. A try on random values tells whether that changes the result."""
-        out, values = self._values[node.name].shape, [self._values[name] for name in read]
+        out = self._values[node.name].shape
+        values = [self._values[name] for name in read]
         state = {op.name for op in self._operators if op.kind == "state"}
         rows = [name not in state and value.shape[:1] == out[:1] for name, value in zip(read, values, strict=True)]
         if not (out and out[0] > 1 and any(rows)) or sum(math.prod(v.shape) for v in values) > _MAX_PROBED_ELEMENTS:
@@ -190,7 +198,8 @@ class _Builder:
 
         try:
             with torch.random.fork_rng(devices=[]):
-                whole, parts = run(slice(None)), [run(slice(row, row + 1)) for row in range(out[0])]
+                whole = run(slice(None))
+                parts = [run(slice(row, row + 1)) for row in range(out[0])]
             alike = torch.cat(parts).shape == whole.shape and torch.allclose(torch.cat(parts), whole, 1e-9, 1e-12)
         except (RuntimeError, IndexError, ValueError):
             return None

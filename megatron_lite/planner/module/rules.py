@@ -26,7 +26,8 @@ class Rule(NamedTuple):
 
 def _broadcast(shape: Shape, onto: Shape, labels: Labels | None = None) -> Labels:
     """Aligned at the right. A dimension that is stretched stays whole."""
-    labels, first = tuple(range(len(onto))) if labels is None else labels, len(onto) - len(shape)
+    labels = tuple(range(len(onto))) if labels is None else labels
+    first = len(onto) - len(shape)
     return tuple(labels[first + dim] if size == onto[first + dim] else None for dim, size in enumerate(shape))
 
 
@@ -84,7 +85,8 @@ def _reduction(shapes: list[Shape], out: Shape, arguments: dict[str, Any]) -> Ru
 def _permutation(shapes: list[Shape], out: Shape, arguments: dict[str, Any]) -> Rule:
     order = [dim % len(out) for dim in arguments.get("dims", range(len(out)))]
     if "dims" not in arguments and len(out) > 1:
-        first, second = arguments.get("dim0", 0), arguments.get("dim1", 1)
+        first = arguments.get("dim0", 0)
+        second = arguments.get("dim1", 1)
         order[first], order[second] = order[second], order[first]
     return Rule([_all_but(out, ())], tuple(order))
 

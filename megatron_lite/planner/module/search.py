@@ -94,7 +94,8 @@ def plan_module(
             Outputs are joined along theirs, and a scalar becomes one value for each micro-batch.
         fixed: Dims mappings to keep, by tensor name. The splits that they propagate are kept too.
     """
-    inputs, hardware = (inputs,) if isinstance(inputs, Tensor) else tuple(inputs), load_hardware(hardware)
+    inputs = (inputs,) if isinstance(inputs, Tensor) else tuple(inputs)
+    hardware = load_hardware(hardware)
     batch = inputs
     if microbatches != 1:
         if microbatches < 1 or any(not tensor.dim() or len(tensor) % microbatches for tensor in inputs):
@@ -148,7 +149,8 @@ def _plan_on(
     pipelined: bool,
     microbatches: int,
 ) -> ModulePlan:
-    costs, options = OperatorCosts(graph, mesh, hardware), enumerate_shardings(graph, mesh, pipelined)
+    costs = OperatorCosts(graph, mesh, hardware)
+    options = enumerate_shardings(graph, mesh, pipelined)
     options = {name: [option for option in some if option.stage == 0] for name, some in options.items()}
     if fixed:
         options = _restricted(graph, mesh, options, fixed)
@@ -164,7 +166,8 @@ def _plan_on(
 def _restricted(
     graph: ModuleGraph, mesh: tuple[int, ...], options: dict[str, list[Sharding]], fixed: dict[str, Mapping]
 ) -> dict[str, list[Sharding]]:
-    implied, kept = dict(fixed), {}
+    implied = dict(fixed)
+    kept = {}
     propagate_shardings(graph, mesh, implied)
     for op in graph.operators:
         name = op.outputs[0]
@@ -185,7 +188,8 @@ def _cheapest(
 ) -> list[tuple[Sharding, float]]:
     """Each operator's sharding and seconds, by dynamic programming over the mappings of the tensors still needed."""
     last_read = {name: index for index, op in enumerate(graph.operators) for name in op.inputs}
-    reshard, kept = cache(costs.reshard), set(graph.kept)
+    reshard = cache(costs.reshard)
+    kept = set(graph.kept)
     live: list[str] = []
     # For each assignment of the live tensors: the least total, and its choices as a linked list.
     beam: dict[tuple[Mapping, ...], tuple[float, Any]] = {(): (0.0, None)}
@@ -201,11 +205,13 @@ def _cheapest(
                 gathering = reshard(name, made, whole) if name in kept else 0.0
                 cutting = reshard(name, whole, made) if op.kind == "input" else 0.0
                 own += gathering + cutting
-            times, weight = 1 if op.kind == "state" else microbatches, price * costs.memory(op, option)
+            times = 1 if op.kind == "state" else microbatches
+            weight = price * costs.memory(op, option)
             for held, (total, choices) in beam.items():
                 seconds = own + sum(map(reshard, op.inputs, (held[place] for place in read), option.inputs))
                 after = held + option.outputs
-                key, total = tuple(after[place] for place in staying), total + times * seconds + weight
+                key = tuple(after[place] for place in staying)
+                total = total + times * seconds + weight
                 if key not in following or total < following[key][0] * (1 - 1e-9):
                     following[key] = total, (option, seconds, choices)
         live = [live[place] for place in staying]
@@ -214,7 +220,8 @@ def _cheapest(
         if op.inputs or len(beam) > _BEAM**2:
             width = _BEAM if op.inputs else _BEAM**2
             beam = dict(heapq.nsmallest(width, beam.items(), key=lambda item: item[1][0]))
-    path, choices = [], beam[()][1]
+    path = []
+    choices = beam[()][1]
     while choices:
         *choice, choices = choices
         path.append((choice[0], choice[1]))
@@ -232,16 +239,20 @@ def _assemble(
     microbatches: int,
 ) -> ModulePlan:
     """Cut the operators into stages of even time, each with the parameters that it reads first."""
-    operators, depth = graph.operators, mesh[0] if pipelined else 1
+    operators = graph.operators
+    depth = mesh[0] if pipelined else 1
     starts = [n for n, op in enumerate(operators) if n == 0 or operators[n - 1].node is not None]
     runs = [range(*ends) for ends in zip(starts, [*starts[1:], len(operators)], strict=True)]
     counts = balance_stages([round(1e9 * sum(path[n][1] for n in run)) + 1 for run in runs], depth)
     stage_of = [stage for stage, count in enumerate(counts) for _ in range(count)]
     shardings = {operators[n].name: path[n][0]._replace(stage=stage_of[i]) for i, run in enumerate(runs) for n in run}
 
-    passes, updates, memory = [0.0] * depth, [0.0] * depth, [0.0] * depth
+    passes = [0.0] * depth
+    updates = [0.0] * depth
+    memory = [0.0] * depth
     for op, (option, seconds) in zip(operators, path, strict=True):
-        stage, is_state = shardings[op.name].stage, op.kind == "state"
+        stage = shardings[op.name].stage
+        is_state = op.kind == "state"
         (updates if is_state else passes)[stage] += seconds
         memory[stage] += costs.memory(op, option) * (1 if is_state else microbatches)
     made = {

@@ -51,7 +51,8 @@ def enumerate_shardings(graph: ModuleGraph, mesh: Sequence[int], pipelined: bool
 
     If `pipelined`, the mesh's first axis numbers the stages, and splits no tensor.
     """
-    axes, found = [axis for axis in range(1 if pipelined else 0, len(mesh)) if mesh[axis] > 1], {}
+    axes = [axis for axis in range(1 if pipelined else 0, len(mesh)) if mesh[axis] > 1]
+    found = {}
     for op in graph.operators:
         labels = list(dict.fromkeys([None, *itertools.chain(op.rule.output, *op.rule.inputs)]))
         options = []
@@ -67,7 +68,8 @@ def check_mappings(graph: ModuleGraph, mesh: Sequence[int], mappings: dict[str, 
     for name, mapping in mappings.items():
         if name not in graph.values:
             raise ConfigError(f"The graph has no tensor {name!r}. Its names are the keys of `graph.values`.")
-        shape, axes = graph.values[name].shape, [axis for axis in mapping if axis != REPLICATED]
+        shape = graph.values[name].shape
+        axes = [axis for axis in mapping if axis != REPLICATED]
         valid = len(mapping) == len(shape) and len(set(axes)) == len(axes) and set(axes) <= set(range(len(mesh)))
         if not valid or any(
             axis != REPLICATED and size % mesh[axis] for axis, size in zip(mapping, shape, strict=True)
@@ -94,13 +96,15 @@ def propagate_shardings(graph: ModuleGraph, mesh: Sequence[int], mappings: dict[
 
 
 def _propagate_through(graph: ModuleGraph, op: Operator, mesh: Sequence[int], mappings: dict[str, Mapping]) -> bool:
-    names, axis_of = (*op.inputs, *op.outputs), dict[Hashable, int]()
+    names = (*op.inputs, *op.outputs)
+    axis_of = dict[Hashable, int]()
     for name, labels in zip(names, (*op.rule.inputs, *[op.rule.output] * len(op.outputs)), strict=True):
         for label, axis in zip(labels, mappings[name], strict=False):
             new = label is not None and axis != REPLICATED and label not in axis_of and axis not in axis_of.values()
             if new and _sharding(graph, op, axis_of | {label: axis}, mesh):
                 axis_of[label] = axis
-    sharding, changed = _sharding(graph, op, axis_of, mesh), False
+    sharding = _sharding(graph, op, axis_of, mesh)
+    changed = False
     assert sharding is not None, "every split was tried before it was added"
     for name, wanted in zip(names, (*sharding.inputs, *sharding.outputs), strict=True):
         known = mappings[name]

@@ -41,7 +41,8 @@ def export(module: nn.Module, inputs: Sequence[Tensor]) -> Any:
 
 
 def _custom_backwards(outputs: Any) -> list[str]:
-    waiting, seen = [leaf.grad_fn for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)], set()
+    waiting = [leaf.grad_fn for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
+    seen = set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)

@@ -42,11 +42,8 @@ def validate_objective(job: JobConfig) -> None:
             settings.distill_alpha < 1 or not job.model.label_smoothing,
             "--label-smoothing has no effect while the loss is the teacher's alone. Lower --distill-alpha, or drop it.",
         )
-    for phase in job.training.phases if name == "dpo" else ():
-        require(
-            phase.settings.keys().isdisjoint(REACH_SETTINGS),
-            f"The phase {phase} changes RoPE or windows, which the reference would not follow. Set them at the start.",
-        )
+    if name == "dpo":
+        _check_reference_can_follow(job)
     if settings.reads_pairs:
         for setting in _OTHER_DATA:
             require(
@@ -55,6 +52,16 @@ def validate_objective(job: JobConfig) -> None:
                 "prompt, chosen and rejected, as --preference-data-path.",
             )
         check_without_cross_entropy(job, f"--objective {name}")
+
+
+def _check_reference_can_follow(job: JobConfig) -> None:
+    """By their values, since the planner restates every setting in each phase. A longer limit changes no layer."""
+    names = set(REACH_SETTINGS) - {"max_position_embeddings"}
+    for phase in job.training.phases:
+        require(
+            all(phase.settings[name] == job.model.setting(name) for name in names & phase.settings.keys()),
+            f"The phase {phase} changes RoPE or windows, which the reference would not follow. Set them at the start.",
+        )
 
 
 def check_without_cross_entropy(job: JobConfig, replacement: str, *, allows_smoothing: bool = False) -> None:

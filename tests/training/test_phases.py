@@ -443,6 +443,14 @@ def test_the_dry_run_and_the_planner_size_for_the_largest_phase():
     assert [record["tokens/a"] for record in records.values()] == [16, 48]
 
 
+def test_dpo_is_planned_with_phases_unless_they_change_what_its_reference_sees():
+    flags = f"{RUN} --objective dpo"
+    (best,) = plan_job(f"{flags} {plan({'after-iteration': 2, 'global-batch-size': 4, 'seq-length': 16})}", 1, top=1)
+    assert best.job.training.seq_length == 16
+    with pytest.raises(ConfigError, match="the reference would not follow"):
+        Engine(f"{flags} {plan({'after-iteration': 2, 'rotary-base': 500})}")
+
+
 def test_samples_prints_past_and_future_steps(seen, capsys):
     flags = RUN, "--train-data-path a b --train-iters 4", plan({"after-iteration": 3, "train-data-path": "c"})
 

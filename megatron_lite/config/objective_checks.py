@@ -48,8 +48,8 @@ def validate_objective(job: JobConfig) -> None:
         for setting in _OTHER_DATA:
             require(
                 not getattr(job.data, setting),
-                f"--objective {name} trains on pairs of replies, which {flag_of(setting)} does not give. Give records of "
-                "prompt, chosen and rejected, as --preference-data-path.",
+                f"--objective {name} trains on pairs of replies, which {flag_of(setting)} does not give. Give records "
+                "of prompt, chosen and rejected, as --preference-data-path.",
             )
         check_without_cross_entropy(job, f"--objective {name}")
 

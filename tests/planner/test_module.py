@@ -1,7 +1,4 @@
-import io
 import random
-import re
-from contextlib import redirect_stderr
 from dataclasses import replace
 
 import pytest
@@ -90,10 +87,8 @@ def test_a_large_batch_of_a_small_module_is_split_by_samples():
 def decoder():
     torch.manual_seed(0)
     module, ids = Decoder().double(), torch.randint(12, (4, 6))
-    with redirect_stderr(io.StringIO()) as notices:
-        plan = plan_module(module, ids, (2, 2), pipelined=False)
-    assert re.search(r"replicated: .*batch_norm.*aten\.flip", notices.getvalue())
-    return module, ids, plan
+    with pytest.warns(UserWarning, match=r"replicated: .*batch_norm.*aten\.flip"):
+        return module, ids, plan_module(module, ids, (2, 2), pipelined=False)
 
 
 def test_the_batch_default_is_taken_only_where_it_is_right(decoder):
@@ -196,6 +191,7 @@ def images():
     )
 
 
+@pytest.mark.filterwarnings("ignore:These operators")
 @pytest.mark.parametrize("make", [lambda: Calls(scaled_without_grad), tied, images])
 def test_no_grad_blocks_ties_and_convolutions_survive_any_sharding(make):
     module, x = make().double(), torch.randn(4, 8, dtype=torch.float64)

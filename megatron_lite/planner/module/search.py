@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -15,7 +16,6 @@ from torch import Tensor, nn
 from megatron_lite.display import format_bytes, format_table
 from megatron_lite.errors import ConfigError
 from megatron_lite.layout import balance_stages
-from megatron_lite.notices import notify
 from megatron_lite.planner.hardware import Hardware, load_hardware
 from megatron_lite.planner.meshes import enumerate_meshes
 from megatron_lite.planner.module.costs import OperatorCosts
@@ -120,9 +120,11 @@ def plan_module(
     best = min(plans, key=lambda plan: (0 if plan.fits else plan.memory_bytes, plan.seconds))
     if best.without_rule:
         names = ", ".join(dict.fromkeys(best.without_rule))
-        notify(f"These operators have no sharding rule, so they are replicated: {names}.")
+        warnings.warn(f"These operators have no sharding rule, so they are replicated: {names}.", stacklevel=2)
     if not best.fits:
-        notify(f"No plan fits in memory: the least takes {format_bytes(best.memory_bytes)} a rank.")
+        warnings.warn(
+            f"No plan fits in memory: the least takes {format_bytes(best.memory_bytes)} a rank.", stacklevel=2
+        )
     return best
 
 

@@ -115,7 +115,7 @@ def attention_kernel(device: str, *, fused: bool, drops: bool, capped: bool, rin
     """The way that `kernels.attention` takes on a device of this type."""
     if not fused or (drops and device != "cuda"):
         return BLOCKS if ring else UNFUSED
-    return BLOCKS if capped else FLASH
+    return BLOCKS if capped and (device != "cuda" or drops or ring) else FLASH
 
 
 class Attend(NamedTuple):

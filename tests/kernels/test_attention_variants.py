@@ -17,6 +17,7 @@ from megatron_lite.kernels.attention.function import KernelAttention
 from megatron_lite.kernels.attention.padded_values import PaddedValues
 from megatron_lite.kernels.attention.varlen import VarlenFlash
 from megatron_lite.kernels.attention.zigzag import Zigzag
+from megatron_lite.kernels.backend import force_backend
 from megatron_lite.layout import context_spans
 from megatron_lite.testing import run_ranks
 from megatron_lite.transformer.context_parallel import KeyValueGather
@@ -212,6 +213,26 @@ def test_bf16_stays_near_float64(kind, size, value_size, device):
     for name, got in run(attention, leaves, pattern).items():
         assert got.dtype == torch.bfloat16
         assert (got - expected[name]).norm() <= 2 * torch.finfo(torch.bfloat16).eps * expected[name].norm(), name
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "size"),
+    [("cpu", torch.float32, 5), *(pytest.param("cuda", torch.bfloat16, n, marks=pytest.mark.gpu) for n in (64, 256))],
+)
+@pytest.mark.parametrize(
+    "pattern",
+    [Pattern(140, ((100, 140), (0, 30)), window=70, documents=((0, 9, 140),)), Pattern(70, causal=False)],
+    ids=["causal", "bidirectional"],
+)
+def test_the_triton_kernel_with_a_cap_matches_the_formula(pattern, device, dtype, size):
+    pytest.importorskip("triton")
+    leaves = make_leaves(pattern, 1, size=size, value_size=size - 2, dtype=dtype, device=device)
+    expected = run(oracle, {name: x.double() for name, x in leaves.items()}, pattern, softcap=0.8)
+    with force_backend("triton"):
+        actual = run(attention, leaves, pattern, softcap=0.8)
+    bound = max(16 * torch.finfo(torch.float32).eps, 2 * torch.finfo(dtype).eps)
+    for name, got in actual.items():
+        assert (got - expected[name]).norm() <= bound * expected[name].norm(), name
 
 
 def test_a_bad_cap_or_a_wrong_number_of_sinks_is_refused():

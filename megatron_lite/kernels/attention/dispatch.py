@@ -43,13 +43,17 @@ from megatron_lite.kernels.attention.varlen import VarlenFlash
 from megatron_lite.kernels.attention.whole import NOT_CUDNN, whole_attention
 from megatron_lite.kernels.attention.whole import as_one_ungrouped_sample as as_one_ungrouped_sample  # Released here.
 from megatron_lite.kernels.attention.zigzag import Zigzag
+from megatron_lite.kernels.backend import runs_triton
 from megatron_lite.kernels.meter import meter_for
 from megatron_lite.kernels.softcap import check_softcap
 from megatron_lite.layout import context_spans
 from megatron_lite.rng import Dropout, seeded_generator
 
 _BACKENDS = ("auto", "flash", "fused")
-_CAP_IS_SLOW = "None of torch's fused kernels caps attention's scores, so slower matrix products run."
+_CAP_IS_SLOW = (
+    "The kernel that caps attention's scores needs Triton and 16 bits, and takes neither dropout nor --cp-comm-type "
+    "p2p. So slower matrix products run."
+)
 _DETERMINISM_IS_SLOW = (
     "deterministic_mode runs attention as matrix products, which is slow. "
     "Call torch.use_deterministic_algorithms(True), and the fused kernels repeat too."
@@ -99,8 +103,8 @@ def attention(
             another does, with a warning.
         deterministic: Whether CUDA must give the same gradients in every run. Its fused kernels do only under
             `torch.use_deterministic_algorithms(True)`. Otherwise slower blocks of matrix products run.
-        softcap: Scaled scores become softcap * tanh(scores / softcap), before any mask. Blocks of matrix products
-            run, since none of torch's fused kernels has a cap.
+        softcap: Scaled scores become softcap * tanh(scores / softcap), before any mask. None of torch's fused
+            kernels has a cap, so ours in Triton runs, or else blocks of matrix products.
         sinks: `[heads]`. Each is one more logit in its head's softmax, which is not scaled, capped or dropped, and has
             no value. Their gradient is that of these queries: under context parallelism, one term of a sum.
         rebuild: If given, q, k and v are not saved. Their last dimension must be contiguous.
@@ -153,9 +157,7 @@ def attention(
     if not fused or mask is not None or (dropout is not None and dropout_is_hashed(q.device)):
         kernel = Unfused(pattern, scale, mask, dropout, softcap=softcap, for_sinks=sinks is not None)
     elif softcap is not None:
-        if q.is_cuda:
-            warn_once(_CAP_IS_SLOW)
-        kernel = MatmulBlocks(pattern, scale, dropout=dropout, softcap=softcap)
+        kernel = _fit_values(_capped_kernel(q, pattern, scale, dropout, softcap), k, v)
     elif deterministic and q.is_cuda and not fused_kernels_repeat():
         warn_once(_DETERMINISM_IS_SLOW)
         kernel = MatmulBlocks(pattern, scale, dropout=dropout)
@@ -241,6 +243,16 @@ def _kernel_for(q: Tensor, k: Tensor, pattern: Pattern, scale: float, dropout: D
     if flash is None:
         return MatmulBlocks(pattern, scale, dropout=dropout)
     return VarlenFlash(pattern, scale, 0.0 if dropout is None else dropout.probability, flash)
+
+
+def _capped_kernel(q: Tensor, pattern: Pattern, scale: float, dropout: Dropout | None, softcap: float) -> Kernel:
+    if dropout is None and runs_triton(q) and (q.is_cpu or has_cuda_flash(q)):
+        from megatron_lite.kernels.attention.triton_capped import CappedFlash
+
+        return CappedFlash(pattern, scale, softcap)
+    if q.is_cuda:
+        warn_once(_CAP_IS_SLOW)
+    return MatmulBlocks(pattern, scale, dropout=dropout, softcap=softcap)
 
 
 def _fit_values(kernel: Kernel, k: Tensor, v: Tensor) -> Kernel:

@@ -52,6 +52,12 @@ def plan_packing(pattern: Pattern, batch: int, device: torch.device) -> Packing:
     return Packing(_bounds(query_counts, device), _bounds(key_counts, device), max_queries, max(key_counts), key_rows)
 
 
+def packing_of(pattern: Pattern, q: Tensor) -> Packing:
+    """Planned once for all the layers that share the pattern."""
+    batch = q.shape[1]
+    return pattern.cached(("packing", batch, q.device), lambda: plan_packing(pattern, batch, q.device))
+
+
 @dataclass(frozen=True)
 class VarlenFlash:
     """Dropout draws from torch's generator in forward; backward reads the kernel's saved state."""
@@ -62,44 +68,39 @@ class VarlenFlash:
     flash: Flash = TORCH_FLASH
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-        packing = self._packing(q)
+        packing = packing_of(self.pattern, q)
         packed, lse, seed, offset, _ = self.flash.forward(
-            _pack(q),
-            _pack(k, packing.key_rows),
-            _pack(v, packing.key_rows),
+            pack(q),
+            pack(k, packing.key_rows),
+            pack(v, packing.key_rows),
             *self._arguments(packing),
             False,
             **self._options(),
         )
-        out = _unpack(packed, q).contiguous()
+        out = unpack(packed, q).contiguous()
         return out, (out, lse, seed, offset)
 
     def logsumexps(self, saved: tuple[Tensor, ...]) -> list[Tensor]:
-        length, batch, heads, _ = saved[0].shape
-        return [saved[1].view(heads, batch, length).permute(2, 1, 0)]
+        return [unpack_logsumexp(saved[1], saved[0])]
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: tuple[Tensor, ...]
     ) -> tuple[Tensor, Tensor, Tensor]:
         out, lse, seed, offset = saved
-        packing = self._packing(q)
+        packing = packing_of(self.pattern, q)
         grad_q, grad_k, grad_v = self.flash.backward(
-            _pack(grad),
-            _pack(q),
-            _pack(k, packing.key_rows),
-            _pack(v, packing.key_rows),
-            _pack(out),
+            pack(grad),
+            pack(q),
+            pack(k, packing.key_rows),
+            pack(v, packing.key_rows),
+            pack(out),
             lse,
             *self._arguments(packing),
             seed,
             offset,
             **self._options(),
         )
-        return _unpack(grad_q, q), _unpack(grad_k, k, packing.key_rows), _unpack(grad_v, v, packing.key_rows)
-
-    def _packing(self, q: Tensor) -> Packing:
-        batch, device = q.shape[1], q.device
-        return self.pattern.cached(("packing", batch, device), lambda: plan_packing(self.pattern, batch, device))
+        return unpack(grad_q, q), unpack(grad_k, k, packing.key_rows), unpack(grad_v, v, packing.key_rows)
 
     def _arguments(self, packing: Packing) -> tuple[Any, ...]:
         sizes = packing.query_bounds, packing.key_bounds, packing.max_queries, packing.max_keys
@@ -119,17 +120,23 @@ def _bounds(counts: list[int], device: torch.device) -> Tensor:
     return torch.tensor(bounds, dtype=torch.int32, device="cpu").pin_memory().to(device, non_blocking=True)
 
 
-def _pack(x: Tensor, rows: Tensor | None = None) -> Tensor:
+def pack(x: Tensor, rows: Tensor | None = None) -> Tensor:
     """`[s, b, heads, d]` to `[tokens, heads, padded d]`. A view for one sample with no `rows`."""
     x = x.transpose(0, 1).flatten(0, 1) if rows is None else x.flatten(0, 1).index_select(0, rows)
     padding = -x.shape[-1] % HEAD_SIZE_MULTIPLE
     return F.pad(x, (0, padding)) if padding else x
 
 
-def _unpack(packed: Tensor, like: Tensor, rows: Tensor | None = None) -> Tensor:
-    """The transpose of `_pack`: a token that was packed twice gets the sum."""
+def unpack(packed: Tensor, like: Tensor, rows: Tensor | None = None) -> Tensor:
+    """The transpose of `pack`: a token that was packed twice gets the sum."""
     length, batch, heads, size = like.shape
     packed = packed[..., :size]
     if rows is None:
         return packed.unflatten(0, (batch, length)).transpose(0, 1)
     return packed.new_zeros(length * batch, heads, size).index_add_(0, rows, packed).view(like.shape)
+
+
+def unpack_logsumexp(lse: Tensor, like: Tensor) -> Tensor:
+    """View `[heads, tokens]` as `[s, b, heads]`."""
+    length, batch, heads, _ = like.shape
+    return lse.view(heads, batch, length).permute(2, 1, 0)

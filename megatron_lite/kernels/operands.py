@@ -1,7 +1,7 @@
 """The arguments of kernels that are more than a tensor. Both a kernel's front and its back ends need them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
@@ -22,6 +22,16 @@ class Rotary:
     cos: Tensor
     sin: Tensor
     interleaved: bool = False
+
+
+class JointNorm(NamedTuple):
+    """An RMSNorm over all heads, which `ranks` may share out. `sum_over_ranks` sums a tensor over those, in place."""
+
+    head_size: int
+    eps: float
+    zero_centered: bool
+    ranks: int
+    sum_over_ranks: Callable[[Tensor], object]
 
 
 class Scoring(NamedTuple):

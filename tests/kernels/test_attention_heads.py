@@ -1,4 +1,4 @@
-"""The two shortcuts from `[Q|K|V]` to heads, against `split_qkv`, `norm` and `rope`."""
+"""The shortcuts from `[Q|K|V]` to heads, against `split_qkv`, `norm` and `rope`."""
 
 from types import SimpleNamespace
 
@@ -7,8 +7,10 @@ import torch
 
 from megatron_lite import kernels
 from megatron_lite.kernels.attention.heads import SplitHeadsFirst
+from megatron_lite.kernels.attention.joint_norm import JointlyNormedSplit, fuses_joint_norm
 from megatron_lite.kernels.attention.qk_norm import NormedSplit, fuses_qk_norm
 from megatron_lite.kernels.backend import force_backend
+from megatron_lite.kernels.operands import JointNorm
 
 pytest.importorskip("triton")
 
@@ -55,6 +57,34 @@ def test_the_fused_norms_and_rotation_match_the_separate_kernels(shape, eps, zer
     for got, want in zip(actual, expected, strict=True):
         assert got.dtype == dtype
         assert (got - want).norm() <= max(1e-6, torch.finfo(dtype).eps) * want.norm()
+
+
+@pytest.mark.parametrize(("device", "dtype"), PLATFORMS)
+@pytest.mark.parametrize(("shape", "ranks", "zero_centered"), [((9, 2, 1, 16), 1, False), ((3, 2, 2, 12), 2, True)])
+def test_the_fused_norms_over_all_heads_match_the_separate_kernels(shape, ranks, zero_centered, device, dtype):
+    (qkv, _, _), rotary = make_case(*shape, device, dtype)
+    size = shape[3]
+    weights = [torch.randn(heads * size).to(qkv).requires_grad_() for heads in (HEADS, KV_HEADS)]
+    leaves = [qkv, *weights]
+    wide = [leaf.detach().double().requires_grad_() for leaf in leaves]
+    q, k, v = wide[0].split([HEADS * size, KV_HEADS * size, KV_HEADS * size], dim=2)
+    options = {"eps": 0.5, "rms": True, "zero_centered": zero_centered}
+    normed = torch.cat([kernels.norm(q, wide[1], None, **options), kernels.norm(k, wide[2], None, **options), v], dim=2)
+    expected = with_gradients(kernels.split_qkv(normed, HEADS, KV_HEADS, rotary), wide)
+
+    # Ranks that all hold the same heads have the means of one rank.
+    norm = JointNorm(size, 0.5, zero_centered, ranks, sum_over_ranks=lambda terms: terms.mul_(ranks))
+    actual = with_gradients(JointlyNormedSplit.apply(*leaves, rotary, norm), leaves)
+    for got, want in zip(actual, expected, strict=True):
+        assert got.dtype == dtype
+        assert (got - want).norm() <= max(1e-6, torch.finfo(dtype).eps) * want.norm()
+
+
+def test_a_norm_over_all_heads_is_fused_only_while_a_program_can_hold_a_token():
+    (qkv, _, _), rotary = make_case(1, 1, 1, 128)
+    with force_backend("triton"):
+        assert fuses_joint_norm(qkv, torch.empty(64 * 128), 128, rotary)
+        assert not fuses_joint_norm(qkv, torch.empty(65 * 128), 128, rotary)
 
 
 def test_the_fused_norms_add_to_their_sinks_or_skip_frozen_weights():

@@ -12,16 +12,21 @@ from torch import Tensor
 
 from megatron_lite.kernels.backend import runs_triton
 from megatron_lite.kernels.operands import Rotary
-from megatron_lite.kernels.weight_gradient import sink_of
+from megatron_lite.kernels.weight_gradient import GradientSink, sink_of
 
 
 def fuses_qk_norm(qkv: Tensor, weight: Tensor, rotary: Rotary) -> bool:
-    """Whether `NormedSplit` takes these: with Triton, where RoPE pairs the two halves of whole heads."""
+    """Whether `NormedSplit` takes these."""
+    return fits_fused_split(qkv, weight.dtype, len(weight), rotary)
+
+
+def fits_fused_split(qkv: Tensor, weight_dtype: torch.dtype, head_size: int, rotary: Rotary) -> bool:
+    """With Triton, where RoPE pairs the two halves of whole heads."""
     length, batch, _ = qkv.shape
-    half, odd = divmod(weight.shape[0], 2)
+    half, odd = divmod(head_size, 2)
     return (
         runs_triton(qkv)
-        and qkv.dtype == weight.dtype
+        and qkv.dtype == weight_dtype
         and qkv.is_contiguous()
         and not (odd or rotary.interleaved)
         and rotary.cos.shape in ((length, 1, half), (length, batch, half))
@@ -57,19 +62,26 @@ class NormedSplit(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         qkv, q_weight, k_weight = ctx.saved_tensors
         rotary, eps, zero_centered = ctx.settings
-        size = q_weight.shape[0]
-        targets = []
-        if ctx.needs_input_grad[1] or ctx.needs_input_grad[2]:
-            for sink in ctx.sinks:
-                targets.append(qkv.new_zeros(size, dtype=torch.float32) if sink is None else sink.target)
-        # Saved-tensor hooks may give back other strides.
-        by_head = qkv.contiguous().unflatten(2, (-1, size))
         weights = q_weight.contiguous(), k_weight.contiguous()
-        grad_qkv = ctx.kernels.backward(
-            grads, by_head, weights, rotary, eps, tuple(targets), zero_centered=zero_centered
-        )
-        grad_weights: list[Tensor | None] = [None, None]
-        for index, target in enumerate(targets):
-            if ctx.sinks[index] is None:
-                grad_weights[index] = target.to(qkv.dtype)
-        return grad_qkv, *grad_weights, None, None, None, None
+        targets = gradient_targets(weights, ctx.sinks) if any(ctx.needs_input_grad[1:3]) else ()
+        # Saved-tensor hooks may give back other strides.
+        by_head = qkv.contiguous().unflatten(2, (-1, q_weight.shape[0]))
+        grad_qkv = ctx.kernels.backward(grads, by_head, weights, rotary, eps, targets, zero_centered=zero_centered)
+        return grad_qkv, *returned_gradients(targets, ctx.sinks, qkv.dtype), None, None, None, None
+
+
+def gradient_targets(weights: tuple[Tensor, ...], sinks: tuple[GradientSink | None, ...]) -> tuple[Tensor, ...]:
+    """What a kernel adds each weight's gradient to: the engine's buffer, or else zeros."""
+    return tuple(
+        torch.zeros_like(weight, dtype=torch.float32) if sink is None else sink.target
+        for weight, sink in zip(weights, sinks, strict=True)
+    )
+
+
+def returned_gradients(
+    targets: tuple[Tensor, ...], sinks: tuple[GradientSink | None, ...], dtype: torch.dtype
+) -> list[Tensor | None]:
+    """What autograd gets for each weight. Without `targets`, all are frozen."""
+    if not targets:
+        return [None] * len(sinks)
+    return [target.to(dtype) if sink is None else None for target, sink in zip(targets, sinks, strict=True)]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from megatron_lite.kernels.operands import Rotary
 from megatron_lite.kernels.triton_backend.launch import launch
-from megatron_lite.kernels.triton_backend.norms import _PARTIALS_TILE, _multiprocessors, _sum_partials_kernel
+from megatron_lite.kernels.triton_backend.norms import add_partial_sums, multiprocessors
 from megatron_lite.kernels.triton_backend.tiles import count_tiles, load
 
 # Of half a head. Backward holds ten such tiles in registers.
@@ -17,15 +17,15 @@ _PROGRAMS_PER_MULTIPROCESSOR = 4
 
 
 @triton.jit
-def _load_halves(start: tl.tensor, mask: tl.tensor, HALF: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def load_halves(start: tl.tensor, mask: tl.tensor, HALF: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     return load(start, mask), load(start + HALF, mask)
 
 
 @triton.jit
-def _load_scales(
-    weight: tl.tensor, pair: tl.tensor, HALF: tl.constexpr, ZERO_CENTERED: tl.constexpr
+def load_scales(
+    weight: tl.tensor, mask: tl.tensor, HALF: tl.constexpr, ZERO_CENTERED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    first, second = _load_halves(weight + pair, pair < HALF, HALF)
+    first, second = load_halves(weight, mask, HALF)
     if ZERO_CENTERED:
         first += 1
         second += 1
@@ -37,7 +37,7 @@ def _standardize(
     start: tl.tensor, mask: tl.tensor, eps: float, HALF: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Both halves of some heads at a root mean square of 1, and the factor that took them there."""
-    first, second = _load_halves(start, mask, HALF)
+    first, second = load_halves(start, mask, HALF)
     rstd = tl.rsqrt(tl.sum(first * first + second * second, axis=1, keep_dims=True) / (2 * HALF) + eps)
     # With an epsilon of 0, the rows beyond the end would be 0 times infinity.
     return tl.where(mask, first * rstd, 0.0), tl.where(mask, second * rstd, 0.0), rstd
@@ -70,7 +70,7 @@ def _qk_norm_forward_kernel(
             mask = (token < tokens) & (pair < HALF)
             head = token * (HEADS + 2 * KV_HEADS) + part * HEADS + row % count
             first, second, _ = _standardize(qkv + head * 2 * HALF + pair, mask, eps, HALF)
-            first_scale, second_scale = _load_scales(weights[part], pair, HALF, ZERO_CENTERED)
+            first_scale, second_scale = load_scales(weights[part] + pair, pair < HALF, HALF, ZERO_CENTERED)
             first *= first_scale
             second *= second_scale
             angle = token // tokens_per_angle * HALF + pair
@@ -82,7 +82,7 @@ def _qk_norm_forward_kernel(
 
 
 @triton.jit
-def _head_start(x: tl.tensor, strides: tl.tuple, token: tl.tensor, batch: int, head: tl.tensor) -> tl.tensor:
+def head_start(x: tl.tensor, strides: tl.tuple, token: tl.tensor, batch: int, head: tl.tensor) -> tl.tensor:
     return x + token // batch * strides[0] + token % batch * strides[1] + head * strides[2]
 
 
@@ -118,7 +118,7 @@ def _qk_norm_backward_kernel(
     step = tl.num_programs(0).to(tl.int64) * ROWS
     for part in tl.static_range(2):
         count = HEADS if part == 0 else KV_HEADS
-        first_scale, second_scale = _load_scales(weights[part], pair, HALF, ZERO_CENTERED)
+        first_scale, second_scale = load_scales(weights[part] + pair, pair < HALF, HALF, ZERO_CENTERED)
         first_sum = tl.zeros([ROWS, PAIRS], tl.float32)
         second_sum = tl.zeros([ROWS, PAIRS], tl.float32)
         for first_row in range(start, tokens * count, step):
@@ -127,8 +127,8 @@ def _qk_norm_backward_kernel(
             mask = (token < tokens) & (pair < HALF)
             at = (token * (HEADS + 2 * KV_HEADS) + part * HEADS + head) * 2 * HALF + pair
             first, second, rstd = _standardize(qkv + at, mask, eps, HALF)
-            grad = _head_start(grads[part], grad_strides[part], token, batch, head) + pair
-            turned_first, turned_second = _load_halves(grad, mask, HALF)
+            grad = head_start(grads[part], grad_strides[part], token, batch, head) + pair
+            turned_first, turned_second = load_halves(grad, mask, HALF)
             angle = token // tokens_per_angle * HALF + pair
             cos = load(cos_table + angle, mask)
             sin = load(sin_table + angle, mask)
@@ -143,7 +143,7 @@ def _qk_norm_backward_kernel(
             tl.store(grad_qkv + at + HALF, (grad_second - second * along) * rstd, mask=mask)
             if part == 1:
                 # V has as many heads as K, and its gradient only moves.
-                grad_v = _head_start(grads[2], grad_strides[2], token, batch, head) + pair
+                grad_v = head_start(grads[2], grad_strides[2], token, batch, head) + pair
                 target = grad_qkv + at + KV_HEADS * 2 * HALF
                 tl.store(target, tl.load(grad_v, mask=mask), mask=mask)
                 tl.store(target + HALF, tl.load(grad_v + HALF, mask=mask), mask=mask)
@@ -159,7 +159,7 @@ def _tile(head_size: int) -> tuple[int, int]:
     return max(_TILE_ELEMENTS // pairs, 1), pairs
 
 
-def _tokens_per_angle(rotary: Rotary, batch: int) -> int:
+def tokens_per_angle(rotary: Rotary, batch: int) -> int:
     return batch if rotary.cos.shape[1] == 1 else 1
 
 
@@ -175,7 +175,7 @@ def forward(
         _qk_norm_forward_kernel,
         (count_tiles(length * batch * max(heads, kv_heads), rows),),
         *(qkv, weights, outs, rotary.cos.contiguous(), rotary.sin.contiguous()),
-        *(length * batch, _tokens_per_angle(rotary, batch), eps),
+        *(length * batch, tokens_per_angle(rotary, batch), eps),
         *(heads, kv_heads, size // 2, zero_centered, rows, pairs),
         num_warps=_WARPS,
     )
@@ -197,7 +197,7 @@ def backward(
     heads, kv_heads = grads[0].shape[2], grads[1].shape[2]
     grads = tuple(grad if grad.stride(3) == 1 else grad.contiguous() for grad in grads)
     rows, pairs = _tile(size)
-    resident = _multiprocessors(qkv.device) * _PROGRAMS_PER_MULTIPROCESSOR
+    resident = multiprocessors(qkv.device) * _PROGRAMS_PER_MULTIPROCESSOR
     programs = min(count_tiles(length * batch * heads, rows), resident)
     grad_qkv = qkv.new_empty((length, batch, all_heads * size))
     partials = qkv.new_empty((programs, 2, size), dtype=torch.float32) if targets else None
@@ -206,11 +206,10 @@ def backward(
         (programs,),
         *(qkv, weights, grads, tuple(grad.stride() for grad in grads)),
         *(rotary.cos.contiguous(), rotary.sin.contiguous(), grad_qkv, partials),
-        *(length * batch, batch, _tokens_per_angle(rotary, batch), eps),
+        *(length * batch, batch, tokens_per_angle(rotary, batch), eps),
         *(heads, kv_heads, size // 2, zero_centered, rows, pairs),
         num_warps=_WARPS,
     )
-    if targets:
-        grid = (count_tiles(size, _PARTIALS_TILE[1]),)
-        launch(_sum_partials_kernel, grid, partials, targets, programs, size, True, *_PARTIALS_TILE, num_warps=8)
+    if partials is not None:
+        add_partial_sums(partials, targets)
     return grad_qkv

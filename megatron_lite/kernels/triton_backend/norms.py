@@ -190,6 +190,13 @@ def _sum_partials_kernel(
         tl.store(targets[index] + column, total, mask=column < width)
 
 
+def add_partial_sums(partials: Tensor, targets: tuple[Tensor, ...]) -> None:
+    """Add the sums of `[programs, len(targets), width]` to the targets."""
+    programs, _, width = partials.shape
+    grid = (count_tiles(width, _PARTIALS_TILE[1]),)
+    launch(_sum_partials_kernel, grid, partials, targets, programs, width, True, *_PARTIALS_TILE, num_warps=8)
+
+
 def _as_rows(x: Tensor, width: int) -> tuple[Tensor, tuple[int, int, int]]:
     """`x`, copied only if it must be, and where its rows lie: (rows in a run, run stride, row stride).
 
@@ -217,7 +224,7 @@ def _tile(width: int) -> _Tile:
 
 
 @cache
-def _multiprocessors(device: torch.device) -> int:
+def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
@@ -283,7 +290,7 @@ def _prepare_backward(
     tile = _tile(_TILE_ELEMENTS if projects else width)
     across = count_tiles(width, tile.columns)
     # At up to 128 registers a thread, 16 warps fill a multiprocessor. More would only add partial sums.
-    resident = _multiprocessors(torch.device("cpu" if device < 0 else device)) * 16 // tile.warps
+    resident = multiprocessors(torch.device("cpu" if device < 0 else device)) * 16 // tile.warps
     programs = min(count_tiles(rows, tile.rows), max(resident // across, 1))
     rest = (layout, rows, width, has_bias, zero_centered, tile.rows, tile.columns)
     gradients = PreparedLaunch(_norm_backward_kernel, (programs, across), *rest, num_warps=tile.warps)

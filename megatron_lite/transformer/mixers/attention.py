@@ -19,9 +19,11 @@ from megatron_lite.kernels import Rotary, traceable
 from megatron_lite.kernels.attention import Pattern, attention, dropout_is_hashed
 from megatron_lite.kernels.attention.cuda import cudnn_hides_padding, has_cuda_flash
 from megatron_lite.kernels.attention.heads import SplitHeadsFirst
+from megatron_lite.kernels.attention.joint_norm import JointlyNormedSplit, fuses_joint_norm
 from megatron_lite.kernels.attention.products import sequence_first
 from megatron_lite.kernels.attention.qk_norm import NormedSplit, fuses_qk_norm
 from megatron_lite.kernels.attention.whole import sdpa
+from megatron_lite.kernels.operands import JointNorm
 from megatron_lite.layout import ParamSpec, Part
 from megatron_lite.tensor_parallel import ColumnParallelLinear, Scope
 from megatron_lite.tensor_parallel.matmul import Recompute
@@ -110,7 +112,7 @@ class SelfAttention(Sublayer):
             and self.causal
             and self._has_plain_softmax
             and not self._kernel_choice
-            and not (self.recompute_core or self.compiles or self._norms_each_head)
+            and not (self.recompute_core or self.compiles or spec.qk_norm)
         )
 
         parts = spec.input_parts
@@ -184,7 +186,9 @@ class SelfAttention(Sublayer):
     ) -> tuple[Tensor, Tensor | None]:
         qkv, gate = self._project(x, recompute)
         rotary, dropout, frame = inputs
-        if self._may_take_shortcut and dropout is None and self._is_usual(frame):
+        if self._norms_all_heads and self.kv_sharers == 1:
+            q, k, v = self._norm_all_heads_and_split(qkv, rotary)
+        elif self._may_take_shortcut and dropout is None and self._is_usual(frame):
             # Host time counts here: this is what `core_attention` would run, with fewer steps on the way.
             q, k, v = SplitHeadsFirst.apply(qkv, self.heads, self.kv_heads, rotary)
             if q.is_cpu or has_cuda_flash(q):
@@ -204,13 +208,33 @@ class SelfAttention(Sublayer):
             qkv, gate = qkv.split([qkv.shape[-1] - width, width], dim=-1)
             # A view that is saved for backward would keep the gate's columns alive too.
             qkv = qkv.contiguous()
-        if self._norms_all_heads:
-            # Before KV heads are shared, while each channel is on exactly one rank.
-            assert self.q_layernorm is not None and self.k_layernorm is not None
-            key_width = len(self.k_layernorm.weight)
-            q, k, v = qkv.split([len(self.q_layernorm.weight), key_width, key_width], dim=-1)
-            qkv = torch.cat([self.q_layernorm(q), self.k_layernorm(k), v], dim=-1)
-        return self._complete_kv_head(qkv) if self.kv_sharers > 1 else qkv, gate
+        if self.kv_sharers > 1:
+            if self._norms_all_heads:  # While each channel is still on exactly one rank.
+                qkv = self._norm_all_heads(qkv)
+            qkv = self._complete_kv_head(qkv)
+        return qkv, gate
+
+    def _norm_all_heads(self, qkv: Tensor) -> Tensor:
+        assert self.q_layernorm is not None and self.k_layernorm is not None
+        key_width = len(self.k_layernorm.weight)
+        q, k, v = qkv.split([len(self.q_layernorm.weight), key_width, key_width], dim=-1)
+        return torch.cat([self.q_layernorm(q), self.k_layernorm(k), v], dim=-1)
+
+    def _norm_all_heads_and_split(self, qkv: Tensor, rotary: Rotary | None) -> tuple[Tensor, Tensor, Tensor]:
+        q_norm = self.q_layernorm
+        k_norm = self.k_layernorm
+        assert q_norm is not None and k_norm is not None
+        may_fuse = self._may_fuse_norms and not is_dynamo_compiling()
+        if may_fuse and rotary and fuses_joint_norm(qkv, q_norm.weight, self.head_size, rotary):
+            norm = JointNorm(
+                head_size=self.head_size,
+                eps=float(q_norm.spec.epsilon),
+                zero_centered=q_norm.spec.zero_centered,
+                ranks=self.tp_group.size(),
+                sum_over_ranks=self.tp_group.all_reduce,
+            )
+            return JointlyNormedSplit.apply(qkv, q_norm.use("weight"), k_norm.use("weight"), rotary, norm)
+        return maybe_compile(self.compiles, SelfAttention._split_heads, self, self._norm_all_heads(qkv), rotary)
 
     @staticmethod
     def _gated(heads: Tensor, gate: Tensor | None) -> Tensor:

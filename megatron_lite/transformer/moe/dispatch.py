@@ -26,6 +26,7 @@ class Dispatch:
         self._group = context.group("etp", "ep")
         self._slices = context.layout.etp
         ranks = self._group.size()
+        self.crosses_ranks = ranks > 1
         local = num_experts // context.layout.ep
 
         # The rows that this rank sends to each rank's experts, then those that it receives from each rank.
@@ -50,7 +51,7 @@ class Dispatch:
 
     @contextmanager
     def travelling(self) -> Iterator[None]:
-        """Surrounds what is computed before `arrived`.
+        """Surrounds what is computed between `send_back` and `combine`.
 
         torch ends a recompute by raising, once it has all that backward needs. Where the routed experts and all before
         them are frozen, that happens in here, and the exchange must not be left in flight.
@@ -63,19 +64,31 @@ class Dispatch:
 
     def arrived(self) -> Tensor:
         """Wait for the rows, which `groups` describes. Call this once."""
+        rows = self._finish_exchange()
+        return rows if self._regroup is None else kernels.permute(rows, self._regroup)
+
+    def send_back(self, rows: Tensor) -> None:
+        """Launch the exchange of the experts' results."""
+        if self._regroup is not None:
+            rows = kernels.combine(rows, self._regroup, None)
+        self._wait = autograd.start_all_to_all(rows, self._group, self._sent, self._received)
+
+    def combine(self, weights: Tensor) -> Tensor:
+        """Wait for the results, and sum each token's with its `weights` `[n, k]`. Call this once."""
+        if self._slices > 1:
+            weights = weights.unsqueeze(-1).expand(-1, -1, self._slices).flatten(1)
+        return kernels.combine(self._finish_exchange(), self._slots, weights)
+
+    def collect(self, rows: Tensor, weights: Tensor) -> Tensor:
+        """`send_back` and `combine`, where nothing runs in between."""
+        self.send_back(rows)
+        return self.combine(weights)
+
+    def _finish_exchange(self) -> Tensor:
         rows = self._wait()
         # With one rank, that function holds the rows, which need not outlive their use.
         del self._wait
-        return rows if self._regroup is None else kernels.permute(rows, self._regroup)
-
-    def collect(self, rows: Tensor, weights: Tensor) -> Tensor:
-        """Each token's sum of its experts' results, times `weights` `[n, k]`."""
-        if self._regroup is not None:
-            rows = kernels.combine(rows, self._regroup, None)
-        rows = autograd.all_to_all(rows, self._group, self._sent, self._received)
-        if self._slices > 1:
-            weights = weights.unsqueeze(-1).expand(-1, -1, self._slices).flatten(1)
-        return kernels.combine(rows, self._slots, weights)
+        return rows
 
 
 def _destinations(experts: Tensor, num_experts: int, local: int, slices: int) -> Tensor:

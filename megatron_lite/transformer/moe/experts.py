@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from megatron_lite.tensor_parallel import Scope, ShardedModule
 from megatron_lite.tensor_parallel.matmul import Recompute
 from megatron_lite.tensor_parallel.module import init_rule
 from megatron_lite.transformer.mlp import activate
+from megatron_lite.transformer.moe.postponed import PostponedGradient
 from megatron_lite.transformer.offload import call_again
 from megatron_lite.transformer.sublayer import output_init
 
@@ -33,9 +35,15 @@ class _GroupedMatmul(torch.autograd.Function):
         groups: RowGroups,
         recompute: Recompute | None,
         library: Library,
+        _link: Tensor | None,
+        postponed: list[Callable[[], Tensor | None]] | None,
     ) -> Tensor:
-        ctx.groups, ctx.recompute, ctx.sink, ctx.library = groups, recompute, sink_of(weight), library
-        ctx.bias_sink = None if bias is None else sink_of(bias)
+        ctx.groups = groups
+        ctx.recompute = recompute
+        ctx.library = library
+        ctx.postponed = postponed
+        ctx.sink = sink_of(weight)
+        ctx.bias_sink = sink_of(bias)
         ctx.save_for_backward(x if weight.requires_grad and recompute is None else None, weight, bias)
         return library.grouped_linear(x, weight, bias, groups)
 
@@ -43,22 +51,25 @@ class _GroupedMatmul(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias = ctx.saved_tensors
         needs_input, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        groups, recompute, grad = ctx.groups, ctx.recompute, grad.contiguous()
+        groups = ctx.groups
+        recompute = ctx.recompute
+        library = ctx.library
+        grad = grad.contiguous()
 
         def accumulate(target: Tensor) -> None:
-            ctx.library.accumulate_grouped_weight_grad(target, grad, x if recompute is None else recompute(), groups)
+            library.accumulate_grouped_weight_grad(target, grad, x if recompute is None else recompute(), groups)
 
         def accumulate_bias(target: Tensor) -> None:
             accumulate_grouped_bias_grad(target, grad, groups)
 
-        return (
-            ctx.library.grouped_linear_input_grad(grad, weight, groups) if needs_input else None,
-            weight_gradient(weight, ctx.sink, accumulate) if needs_weight else None,
-            weight_gradient(bias, ctx.bias_sink, accumulate_bias) if needs_bias else None,
-            None,
-            None,
-            None,
-        )
+        grad_x = library.grouped_linear_input_grad(grad, weight, groups) if needs_input else None
+        grad_weight = None
+        if ctx.postponed is not None:
+            ctx.postponed.append(partial(weight_gradient, weight, ctx.sink, accumulate))
+        elif needs_weight:
+            grad_weight = weight_gradient(weight, ctx.sink, accumulate)
+        grad_bias = weight_gradient(bias, ctx.bias_sink, accumulate_bias) if needs_bias else None
+        return grad_x, grad_weight, grad_bias, None, None, None, None, None
 
 
 def grouped_matmul(
@@ -68,9 +79,12 @@ def grouped_matmul(
     groups: RowGroups,
     recompute: Recompute | None,
     library: Library = OWN,
+    *,
+    postponed: PostponedGradient | None = None,
 ) -> Tensor:
     """Each group of rows times its own expert's `weight[e].T`. With `recompute`, x is not saved."""
-    return _GroupedMatmul.apply(x, weight, bias, groups, recompute, library)
+    link, work = postponed or (None, None)
+    return _GroupedMatmul.apply(x, weight, bias, groups, recompute, library, link, work)
 
 
 class GroupedLinear(ShardedModule):
@@ -83,7 +97,8 @@ class GroupedLinear(ShardedModule):
         self, config: TransformerConfig, inputs: int, parts: dict[str, int], split_dim: int, init: Init, scope: Scope
     ) -> None:
         super().__init__(config, scope)
-        context, name = scope.context, scope.qualify
+        context = scope.context
+        name = scope.qualify
         spec = partial(ParamSpec, experts=config.num_moe_experts)
         weights = tuple(Part(name(part, "weight"), (size, inputs), init) for part, size in parts.items())
         self.weight = self.add_parameter("weight", spec(weights, split_dim))
@@ -93,13 +108,20 @@ class GroupedLinear(ShardedModule):
         self._mutes_bias = bias.partial and context.coordinates.etp > 0
         self.adapter: nn.Module | None = None
 
-    def forward(self, x: Tensor, groups: RowGroups, recompute: Recompute | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        groups: RowGroups,
+        recompute: Recompute | None = None,
+        *,
+        postponed: PostponedGradient | None = None,
+    ) -> Tensor:
         bias = self.use("bias")
         if bias is not None and self._mutes_bias:
             # One term of the sum carries the bias. The others keep it in their graphs, so that
             # every rank's gradients are ready, and reduced, at the same point.
             bias = bias * 0
-        output = grouped_matmul(x, self.weight, bias, groups, recompute, self.library)
+        output = grouped_matmul(x, self.weight, bias, groups, recompute, self.library, postponed=postponed)
         return output if self.adapter is None else output + self.adapter(x, groups, recompute)
 
 
@@ -109,14 +131,17 @@ class Experts(ShardedModule):
     def __init__(self, config: TransformerConfig, scope: Scope, *, spec: MLPSpec | None = None) -> None:
         super().__init__(config, scope)
         self.spec = spec = spec or mlp_spec(config, config.moe_ffn_hidden_size)
-        hidden, width = spec.hidden_size, spec.width
+        hidden = spec.hidden_size
+        width = spec.width
         self.activation = partial(activate, spec=spec)
         self.recompute_activation = config.recomputes("moe_act")
-        init, each = init_rule(config.init_method, hidden_std(config)), scope.child("{expert}")
+        init = init_rule(config.init_method, hidden_std(config))
+        each = scope.child("{expert}")
         self.linear_fc1 = GroupedLinear(config, hidden, spec.input_parts, 0, init, each.child("linear_fc1"))
         self.linear_fc2 = GroupedLinear(config, width, {"": hidden}, 1, output_init(config), each.child("linear_fc2"))
 
-    def forward(self, rows: Tensor, groups: RowGroups) -> Tensor:
-        wide = self.linear_fc1(rows, groups)
+    def forward(self, rows: Tensor, groups: RowGroups, postponed: PostponedGradient | None = None) -> Tensor:
+        """`postponed` is for the first layer's weight."""
+        wide = self.linear_fc1(rows, groups, postponed=postponed)
         again = call_again(self.activation, wide) if self.recompute_activation else None
         return self.linear_fc2(self.activation(wide), groups, again)

@@ -20,6 +20,7 @@ from megatron_lite.transformer.frame import Frame
 from megatron_lite.transformer.mlp import MLP
 from megatron_lite.transformer.moe.dispatch import Dispatch
 from megatron_lite.transformer.moe.experts import Experts
+from megatron_lite.transformer.moe.postponed import postpone_gradient
 from megatron_lite.transformer.moe.router import Router
 from megatron_lite.transformer.recompute import maybe_recompute
 from megatron_lite.transformer.sublayer import Slot, Sublayer, register_feed_forward
@@ -44,6 +45,9 @@ class MoELayer(Sublayer):
 
     Every token is routed by exactly one rank. So without SP the sequence is split over TP on entry and
     gathered on exit. Between them: all-to-all over ETP x EP, the experts, and all-to-all back.
+
+    Shared experts run behind the way back, in both passes. In backward, the way there runs behind the gradient of the
+    experts' first weight.
     """
 
     role = FEED_FORWARD
@@ -79,15 +83,19 @@ class MoELayer(Sublayer):
     def forward(
         self, x: Tensor, frame: Frame | None = None, recompute: Recompute | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        frame, context = frame or self.frame_for(x), self.scope.context
+        frame = frame or self.frame_for(x)
+        context = self.scope.context
         mine = x if self.sequence_parallel else autograd.scatter_to(x, context.group("tp"))
         weights, experts = self.router(mine, frame)
         route = Dispatch(mine.flatten(0, 1), experts.flatten(0, 1), self.router.num_experts, context)
-        shared = bias = None
-        if self.shared_experts is not None:  # They run while the tokens travel.
+        postponed = postpone_gradient(self.experts.linear_fc1.weight) if route.crosses_ranks else None
+        route.send_back(self.experts(route.arrived(), route.groups, postponed))
+        shared = None
+        bias = None
+        if self.shared_experts is not None:
             with route.travelling():
                 shared, bias = maybe_recompute(self.recompute_shared, self._run_shared, x, recompute)
-        output = route.collect(self.experts(route.arrived(), route.groups), weights.flatten(0, 1)).view_as(mine)
+        output = route.combine(weights.flatten(0, 1)).view_as(mine)
         if not self.sequence_parallel:
             output = autograd.gather_from(output, context.group("tp"))
         return output if shared is None else output + shared, bias

@@ -73,10 +73,17 @@ def operator_work(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str,
         return Work("gemm" if left.element_size() <= 2 else "fp32_gemm", nbytes, flops)
     if _without_direction(name) in _ATTENTION:
         kind, sequence_dim = _ATTENTION[_without_direction(name)]
-        # Forward has two products. Backward has five, one of which makes the scores again.
-        products = 5 if name.endswith("_backward") else 2
-        return Work(kind, nbytes, products * _attention_product_flops(given, kind, sequence_dim))
+        key_size = given["key"].shape[-1]
+        value_size = given["value"].shape[-1]
+        flops = attention_flops(_scores(given, kind, sequence_dim), key_size, value_size, backward="backward" in name)
+        return Work(kind, nbytes, flops)
     return Work("memory", nbytes)
+
+
+def attention_flops(scores: float, key_size: int, value_size: int, *, backward: bool) -> float:
+    """Forward has two products. Backward has five, one of which makes the scores again."""
+    channels = 3 * key_size + 2 * value_size if backward else key_size + value_size
+    return 2 * scores * channels
 
 
 def _name(operator: OpOverload) -> str:
@@ -121,8 +128,8 @@ def _distinct_bytes(tensors: Iterable[Tensor]) -> float:
     return sum(touched_bytes(tensor) for tensor in views.values())
 
 
-def _attention_product_flops(given: dict[str, Any], kind: Kind, sequence_dim: int) -> float:
-    """Of queries times keys, without the scores that a causal mask lets the kernel skip."""
+def _scores(given: dict[str, Any], kind: Kind, sequence_dim: int) -> float:
+    """Of all heads, without those that a causal mask or a window lets the kernel skip."""
     query = given["query"]
     key = given["key"]
     if query.dim() == 3:
@@ -134,10 +141,14 @@ def _attention_product_flops(given: dict[str, Any], kind: Kind, sequence_dim: in
         queries = query.shape[sequence_dim]
         keys = key.shape[sequence_dim]
     scores = queries * keys
-    if given.get("is_causal") or given.get("custom_mask_type"):
+    if given.get("is_causal") or given.get("custom_mask_type") or given.get("window_size_right") == 0:
         triangle = min(queries, keys) ** 2 / 2
         # Where there are more keys than queries, the diagonal ends in the last corner or starts in the first.
         ends_in_last_corner = kind == "flash_attention" or given.get("custom_mask_type") == 2
         whole_part_is_seen = (keys > queries) == ends_in_last_corner
         scores = scores - triangle if whole_part_is_seen else triangle
-    return 2 * query.numel() / queries * scores
+        window = given.get("window_size_left")
+        if window is not None and 0 <= window < keys:
+            # What lies before the window is a triangle too, cut short if the first queries are missing.
+            scores -= ((keys - window) ** 2 - max(keys - window - queries, 0) ** 2) / 2
+    return query.shape[:-1].numel() / queries * scores

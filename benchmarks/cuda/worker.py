@@ -10,6 +10,7 @@ import traceback
 from multiprocessing.connection import Connection
 
 import torch
+from triton.runtime import Autotuner
 
 from benchmarks.cuda.jobs import Contender, Job
 from benchmarks.cuda.messages import Failure, Ready, Recording, Size
@@ -17,11 +18,16 @@ from benchmarks.workloads import job_from
 from null_gpu import events, peers
 from null_gpu.tracing import trace
 
-_SHALLOW_LAYERS = 2
+
+def _skip_autotuning() -> None:
+    """Triton would compile every candidate of a kernel, for minutes, and then choose by made-up timings."""
+    prune = Autotuner.prune_configs
+    Autotuner.prune_configs = lambda tuner, arguments: prune(tuner, arguments)[:1]
 
 
 class Worker:
     def __init__(self, job: Job, contender: Contender) -> None:
+        _skip_autotuning()
         peers.join(0, job.ranks)
         build = importlib.import_module(f"benchmarks.cuda.contenders.{contender.module}").build
         flags = f"{job.flags} {contender.flags}"
@@ -39,9 +45,9 @@ class Worker:
         reserved = torch.cuda.max_memory_reserved()
 
         if job.per_layer:
-            shallow = job_from(f"{flags} --num-layers {_SHALLOW_LAYERS}")
-            self._steps[_SHALLOW_LAYERS] = build(shallow, **contender.options)
-            sizes += [Size(model.num_layers, 1), Size(_SHALLOW_LAYERS, micro_batches), Size(_SHALLOW_LAYERS, 1)]
+            shallow = job.shallow_layers
+            self._steps[shallow] = build(job_from(f"{flags} --num-layers {shallow}"), **contender.options)
+            sizes += [Size(model.num_layers, 1), Size(shallow, micro_batches), Size(shallow, 1)]
         for size in sizes[1:]:
             self._warm_up(size)
         # What start-up left behind would otherwise be scanned again in the middle of timed steps.

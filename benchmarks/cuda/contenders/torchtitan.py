@@ -16,14 +16,10 @@ from torchtitan.components.optimizer import default_adamw
 from torchtitan.config import CompileConfig, Configurable, OverrideConfig, ParallelismConfig, TrainingConfig
 from torchtitan.distributed import ParallelDims
 from torchtitan.distributed.activation_checkpoint import FullAC
-from torchtitan.models import llama3, qwen3
-from torchtitan.models.common import CosSinRoPE
-from torchtitan.models.common.attention import ScaledDotProductAttention
 from torchtitan.models.common.token_dispatcher import AllToAllTokenDispatcher
-from torchtitan.protocols.model_spec import ModelSpec
 from torchtitan.trainer import Trainer
 
-from benchmarks.cuda.contenders import Step
+from benchmarks.cuda.contenders import Step, torchtitan_models
 from megatron_lite.config import JobConfig
 
 
@@ -51,18 +47,26 @@ class _Trainer(Trainer):
         return _Trainer._dimensions
 
 
-def build(job: JobConfig, *, reshard: bool = False) -> Step:
-    """`reshard` frees each block's gathered weights after its forward, for a model that would not fit otherwise."""
+def build(job: JobConfig, *, reshard: bool = False, family: str = "llama") -> Step:
+    """
+    Args:
+        reshard: Free each block's gathered weights after its forward, for a model that would not fit otherwise.
+        family: A key of `torchtitan_models.MODELS`.
+    """
     if job.model.num_moe_experts:
         _answer_with_even_loads(job.training.micro_batch_size * job.training.seq_length * job.model.moe_router_topk)
     # This initialiser draws again until the device says that every value is in range. A `Mock` in its place would
     # keep every tensor that it is given.
     no_drawing = mock.patch("torch.nn.init._no_grad_trunc_normal_", lambda tensor, *_, **__: tensor)
     with tempfile.TemporaryDirectory() as folder, no_drawing:
-        trainer = _Trainer(_config(job, folder, reshard=reshard))
+        trainer = _Trainer(_config(job, folder, family, reshard=reshard))
+    if family == "qwen3_5":
+        # It would demand whole graphs, which flash-linear-attention breaks.
+        for block in trainer.model_parts[0].layers.values():
+            block.compile()
     # Not a step on which it logs, and so waits for its loss.
     trainer.step = 2
-    batches = _batches(job)
+    batches = _batches(job, family)
 
     def step(micro_batches: int) -> None:
         trainer.gradient_accumulation_steps = micro_batches
@@ -71,14 +75,15 @@ def build(job: JobConfig, *, reshard: bool = False) -> Step:
     return step
 
 
-def _batches(job: JobConfig) -> Iterator[tuple[dict[str, Tensor], Tensor]]:
+def _batches(job: JobConfig, family: str) -> Iterator[tuple[dict[str, Any], Tensor]]:
     positions = torch.arange(job.training.seq_length or 0).repeat(job.training.micro_batch_size, 1)
     ids = torch.zeros_like(positions)
+    extras = {"special_tokens": {"image_id": 1, "video_id": 2}} if family == "qwen3_5" else {}
     while True:
-        yield {"input": ids, "positions": positions}, ids
+        yield {"input": ids, "positions": positions, **extras}, ids
 
 
-def _config(job: JobConfig, folder: str, *, reshard: bool) -> Trainer.Config:
+def _config(job: JobConfig, folder: str, family: str, *, reshard: bool) -> Trainer.Config:
     model = job.model
     parallelism = ParallelismConfig(
         tensor_parallel_degree=model.tensor_model_parallel_size,
@@ -90,7 +95,7 @@ def _config(job: JobConfig, folder: str, *, reshard: bool) -> Trainer.Config:
         # Only this back end can split SDPA.
         parallelism.spmd_backend = "partial_dtensor"
     return Trainer.Config(
-        model_spec=_model(job),
+        model_spec=torchtitan_models.MODELS[family](job),
         dump_folder=folder,
         tokenizer=_Unused.Config(),
         dataloader=_Unused.Config(),
@@ -101,64 +106,23 @@ def _config(job: JobConfig, folder: str, *, reshard: bool) -> Trainer.Config:
         ),
         parallelism=parallelism,
         activation_checkpoint=FullAC.Config() if model.recompute_granularity == "full" else None,
-        compile=CompileConfig(enable=True),
-        override=OverrideConfig(imports=_fusions(job)),
+        compile=CompileConfig(enable=True, components=["loss"] if family == "qwen3_5" else ["model", "loss"]),
+        override=OverrideConfig(imports=_fusions(job, family)),
     )
 
 
-def _fusions(job: JobConfig) -> list[str]:
+def _fusions(job: JobConfig, family: str) -> list[str]:
     """One GEMM for gate and up saves launches and costs a copy. It is on where that shortens the modelled step."""
+    fused_experts = "torchtitan.overrides.fused_swiglu.fused_grouped_experts"
+    if family == "deepseek_v3":
+        return [fused_experts, "torchtitan.overrides.fused_mla.fused_mla"]
+    if family == "gpt_oss":  # Its experts are fused already.
+        return []
     if job.model.num_moe_experts:
-        return ["torchtitan.overrides.fused_swiglu.fused_grouped_experts"]
+        return [fused_experts]
     if job.model.tensor_model_parallel_size > 1:
         return ["torchtitan.overrides.fused_swiglu.fused_swiglu"]
     return []
-
-
-def _model(job: JobConfig) -> ModelSpec:
-    """One of its own models, resized to the job's."""
-    model = job.model
-    # Inductor cannot fuse its Llama's usual RoPE, which multiplies complex numbers.
-    rope = CosSinRoPE.Config(dim=model.kv_channels, max_seq_len=job.training.seq_length, theta=model.rotary_base)
-    sizes = {
-        "n_layers": model.num_layers,
-        "dim": model.hidden_size,
-        "n_heads": model.num_attention_heads,
-        "n_kv_heads": model.num_query_groups,
-        "rope": rope,
-        "attn_backend": "flex",
-    }
-    if model.num_moe_experts:
-        spec = qwen3.model_registry("30B-A3B")
-        layers = qwen3._build_qwen3_moe_layers(
-            **sizes,
-            head_dim=model.kv_channels,
-            moe_hidden_dim=model.moe_ffn_hidden_size,
-            num_experts=model.num_moe_experts,
-            top_k=model.moe_router_topk,
-            moe_comm_backend="standard",
-        )
-        for layer in layers:
-            # The job balances its experts neither by a bias nor by a loss.
-            layer.moe.load_balance_coeff = None
-    else:
-        spec = llama3.model_registry("8B")
-        layers = llama3._build_llama3_layers(**sizes, hidden_dim=model.ffn_hidden_size)
-    for layer in layers:
-        # The job packs no documents, so cuDNN's causal kernel can replace FlexAttention.
-        layer.attention.inner_attention = ScaledDotProductAttention.Config()
-    spec.model = dataclasses.replace(
-        spec.model,
-        dim=model.hidden_size,
-        vocab_size=model.vocab_size,
-        layers=layers,
-        tok_embeddings=dataclasses.replace(
-            spec.model.tok_embeddings, num_embeddings=model.vocab_size, embedding_dim=model.hidden_size
-        ),
-        norm=dataclasses.replace(spec.model.norm, normalized_shape=model.hidden_size),
-        lm_head=dataclasses.replace(spec.model.lm_head, in_features=model.hidden_size, out_features=model.vocab_size),
-    )
-    return spec
 
 
 @cache

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache
 from typing import Any
@@ -11,7 +10,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, initialization, masking_utils
+from torch.nn.attention.varlen import varlen_attn
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, initialization, masking_utils
 
 from benchmarks.cuda.contenders import Step
 from benchmarks.peers.update import Update
@@ -20,19 +20,30 @@ from megatron_lite.config import JobConfig
 from megatron_lite.convert.huggingface.families import all_families
 
 
-def build(job: JobConfig, *, liger: bool) -> Step:
-    _answer_that_sequences_are_not_packed()
+def build(job: JobConfig, *, liger: bool, family: str | None = None) -> Step:
+    """`family` is a model type. Default: Llama or GPT-2, by the job's activation."""
     sharded = dist.get_world_size() > 1
-    model = _model(job, liger=liger, device="meta" if sharded else "cuda")
-    blocks = [module for module in model.modules() if type(module).__name__ in model._no_split_modules]
+    family = family or ("llama" if job.model.gated_linear_unit else "gpt2")
+    if liger:
+        from liger_kernel import transformers as liger_models
+
+        getattr(liger_models, f"apply_liger_kernel_to_{family}")()
+    # Frozen weights need no fp32 copy.
+    dtype = torch.bfloat16 if job.model.lora_rank else torch.float32
+    model = build_model(job, family, dtype=dtype, device="meta" if sharded else "cuda")
     if job.model.lora_rank:
         _add_adapters(job, model)
+    root = _LigerLoss(model) if liger else _CompiledLoss(model)
     if sharded:
-        _shard(model, blocks)
-    loss_of = _liger_loss(model) if liger else _compile(model, blocks)
+        shard(root, blocks_of(model))
+    return training_step(job, root, (job.training.micro_batch_size, job.training.seq_length or 0))
+
+
+def training_step(job: JobConfig, model: Any, shape: tuple[int, int]) -> Step:
+    """`model(tokens, labels)` gives the loss of a micro-batch of this `shape`. On several ranks it is sharded."""
+    sharded = dist.get_world_size() > 1
     trained = nn.ParameterList(parameter for parameter in model.parameters() if parameter.requires_grad)
     update = Update(job, trained, parallel_state.get_world())
-    shape = (job.training.micro_batch_size, job.training.seq_length or 0)
     ids = torch.zeros(shape, dtype=torch.int64).pin_memory()
 
     def step(micro_batches: int) -> None:
@@ -45,7 +56,7 @@ def build(job: JobConfig, *, liger: bool) -> Step:
                 model.set_is_last_backward(last)
             # FSDP2 gathers the weights in bf16 itself.
             with nullcontext() if sharded else torch.autocast("cuda", torch.bfloat16):
-                loss = loss_of(tokens, labels) / micro_batches
+                loss = model(tokens, labels) / micro_batches
             loss.backward()
         update()
 
@@ -63,21 +74,50 @@ def _answer_that_sequences_are_not_packed() -> None:
     masking_utils.find_packed_sequence_indices = answer
 
 
-def _model(job: JobConfig, *, liger: bool, device: str) -> Any:
-    family = all_families()["llama" if job.model.gated_linear_unit else "gpt2"]
-    keys = family.write(job.model, set()) | {"use_cache": False, "bos_token_id": None, "eos_token_id": None}
-    if family.model_type == "gpt2":
+def build_model(job: JobConfig, family: str, *, dtype: torch.dtype, device: str) -> Any:
+    _answer_that_sequences_are_not_packed()
+    biases = {"qkv"} if job.model.add_qkv_bias else set()
+    keys = all_families()[family].write(job.model, biases)
+    keys |= {"use_cache": False, "bos_token_id": None, "eos_token_id": None}
+    if family == "gpt2":
         keys |= {"activation_function": "gelu_pytorch_tanh", "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-    if liger:
-        from liger_kernel.transformers import apply_liger_kernel_to_llama
-
-        apply_liger_kernel_to_llama()
-    # Frozen weights need no fp32 copy.
-    dtype = torch.bfloat16 if job.model.lora_rank else torch.float32
+    options = {"attn_implementation": "sdpa", "dtype": dtype}
+    if job.model.window_size:
+        AttentionInterface.register("windowed", _windowed_attention)
+        options["attn_implementation"] = "windowed"
+    if job.model.num_moe_experts:
+        options["experts_implementation"] = "grouped_mm"
     with torch.device(device), initialization.no_init_weights():
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**keys), attn_implementation="sdpa", dtype=dtype)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**keys), **options)
     model.tie_weights()
     return model.train()
+
+
+def blocks_of(model: Any) -> list[nn.Module]:
+    return [module for module in model.modules() if type(module).__name__ in model._no_split_modules]
+
+
+def _windowed_attention(
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: None,
+    *,
+    scaling: float,
+    sliding_window: int | None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """What the flash-attn package would give it. Its SDPA would make a dense mask of a window, and skip nothing."""
+    if sliding_window is None:
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scaling, enable_gqa=True)
+        return out.transpose(1, 2), None
+    samples, _, length, _ = q.shape
+    bounds = torch.arange(0, samples * length + 1, length, dtype=torch.int32, device=q.device)
+    packed = [x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)]
+    window = (sliding_window - 1, 0)
+    out = varlen_attn(*packed, bounds, bounds, length, length, scale=scaling, window_size=window, enable_gqa=True)
+    return out.unflatten(0, (samples, length)), None
 
 
 def _add_adapters(job: JobConfig, model: nn.Module) -> None:
@@ -91,7 +131,7 @@ def _add_adapters(job: JobConfig, model: nn.Module) -> None:
             module.cast_input_dtype_enabled = False
 
 
-def _shard(model: nn.Module, blocks: list[nn.Module]) -> None:
+def shard(model: nn.Module, blocks: list[nn.Module]) -> None:
     """Gathers each weight once in a step. Whole fp32 gradients would not fit, so each micro-batch reduces its own."""
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -101,18 +141,29 @@ def _shard(model: nn.Module, blocks: list[nn.Module]) -> None:
     model.to_empty(device="cuda")
 
 
-def _liger_loss(model: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
+class _LigerLoss(nn.Module):
     """Given labels, the patched model fuses its head with the loss."""
-    return lambda tokens, labels: model(input_ids=tokens, labels=labels, shift_labels=labels).loss
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: Tensor, labels: Tensor) -> Tensor:
+        return self.model(input_ids=tokens, labels=labels, shift_labels=labels).loss
 
 
-def _compile(model: Any, blocks: list[nn.Module]) -> Callable[[Tensor, Tensor], Tensor]:
-    """Each block, and the head together with the loss."""
-    for block in blocks:
-        block.compile(fullgraph=True)
+class _CompiledLoss(nn.Module):
+    """Compiles each block, and the head together with the loss."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        for block in blocks_of(model):
+            block.compile(fullgraph=True)
+
+    def forward(self, tokens: Tensor, labels: Tensor) -> Tensor:
+        return self._head_loss(self.model.base_model(input_ids=tokens).last_hidden_state, labels)
 
     @torch.compile(fullgraph=True)
-    def head_loss(hidden: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(model.lm_head(hidden).flatten(0, 1).float(), labels.flatten())
-
-    return lambda tokens, labels: head_loss(model.base_model(input_ids=tokens).last_hidden_state, labels)
+    def _head_loss(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(self.model.lm_head(hidden).flatten(0, 1).float(), labels.flatten())

@@ -55,7 +55,8 @@ class GPTModel(FramedModule):
             config.max_position_embeddings = max_sequence_length or config.max_position_embeddings
         super().__init__(config, scope or Scope.default(config))
         has_own_seed = scope is None
-        scope, context = self.scope, self.scope.context
+        scope = self.scope
+        context = self.scope.context
         validate_model(config, context.layout)
         if not config.vocab_size:
             raise ConfigError("The model has no vocabulary. Give --vocab-size, or a tokenizer.")

@@ -50,20 +50,23 @@ class Adapter(ShardedModule):
         config = copy.copy(layer.config)
         config.perform_initialization = True  # A pretrained model has no values for these.
         super().__init__(config, layer.scope)
-        base, rank = layer.specs["weight"], config.lora_rank or 0
+        base = layer.specs["weight"]
+        rank = config.lora_rank or 0
         self.scale = config.lora_alpha / rank
         is_split = layer.scope.context.layout.size(base.tensor_axis) > 1
         inputs = base.parts[0].shape[1]
         # The variance of PEFT's uniform initialisation.
         a = Part(factor_names(base.parts[0].name)[0], (rank, inputs), Init(std=(3 * inputs) ** -0.5))
         b = tuple(Part(factor_names(part.name)[1], (part.shape[0], rank)) for part in base.parts)
-        spec_a, spec_b = ParamSpec((a,), experts=base.experts), ParamSpec(b, experts=base.experts)
+        spec_a = ParamSpec((a,), experts=base.experts)
+        spec_b = ParamSpec(b, experts=base.experts)
         if base.split_dim == 1:
             spec_a, spec_b = replace(spec_a, split_dim=1), replace(spec_b, partial=is_split)
         else:
             spec_a = replace(spec_a, partial=partial_a and is_split)
             spec_b = replace(spec_b, split_dim=base.split_dim, pad_to=base.pad_to, partial=base.partial)
-        self.lora_a, self.lora_b = self.add_parameter("lora_a", spec_a), self.add_parameter("lora_b", spec_b)
+        self.lora_a = self.add_parameter("lora_a", spec_a)
+        self.lora_b = self.add_parameter("lora_b", spec_b)
 
 
 class _DenseAdapter(Adapter):

@@ -29,7 +29,8 @@ class OutputLayer(ShardedModule):
         self, config: TransformerConfig, embedding: Embedding | None, root: Scope, *, borrowed: bool = False
     ) -> None:
         super().__init__(config, root.child("output_layer"))
-        self.tp_group, self.vocab_size = root.context.group("tp"), config.vocab_size
+        self.tp_group = root.context.group("tp")
+        self.vocab_size = config.vocab_size
         self.sequence_parallel = config.sequence_parallel and self.tp_group.size() > 1
         self.label_smoothing = config.label_smoothing
         self.adapter: nn.Module | None = None
@@ -62,7 +63,8 @@ class OutputLayer(ShardedModule):
             logits = (logits / cap).tanh() * cap
         if gather or self.tp_group.size() == 1:
             return autograd.gather_from(logits, self.tp_group, dim=-1)[..., : self.vocab_size]
-        width, real = len(self.weight), self.vocab_size - self.tp_group.rank() * len(self.weight)
+        width = len(self.weight)
+        real = self.vocab_size - self.tp_group.rank() * len(self.weight)
         if real >= width:
             return logits
         return logits.masked_fill(torch.arange(width, device=logits.device) >= real, -torch.inf)

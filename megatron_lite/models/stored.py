@@ -116,7 +116,8 @@ class Metadata:
 
     def longest_sequence(self) -> int | None:
         """The model's maximum, or the run's --seq-length where that is more, as it may be without a position table."""
-        model, trained = self.model(), self.settings.get("--seq-length")
+        model = self.model()
+        trained = self.settings.get("--seq-length")
         if model.position_embedding_type == "learned_absolute" or type(trained) is not int or not 0 < trained < 2**31:
             return model.max_position_embeddings
         return max(model.max_position_embeddings or 0, trained)

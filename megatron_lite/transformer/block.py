@@ -43,12 +43,14 @@ class ParallelTransformerBlock(FramedModule):
         scope: Scope | None = None,
     ) -> None:
         super().__init__(config, scope or Scope.default(config))
-        scope, layout = self.scope, self.scope.context.layout
+        scope = self.scope
+        layout = self.scope.context.layout
         validate_model(config, layout)
         if layers is None:
             plan = plan_pipeline(config, layout.pp, with_ends=False)
             layers = plan.stages[plan.stages_of(scope.context.coordinates.pp)[vp_stage or 0]]
-        self.pre_process, self.post_process = pre_process, post_process
+        self.pre_process = pre_process
+        self.post_process = post_process
         self.input_tensor: Tensor | None = None
         self.num_layers_per_pipeline_rank = len(layers)
         self.checkpoint_core_attention = config.recomputes("core_attn")

@@ -155,7 +155,8 @@ class FramedModule(ShardedModule):
         """
         if not (self.training and self._drops):
             return 0
-        ticket, known = rng.draw_seed(), self._forward_of_ticket
+        ticket = rng.draw_seed()
+        known = self._forward_of_ticket
         if torch._C._current_graph_task_id() == -1:  # Not inside a backward pass.
             self._training_forwards += 1
             known[ticket] = self._training_forwards

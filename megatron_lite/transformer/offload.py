@@ -107,7 +107,8 @@ class OffloadedRun:
             later_output.grad_fn.register_prehook(lambda _gradients: self._start_return())
 
     def _start_return(self) -> None:
-        blocks, self._away = self._away, []
+        blocks = self._away
+        self._away = []
         if blocks:
             copies, self._copying = host_link(self._device).fetch([block.data for block in blocks])
             for block, copy in zip(blocks, copies, strict=True):

@@ -121,7 +121,8 @@ def _registration(role: str, name: str, spec: type[SublayerSpec] | None) -> Call
 
 
 def _check_spec_class(kind: Kind) -> None:
-    spec, base = kind.spec, kind.module.spec_class
+    spec = kind.spec
+    base = kind.module.spec_class
     if not (isinstance(spec, type) and issubclass(spec, base) and is_dataclass(spec)):
         raise ConfigError(f"The spec of {kind.name} must be a subclass of {base.__name__}.")
     if vars(spec).get("__dataclass_fields__") is None:

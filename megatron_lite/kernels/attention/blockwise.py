@@ -62,7 +62,8 @@ class Blockwise(ABC):
                 merged = widen(merged)
                 merged.lerp_(widen(part), share.to(merged.dtype))
                 merged_lse = torch.logaddexp(merged_lse, part_lse)
-            out[rows], lse[rows] = merged, merged_lse
+            out[rows] = merged
+            lse[rows] = merged_lse
         return result, (result, lse)
 
     def logsumexps(self, saved: tuple[Tensor, ...]) -> list[Tensor]:
@@ -111,13 +112,15 @@ class CpuFlashBlocks(Blockwise):
     """Blocks on torch's CPU flash kernel."""
 
     def block_forward(self, strip: Strip, block: Block, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        causal, bias = block.shape is Shape.CAUSAL, self.band_bias(strip, block, q)
+        causal = block.shape is Shape.CAUSAL
+        bias = self.band_bias(strip, block, q)
         return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=bias, scale=self.scale)
 
     def block_backward(
         self, strip: Strip, block: Block, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        causal, bias = block.shape is Shape.CAUSAL, self.band_bias(strip, block, q)
+        causal = block.shape is Shape.CAUSAL
+        bias = self.band_bias(strip, block, q)
         return aten._scaled_dot_product_flash_attention_for_cpu_backward(
             grad, q, k, v, out, lse, 0.0, causal, attn_mask=bias, scale=self.scale
         )

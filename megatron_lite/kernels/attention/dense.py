@@ -121,7 +121,9 @@ class OneBlock:
         return [unfold_logsumexp(saved[1], batch=saved[0].shape[1])]
 
     def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: tuple[Tensor, ...]) -> Gradients:
-        out, lse, state = saved[0], saved[1], saved[2:]
+        out = saved[0]
+        lse = saved[1]
+        state = saved[2:]
         folded = map(fold_samples, (grad, q, k, v, out))
         grad_q, grad_k, grad_v = self.dense.backward(*folded, lse=lse, state=state, causal=self.causal)
         return grad_q.reshape(q.shape), grad_k.reshape(k.shape), grad_v.reshape(v.shape)

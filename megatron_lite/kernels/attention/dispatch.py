@@ -376,7 +376,8 @@ def _ring_of_products(
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, *, sharded: bool) -> None:
-    queries, keys = q.shape, k.shape
+    queries = q.shape
+    keys = k.shape
     if (
         not len(queries) == len(keys) == 4
         or keys[:3] != v.shape[:-1]

@@ -125,7 +125,8 @@ class KernelAttention(torch.autograd.Function):
         ctx.save_for_backward(*kept, sinks, *saved)
         ctx.kept = len(kept)
         ctx.rebuild = None if rebuild is None else rebuild.function
-        ctx.kernel, ctx.expand = kernel, expand
+        ctx.kernel = kernel
+        ctx.expand = expand
         return out
 
     @staticmethod

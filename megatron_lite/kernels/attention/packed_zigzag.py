@@ -76,7 +76,9 @@ class PackedZigzag:
         return [lse.view(1, -1, run.own.seq_length).permute(2, 0, 1) for run, lse in by_run]
 
     def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: tuple[Tensor, ...]) -> Gradients:
-        out, lses, state = saved[0], list(saved[1:3]), saved[3:]
+        out = saved[0]
+        lses = list(saved[1:3])
+        state = saved[3:]
 
         def own_gradients(index: int) -> Gradients:
             rows = self.runs[index].rows

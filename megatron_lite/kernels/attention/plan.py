@@ -49,7 +49,8 @@ def plan_strips(pattern: Pattern, tile: int, limit: int | None = None) -> tuple[
             reach = queries.stop if pattern.window is None else keys.start + pattern.window + 1
             if reach < queries.stop and reach - queries.start < tile:
                 reach = queries.start
-            unbound, bound = queries[: reach - queries.start], queries[reach - queries.start :]
+            unbound = queries[: reach - queries.start]
+            bound = queries[reach - queries.start :]
             for part in (*_cut(unbound, limit), *_cut(bound, tile)):
                 blocks = tuple(_blocks(pattern, part, keys, tile, limit))
                 strips.append(Strip(samples, slice(row, row + len(part)), part.start, blocks))
@@ -69,7 +70,8 @@ def _blocks(pattern: Pattern, queries: range, keys: range, tile: int, limit: int
     if not pattern.causal:
         yield from (Block(part, Shape.FULL) for part in _cut(keys, limit))
         return
-    start, window = keys.start, pattern.window
+    start = keys.start
+    window = pattern.window
     if window is not None and queries[-1] - window > start:
         start = max(start, queries.start - window)
         # A narrow window's two edges share one block.

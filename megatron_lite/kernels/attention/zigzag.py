@@ -48,8 +48,12 @@ class Zigzag:
         return [unfold_logsumexp(saved[1], batch=saved[0].shape[1])]
 
     def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: tuple[Tensor, ...]) -> Gradients:
-        query_shape, key_shape, value_shape = q.shape, k.shape, v.shape
-        out, lse, state = saved[0], saved[1], saved[2:]
+        query_shape = q.shape
+        key_shape = k.shape
+        value_shape = v.shape
+        out = saved[0]
+        lse = saved[1]
+        state = saved[2:]
         grad, q, k, v, out = map(fold_samples, (grad, q, k, v, out))
         run = query_shape[0] // 2
         finish_gather = self.expand.start_all_gather(_interleave(k, v))
@@ -81,7 +85,8 @@ class Zigzag:
 
     def _remote_blocks(self, gathered: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Each block's first query, and a view of its keys and values as `[1, s, K|V]`."""
-        rank, ranks = self.expand.rank, self.expand.ranks
+        rank = self.expand.rank
+        ranks = self.expand.ranks
         run = len(gathered) // ranks
         if rank > 0:
             yield 0, gathered[: rank * run, 0].unsqueeze(0)
@@ -102,7 +107,8 @@ def _interleave(k: Tensor, v: Tensor) -> Tensor:
 
     A full block may take its keys in any order. In this one, both blocks are views of the gathered shards.
     """
-    (early_k, late_k), (early_v, late_v) = k[0].flatten(1).chunk(2), v[0].flatten(1).chunk(2)
+    (early_k, late_k) = k[0].flatten(1).chunk(2)
+    (early_v, late_v) = v[0].flatten(1).chunk(2)
     return torch.cat([early_k, early_v, late_k, late_v], dim=1).unflatten(1, (2, -1))
 
 

@@ -250,7 +250,8 @@ class ChunkedDeltaRule(torch.autograd.Function):
         q, k, v, log_decay, beta, places, *saved = ctx.saved_tensors
         inputs = (q, k, v, log_decay, beta)
         segments = _segments(k, v)
-        inverses, states = saved[: len(segments)], saved[len(segments) :]
+        inverses = saved[: len(segments)]
+        states = saved[len(segments) :]
         grads = [x.new_empty(x.shape) for x in inputs]
         for chunks, inverse, state in reversed(list(zip(segments, inverses, states, strict=True))):
             segment = _Segment(chunks, ctx.backend, inputs, places)

@@ -118,7 +118,8 @@ def _prepare(
 ) -> tuple[tuple[int, ...], PreparedLaunch, PreparedLaunch]:
     """For an input of this shape: the output's, and the launches of forward and backward."""
     *leading, inputs = shape
-    rows, width = math.prod(leading), inputs // 2 if gated else inputs
+    rows = math.prod(leading)
+    width = inputs // 2 if gated else inputs
     grid, blocks = tiling(rows, width)
     rest = (rows, width, kind, gated, clamp, offset, blocks["ROWS"], blocks["COLUMNS"])
     forward = PreparedLaunch(_activation_forward_kernel, grid, *rest, num_warps=8)

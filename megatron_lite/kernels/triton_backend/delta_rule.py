@@ -70,7 +70,8 @@ def _convolution_kernel(
     for lag in tl.static_range(TAPS):
         earlier = load(x + (row[:, None] - lag * batch_size) * stride + channel, (reach >= lag) & real)
         total += earlier * load(weight + channel * TAPS + TAPS - 1 - lag, real)
-    here, mask = row[:, None] * channels + channel, (reach >= 0) & real
+    here = row[:, None] * channels + channel
+    mask = (reach >= 0) & real
     if grad is None:
         tl.store(out + here, total * tl.sigmoid(total), mask=mask)
     else:
@@ -117,7 +118,8 @@ def _convolution_grid(x: Tensor) -> tuple[int]:
 
 
 def convolution_forward(x: Tensor, weight: Tensor, places: Tensor | None) -> Tensor:
-    rows, out = _token_rows(x), x.new_empty(x.shape)
+    rows = _token_rows(x)
+    out = x.new_empty(x.shape)
     tensors = (rows, weight.contiguous(), places, None, out, None)
     sizes = (len(rows), *x.shape[1:], rows.stride(0), weight.shape[1], _ROWS, _CHANNELS)
     launch(_convolution_kernel, _convolution_grid(x), *tensors, *sizes, num_warps=4)
@@ -125,10 +127,13 @@ def convolution_forward(x: Tensor, weight: Tensor, places: Tensor | None) -> Ten
 
 
 def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, places: Tensor | None) -> tuple[Tensor, Tensor]:
-    rows, weight, grid = _token_rows(x), weight.contiguous(), _convolution_grid(x)
+    rows = _token_rows(x)
+    weight = weight.contiguous()
+    grid = _convolution_grid(x)
     before_silu, grad_x = x.new_empty(x.shape), x.new_empty(x.shape)
     partial_sums = x.new_empty(count_tiles(len(rows), _ROWS), *weight.shape, dtype=torch.float32)
-    sizes, tile = (len(rows), *x.shape[1:]), (weight.shape[1], _ROWS, _CHANNELS)
+    sizes = (len(rows), *x.shape[1:])
+    tile = (weight.shape[1], _ROWS, _CHANNELS)
     tensors = (rows, weight, places, grad.contiguous(), before_silu, partial_sums)
     launch(_convolution_kernel, grid, *tensors, *sizes, rows.stride(0), *tile, num_warps=4)
     launch(_convolution_input_grad_kernel, grid, before_silu, weight, places, grad_x, *sizes, *tile, num_warps=4)
@@ -138,7 +143,8 @@ def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, places: Tensor
 @triton.jit
 def _invert_kernel(matrices: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, LEVELS: tl.constexpr) -> None:
     """Inverts diagonal blocks of 2, then 4, 8...: below two inverted blocks P and Q, a block C becomes -Q C P."""
-    row, column = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
+    row = tl.arange(0, SIZE)[:, None]
+    column = tl.arange(0, SIZE)[None, :]
     here = tl.program_id(0).to(tl.int64) * SIZE * SIZE + row * SIZE + column
     lower = load(matrices + here, row > column)
     inverse = tl.where(row == column, 1.0, tl.where((row ^ column) == 1, -lower, 0.0))
@@ -150,7 +156,8 @@ def _invert_kernel(matrices: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, LEVE
 
 def invert_unit_lower(matrices: Tensor) -> Tensor:
     """Their size is a power of two, from 16."""
-    size, out = matrices.shape[-1], matrices.new_empty(matrices.shape)
+    size = matrices.shape[-1]
+    out = matrices.new_empty(matrices.shape)
     grid = (matrices.shape[:-2].numel(),)
     launch(_invert_kernel, grid, matrices.contiguous(), out, size, size.bit_length() - 1, num_warps=4)
     return out
@@ -177,9 +184,11 @@ def _scan_kernel(
 ) -> None:
     """A program takes some columns of one head's state through all the chunks."""
     head = tl.program_id(0).to(tl.int64)
-    token, key = tl.arange(0, CHUNK)[:, None], tl.arange(0, HEIGHT)
+    token = tl.arange(0, CHUNK)[:, None]
+    key = tl.arange(0, HEIGHT)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    in_state, state_mask = key[:, None] * width + column, (key[:, None] < height) & (column < width)
+    in_state = key[:, None] * width + column
+    state_mask = (key[:, None] < height) & (column < width)
     state = load(first + head * height * width + in_state, state_mask)
     for step in range(count):
         index = (count - 1 - step if REVERSE else step) * heads + head
@@ -201,7 +210,8 @@ def scan_chunks(
     height, width = state.shape[-2:]
     if height > _MOST_STATE_ROWS:
         return torch_backend.scan_chunks(rows, readers, writers, kept, state, added, reverse)
-    states, last = state.new_empty(*rows.shape[:-2], height, width), state.new_empty(state.shape)
+    states = state.new_empty(*rows.shape[:-2], height, width)
+    last = state.new_empty(state.shape)
     heads = kept.shape[1:].numel()
     tensors = (rows, readers, writers, kept, state.contiguous(), added, states, last)
     tile = (rows.shape[-2], max(triton.next_power_of_2(height), 16), _STATE_COLUMNS)
@@ -235,11 +245,13 @@ def _gated_norm_kernel(
     grad_weight = tl.zeros((ROWS, WIDTH), tl.float32)
     for number in range(TILES):
         row = ((program * TILES + number) * ROWS + tl.arange(0, ROWS))[:, None]
-        here, mask = row * width + column, (row < rows) & (column < width)
+        here = row * width + column
+        mask = (row < rows) & (column < width)
         values = load(x + here, mask)
         gates = load(gate + row // heads * gate_stride + row % heads * width + column, mask)
         rstd = tl.where(row < rows, tl.rsqrt(tl.sum(values * values, 1)[:, None] / width + eps), 0.0)
-        normed, opened = values * rstd, gates * tl.sigmoid(gates)
+        normed = values * rstd
+        opened = gates * tl.sigmoid(gates)
         if grad is None:
             tl.store(out + here, normed * scale * opened, mask=mask)
         else:
@@ -259,7 +271,10 @@ def _norm_tile(x: Tensor) -> tuple[int, int]:
 
 
 def gated_norm_forward(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
-    rows, tile, gate, out = x.shape[:-1].numel(), _norm_tile(x), _token_rows(gate), x.new_empty(x.shape)
+    rows = x.shape[:-1].numel()
+    tile = _norm_tile(x)
+    gate = _token_rows(gate)
+    out = x.new_empty(x.shape)
     tensors = (x.contiguous(), gate, weight, None, out, None, None)
     sizes = (rows, *x.shape[2:], gate.stride(0), eps, 1, *tile)
     launch(_gated_norm_kernel, (count_tiles(rows, tile[0]),), *tensors, *sizes, num_warps=4)
@@ -269,7 +284,9 @@ def gated_norm_forward(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> T
 def gated_norm_backward(
     grad: Tensor, x: Tensor, gate: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    rows, tile, gate = x.shape[:-1].numel(), _norm_tile(x), _token_rows(gate)
+    rows = x.shape[:-1].numel()
+    tile = _norm_tile(x)
+    gate = _token_rows(gate)
     programs = count_tiles(rows, tile[0] * _NORM_TILES)
     grad_x, grad_gate = x.new_empty(x.shape), gate.new_empty(x.shape)
     partial_sums = x.new_empty(programs, x.shape[-1], dtype=torch.float32)

@@ -71,7 +71,11 @@ class PreparedLaunch:
         num_warps: int,
         group: Callable[[tuple[Any, ...]], tuple[Any, ...]] | None = None,
     ) -> None:
-        self._kernel, self._grid, self._rest, self._num_warps, self._group = kernel, grid, rest, num_warps, group
+        self._kernel = kernel
+        self._grid = grid
+        self._rest = rest
+        self._num_warps = num_warps
+        self._group = group
         self._launchers: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
     def __call__(self, first: Tensor, *others: Tensor | None) -> None:

@@ -242,7 +242,8 @@ def _prepare_forward(
 ) -> tuple[tuple[int, ...], PreparedLaunch]:
     """The statistics' shape, and the launch."""
     *leading, width = shape
-    rows, tile = math.prod(leading), _tile(width)
+    rows = math.prod(leading)
+    tile = _tile(width)
     rest = (layout, rows, width, int(adds), float(eps), zero_centered, tile.rows, tile.columns)
     grid = (count_tiles(rows, tile.rows),)
     return (*leading, 1), PreparedLaunch(_norm_forward_kernel, grid, *rest, num_warps=tile.warps)
@@ -253,18 +254,22 @@ def norm_forward(
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
     if residual is not None and not (x.dtype == weight.dtype and _is_plain(x) and _is_plain(residual)):
         # Fusing this sum would take another binary than the one that recomputes the norm from the total.
-        x, residual = (x + residual).to(residual.dtype), None
+        x = (x + residual).to(residual.dtype)
+        residual = None
     shape = x.shape
     normed = weight.new_empty(shape)
     if residual is None:
         total = x
         stream, layout = _as_rows(x, shape[-1])
         # Without a sum the kernel touches neither of these, so any tensors of the same types will do.
-        addend, sums = normed, stream
+        addend = normed
+        sums = stream
     else:
         total = torch.empty_like(residual)
-        stream, layout = residual, (1, shape[-1], 0)
-        addend, sums = x, total
+        stream = residual
+        layout = (1, shape[-1], 0)
+        addend = x
+        sums = total
     by_row, forward = _prepare_forward(shape, layout, residual is not None, eps, zero_centered)
     rstd = x.new_empty(by_row, dtype=torch.float32)
     mean = None if rms else torch.empty_like(rstd)
@@ -286,7 +291,8 @@ def _prepare_backward(
     shape: torch.Size, layout: _Layout, device: int, has_bias: bool, zero_centered: bool, adds: bool
 ) -> _Backward:
     *leading, width = shape
-    rows, projects = math.prod(leading), _tile(width).columns > _WIDEST_BACKWARD
+    rows = math.prod(leading)
+    projects = _tile(width).columns > _WIDEST_BACKWARD
     tile = _tile(_TILE_ELEMENTS if projects else width)
     across = count_tiles(width, tile.columns)
     # At up to 128 registers a thread, 16 warps fill a multiprocessor. More would only add partial sums.

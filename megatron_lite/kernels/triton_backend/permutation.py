@@ -69,7 +69,8 @@ def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
 
 
 def _scatter(x: Tensor, slots: Tensor, weights: Tensor | None, y: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    (tokens, copies), width = slots.shape, x.shape[1]
+    (tokens, copies) = slots.shape
+    width = x.shape[1]
     grid, blocks = tiling(tokens, width)
     out = x.new_empty(tokens * copies, width)
     across = count_tiles(width, blocks["COLUMNS"])
@@ -84,7 +85,8 @@ def permute_forward(x: Tensor, slots: Tensor) -> Tensor:
 
 
 def combine_forward(y: Tensor, slots: Tensor, weights: Tensor | None) -> Tensor:
-    (tokens, copies), width = slots.shape, y.shape[1]
+    (tokens, copies) = slots.shape
+    width = y.shape[1]
     grid, blocks = tiling(tokens, width)
     out = y.new_empty(tokens, width)
     inputs = _contiguous(y, slots, weights)

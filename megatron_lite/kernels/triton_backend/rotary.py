@@ -111,7 +111,8 @@ def _prepare(
         tables: The shape of the rotary tables, if there are any.
     """
     length, batch, head_size = shape
-    channels, parts = triton.next_power_of_2(max(head_size, 2)), len(heads)
+    channels = triton.next_power_of_2(max(head_size, 2))
+    parts = len(heads)
     return PreparedLaunch(
         _rotate_kernel,
         (length * batch,),
@@ -171,7 +172,8 @@ def _prepare_split(
 ) -> tuple[tuple[_Sizes, _Sizes], tuple[_Sizes, _Sizes], PreparedLaunch]:
     """The shape and strides of Q, those of K and V, and the launch."""
     length, batch, width = shape
-    counts, size = (heads, kv_heads, kv_heads), width // (heads + 2 * kv_heads)
+    counts = (heads, kv_heads, kv_heads)
+    size = width // (heads + 2 * kv_heads)
     targets = tuple((batch * count * size, count * size, size, 1, 0) for count in counts)
     move = _prepare(
         (length, batch, size), counts, _within_fused(batch, counts, size), targets, tables, interleaved, False
@@ -181,7 +183,8 @@ def _prepare_split(
 
 
 def split_heads_first(qkv: Tensor, heads: int, kv_heads: int, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
-    qkv, cos = qkv.contiguous(), rotary.cos.contiguous()
+    qkv = qkv.contiguous()
+    cos = rotary.cos.contiguous()
     query, key, move = _prepare_split(qkv.shape, heads, kv_heads, cos.shape, rotary.interleaved)
     q, k = qkv.new_empty_strided(*query), qkv.new_empty_strided(*key)
     v = qkv.new_empty_strided(*key)

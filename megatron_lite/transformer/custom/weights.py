@@ -77,12 +77,14 @@ class CustomSublayer(Sublayer):
             name: Its attribute, and its name in a checkpoint.
             init: `Init(mean=..., std=...)`, or a function that fills the whole weight. Default: as the model's others.
         """
-        config, scope = self._whole_sequence_config(), self.scope.child(name)
+        config = self._whole_sequence_config()
+        scope = self.scope.child(name)
         return self._add(name, Column(inputs, outputs, config=config, init_method=init, bias=bias, scope=scope))
 
     def add_row(self, name: str, inputs: int, outputs: int, *, bias: bool = False, init: InitMethod = None) -> Row:
         """A linear layer that takes split channels, and gives every rank the whole result. See `add_column`."""
-        config, scope = self._whole_sequence_config(), self.scope.child(name)
+        config = self._whole_sequence_config()
+        scope = self.scope.child(name)
         init = init or output_init(config)
         row = Row(inputs, outputs, config=config, init_method=init, bias=bias, input_is_parallel=True, scope=scope)
         return self._add(name, row)

@@ -85,7 +85,8 @@ class SelfAttention(Sublayer):
     ) -> None:
         super().__init__(config, scope)
         self.spec = spec = spec or AttentionSpec.of(config, 0, "attention")
-        context, layout = scope.context, scope.context.layout
+        context = scope.context
+        layout = scope.context.layout
         self.tp_group = context.group("tp")
         self.all_heads = spec.heads
         self.heads = spec.heads // layout.tp
@@ -148,7 +149,8 @@ class SelfAttention(Sublayer):
         self._rotary_key = repr(self.rotary)
 
     def _qk_norm(self, name: str, width_of_all_heads: int) -> Norm | None:
-        spec, scope = self.spec, self.scope.child(name)
+        spec = self.spec
+        scope = self.scope.child(name)
         if self._norms_all_heads:
             return SplitNorm(self.config, width_of_all_heads, scope, spec=spec.norm)
         if self._norms_each_head:
@@ -241,7 +243,8 @@ class SelfAttention(Sublayer):
         return heads if gate is None else heads * gate.sigmoid()
 
     def _split_heads(self, qkv: Tensor, rotary: Rotary | None) -> tuple[Tensor, Tensor, Tensor]:
-        q_norm, k_norm = self.q_layernorm, self.k_layernorm
+        q_norm = self.q_layernorm
+        k_norm = self.k_layernorm
         if q_norm is None or k_norm is None or self._norms_all_heads:
             return kernels.split_qkv(qkv, self.heads, self.kv_heads, rotary)
         if self._may_fuse_norms and not is_dynamo_compiling() and rotary and fuses_qk_norm(qkv, q_norm.weight, rotary):
@@ -249,12 +252,14 @@ class SelfAttention(Sublayer):
             eps, zero_centered = q_norm.options["eps"], q_norm.options["zero_centered"]
             return NormedSplit.apply(qkv, *weights, self.heads, rotary, eps, zero_centered)
         q, k, v = kernels.split_qkv(qkv, self.heads, self.kv_heads, None)
-        q, k = q_norm(q), k_norm(k)
+        q = q_norm(q)
+        k = k_norm(k)
         return (kernels.rope(q, rotary), kernels.rope(k, rotary), v) if rotary else (q, k, v)
 
     def _complete_kv_head(self, qkv: Tensor) -> Tensor:
         """`[Q | K slice | V slice] -> all-to-all among the head's sharers -> [Q|K|V]`."""
-        sharers, width = self.kv_sharers, self.heads * self.head_size
+        sharers = self.kv_sharers
+        width = self.heads * self.head_size
         mine = self.tp_group.rank() // sharers
         splits = [int(rank // sharers == mine) for rank in range(self.tp_group.size())]
         query, slices = qkv.split([width, qkv.shape[-1] - width], dim=-1)

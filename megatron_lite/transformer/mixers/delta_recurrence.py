@@ -61,7 +61,8 @@ class Recurrence:
         A rank's weights get gradients only for its own heads, and the usual sum over CP puts those together.
         """
         group = frame.context.group("cp")
-        ranks, rank = group.size(), group.rank()
+        ranks = group.size()
+        rank = group.rank()
         parts = [*qkv.split(self.widths, dim=-1), *rates.chunk(2, dim=-1)]
         by_rank = torch.cat([part.unflatten(-1, (ranks, -1)).movedim(2, 0) for part in parts], dim=-1)
         tokens = reorder_runs(_exchange(by_rank, group).flatten(0, 1), ranks, to_ranks=False)
@@ -84,13 +85,15 @@ class Recurrence:
         A run's outputs and last state are affine in its first state S. So the run starts from the wider state `[0|I]`,
         with values `[v|0]`. The left columns then give the constant terms, and the right ones what multiplies S.
         """
-        group, own_runs = frame.context.group("cp"), _own_runs(frame)
+        group = frame.context.group("cp")
+        own_runs = _own_runs(frame)
         documents = _documents_of_runs(frame)
         # This rank's two runs of each sample become two samples.
         qkv, rates = (torch.cat(x.chunk(2), dim=1) for x in (qkv, rates))
 
         tails = _gather_runs(self._last_inputs(qkv).unflatten(1, (2, -1)).movedim(1, 0), group)
-        tail_length, reach = tails.shape[1], self.taps.shape[1] - 1
+        tail_length = tails.shape[1]
+        reach = self.taps.shape[1] - 1
         earlier = F.pad(tails.flatten(0, 1), (0, 0, 0, 0, reach, 0))
         history = torch.cat([earlier.narrow(0, run * tail_length, reach) for run in own_runs], dim=1)
         convolved = causal_convolution(qkv, self.taps, documents=documents, history=history)
@@ -114,7 +117,8 @@ class Recurrence:
         q, k, v = convolved.split(self.widths, dim=-1)
         beta, decay = widen(rates).chunk(2, dim=-1)
         log_decay = -widen(self.a_log).exp() * F.softplus(decay + self.dt_bias)
-        by_key_head, by_value_head = (self.key_heads, -1), (len(self.a_log), -1)
+        by_key_head = (self.key_heads, -1)
+        by_value_head = (len(self.a_log), -1)
         q, k, v = q.unflatten(-1, by_key_head), k.unflatten(-1, by_key_head), v.unflatten(-1, by_value_head)
         return q, k, v, log_decay, beta.sigmoid()
 

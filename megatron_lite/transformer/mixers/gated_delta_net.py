@@ -34,7 +34,8 @@ class GatedDeltaNet(Sublayer):
     spec_class = GatedDeltaNetSpec
 
     def __init__(self, spec: GatedDeltaNetSpec, slot: Slot) -> None:
-        config, scope = slot.config, slot.scope
+        config = slot.config
+        scope = slot.scope
         super().__init__(config, scope)
         if not slot.causal:
             raise ConfigError("A gated delta net sees only earlier tokens. Pass self_attn_mask_type='causal'.")

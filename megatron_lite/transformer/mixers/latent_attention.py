@@ -49,7 +49,8 @@ class LatentAttention(Sublayer):
     spec_class = LatentAttentionSpec
 
     def __init__(self, spec: LatentAttentionSpec, slot: Slot) -> None:
-        config, scope = slot.config, slot.scope
+        config = slot.config
+        scope = slot.scope
         super().__init__(config, scope)
         self.spec = spec
         self.causal = slot.causal
@@ -186,8 +187,10 @@ class LatentAttention(Sublayer):
         self, query: Tensor, latent: Tensor, shared_key: Tensor, rotary: Rotary | None, cache: GenerationCache
     ) -> Tensor:
         """The cache holds `[latent | rotated key]` for each token, and nothing for each head."""
-        spec, positions = self.spec, cache.positions
-        count, batch_size = len(positions), latent.shape[1]
+        spec = self.spec
+        positions = cache.positions
+        count = len(positions)
+        batch_size = latent.shape[1]
         q = self._queries(query, rotary)[:count]
         width = sum(spec.latent_and_key)
         past = cache.state(self.scope.name, lambda: latent.new_empty(batch_size, 1, cache.capacity, width))

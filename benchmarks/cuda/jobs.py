@@ -71,12 +71,13 @@ def _transformers(
     return Contender(name=name, module="transformers", options=options, packages=tuple(packages), unequal=unequal)
 
 
-def _post_training(unequal: str) -> Contender:
+def _post_training(unequal: str = "", *, liger: bool = False) -> Contender:
     return Contender(
-        name="transformers-compiled",
+        name="transformers-liger" if liger else "transformers-compiled",
         module="post_training",
+        options={"liger": liger},
         packages=("transformers", "liger-kernel"),
-        unequal=f"{_FSDP} {unequal}",
+        unequal=f"{_FSDP} {unequal}".strip(),
     )
 
 
@@ -208,11 +209,10 @@ JOBS = {
         contenders=(_ours(flags=_ZERO_2), _torchtitan(_FSDP, experts=True, family="deepseek_v3")),
     ),
     "glm-4.5": Job(
-        title="GLM-4.5-Air, 4 MoE layers of 16 experts, length 4,096, one GPU",
-        flags=f"--preset glm-4.5-air {_FAMILY} --global-batch-size 2 --num-layers 4 --moe-layer-freq 1 "
-        "--num-experts 16",
-        ranks=1,
-        contenders=(_ours(), _transformers("transformers-compiled", _AUTOCAST, family="glm4_moe")),
+        title="GLM-4.5-Air, 4 MoE layers of 16 experts, length 4,096, DP 8",
+        flags=f"--preset glm-4.5-air {_FAMILY} {_DP_8} --num-layers 4 --moe-layer-freq 1 --num-experts 16",
+        ranks=8,
+        contenders=(_ours(flags=_ZERO_2), _transformers("transformers-compiled", _FSDP, family="glm4_moe")),
     ),
     "gpt-oss": Job(
         title="gpt-oss-20b, 4 layers, length 4,096, EP 8",
@@ -265,7 +265,7 @@ JOBS = {
         title="DPO of Llama-3 8B, 8 layers, pairs of 2 x 2,048, DP 8",
         flags=f"{_POST_TRAINING} --objective dpo",
         ranks=8,
-        contenders=(_ours(flags=_ZERO_2), _post_training(f"The loss is Liger's. {_PAIRS}")),
+        contenders=(_ours(flags=_ZERO_2), _post_training(_PAIRS), _post_training(_PAIRS, liger=True)),
     ),
     "reward": Job(
         title="A reward model of Llama-3 8B, 8 layers, pairs of 2 x 2,048, DP 8",
@@ -277,6 +277,6 @@ JOBS = {
         title="Distillation of Llama-3 8B from a teacher of its size, 8 layers, length 4,096, DP 8",
         flags=f"{_POST_TRAINING} --objective distill --teacher-checkpoint random",
         ranks=8,
-        contenders=(_ours(flags=_ZERO_2), _post_training("The loss is Liger's.")),
+        contenders=(_ours(flags=_ZERO_2), _post_training(), _post_training(liger=True)),
     ),
 }

@@ -119,23 +119,30 @@ def test_sinks_and_narrow_values_stay_on_the_fused_kernels():
     assert_kernels(table)
 
 
-def traces_of_calls(cases):
-    return [trace_call(**options) for options in cases]
+def launches_of_calls(cases):
+    return [names(trace_call(**options)) for options in cases]
 
 
 def test_cudnn_needs_no_padding_for_narrow_values_and_four_launches_for_sinks():
-    narrow, sinks = map(names, run_as(Role(), traces_of_calls, [{"sizes": (192, 128)}, {"sinks": True}]))
+    narrow, sinks = run_as(Role(), launches_of_calls, [{"sizes": (192, 128)}, {"sinks": True}])
     cudnn = KERNELS["cudnn"]
     assert narrow == [cudnn, cudnn]
     assert sinks[:3] == [cudnn, "_add_sinks_kernel", "_sinks_gradient_kernel"], sinks
     assert len(sinks) == 6, sinks  # Then a sum over tokens, its cast, and cuDNN.
 
 
+def launches_and_shared_bytes_with_a_cap():
+    from megatron_lite.kernels.triton_backend.launch import _binaries
+
+    launches = [names(trace_call(softcap=50.0, sizes=(size, size))) for size in (128, 256)]
+    return launches, max(binary.metadata.shared for binary in _binaries.values())
+
+
 def test_a_soft_cap_is_three_launches_that_fit_the_shared_memory_of_any_gpu():
-    cases = [{"softcap": 50.0, "sizes": (size, size)} for size in (128, 256)]
-    for events in run_as(Role(), traces_of_calls, cases):
-        assert names(events) == [f"_capped_{part}_kernel" for part in ("forward", "query_gradient", "key_gradient")]
-        assert max(kernel.shared_bytes for kernel in ev.of_type(events, ev.Kernel)) <= 99 * 1024
+    launches, shared_bytes = run_as(Role(), launches_and_shared_bytes_with_a_cap)
+    expected = [f"_capped_{part}_kernel" for part in ("forward", "query_gradient", "key_gradient")]
+    assert launches == [expected, expected]
+    assert shared_bytes <= 99 * 1024
 
 
 def test_deterministic_calls_are_fused_where_torch_makes_them_repeat():

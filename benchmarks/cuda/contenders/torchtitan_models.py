@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from importlib import import_module
 
 import torch
@@ -97,7 +98,8 @@ def _whole_samples(positions: Tensor) -> VarlenMetadata:
 
 def _qwen3_5(job: JobConfig) -> ModelSpec:
     """Its MoE has the layers of Qwen3-Next."""
-    # Only this family needs flash-linear-attention.
+    # It imports one class of flash-linear-attention from where earlier releases had it.
+    sys.modules["fla.modules.conv.triton.ops"] = import_module("fla.modules.causal_conv1d.ops")
     qwen3_5 = import_module("torchtitan.models.qwen3_5")
     model = job.model
     spec = qwen3_5.model_registry("35B-A3B", moe_comm_backend="standard")

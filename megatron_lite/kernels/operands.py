@@ -1,7 +1,7 @@
 """The arguments of kernels that are more than a tensor. Both a kernel's front and its back ends need them."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
@@ -25,13 +25,13 @@ class Rotary:
 
 
 class JointNorm(NamedTuple):
-    """An RMSNorm over all heads, which `ranks` may share out. `sum_over_ranks` sums a tensor over those, in place."""
+    """An RMSNorm over all query heads, and one over all key heads. Each of `ranks` holds so many of them."""
 
-    head_size: int
+    heads: int
+    kv_heads: int
+    ranks: int
     eps: float
     zero_centered: bool
-    ranks: int
-    sum_over_ranks: Callable[[Tensor], object]
 
 
 class Scoring(NamedTuple):

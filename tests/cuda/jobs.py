@@ -133,6 +133,7 @@ def features():
         "plug-in-sp": Job(f"{LLAMA} {PLUGINS} --mixer gated_attention {SP}", 2, 1),
         "plug-ins-cp": Job(f"{LLAMA} {PLUGINS} {EVERY_TEST_KIND} {CP}", 2, 1),
         "gemma-like": Job(GEMMA_LIKE),
+        "olmo-like": Job(OLMO_LIKE),
         "olmo-like-tp": Job(f"{OLMO_LIKE} {TP}", 2, 1),
         "mla": Job(DEEPSEEK),
         "mla-packed-cp": Job(f"{DEEPSEEK} {TP} {CP} {PACKED} --attention-dropout 0.1", 4, 1),

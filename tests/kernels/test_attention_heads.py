@@ -61,7 +61,8 @@ def test_the_fused_norms_and_rotation_match_the_separate_kernels(shape, eps, zer
 
 @pytest.mark.parametrize(("device", "dtype"), PLATFORMS)
 @pytest.mark.parametrize(("shape", "ranks", "zero_centered"), [((9, 2, 1, 16), 1, False), ((3, 2, 2, 12), 2, True)])
-def test_the_fused_norms_over_all_heads_match_the_separate_kernels(shape, ranks, zero_centered, device, dtype):
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_the_fused_norms_over_all_heads_match_the_separate_kernels(shape, ranks, zero_centered, backend, device, dtype):
     (qkv, _, _), rotary = make_case(*shape, device, dtype)
     size = shape[3]
     weights = [torch.randn(heads * size).to(qkv).requires_grad_() for heads in (HEADS, KV_HEADS)]
@@ -73,8 +74,10 @@ def test_the_fused_norms_over_all_heads_match_the_separate_kernels(shape, ranks,
     expected = with_gradients(kernels.split_qkv(normed, HEADS, KV_HEADS, rotary), wide)
 
     # Ranks that all hold the same heads have the means of one rank.
-    norm = JointNorm(size, 0.5, zero_centered, ranks, sum_over_ranks=lambda terms: terms.mul_(ranks))
-    actual = with_gradients(JointlyNormedSplit.apply(*leaves, rotary, norm), leaves)
+    norm = JointNorm(HEADS, KV_HEADS, ranks, 0.5, zero_centered)
+    with force_backend(backend):
+        outs = JointlyNormedSplit.apply(*leaves, rotary, norm, lambda terms: terms.mul_(ranks))
+    actual = with_gradients(outs, leaves)
     for got, want in zip(actual, expected, strict=True):
         assert got.dtype == dtype
         assert (got - want).norm() <= max(1e-6, torch.finfo(dtype).eps) * want.norm()
@@ -82,9 +85,8 @@ def test_the_fused_norms_over_all_heads_match_the_separate_kernels(shape, ranks,
 
 def test_a_norm_over_all_heads_is_fused_only_while_a_program_can_hold_a_token():
     (qkv, _, _), rotary = make_case(1, 1, 1, 128)
-    with force_backend("triton"):
-        assert fuses_joint_norm(qkv, torch.empty(64 * 128), 128, rotary)
-        assert not fuses_joint_norm(qkv, torch.empty(65 * 128), 128, rotary)
+    assert fuses_joint_norm(qkv, torch.empty(64 * 128), 64, rotary)
+    assert not fuses_joint_norm(qkv, torch.empty(65 * 128), 65, rotary)
 
 
 def test_the_fused_norms_add_to_their_sinks_or_skip_frozen_weights():

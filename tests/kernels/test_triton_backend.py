@@ -19,6 +19,7 @@ from megatron_lite import kernels
 from megatron_lite.kernels import routing, sorting, torch_backend
 from megatron_lite.kernels.activations import KINDS
 from megatron_lite.kernels.attention.heads import SplitHeadsFirst
+from megatron_lite.kernels.attention.joint_norm import JointlyNormedSplit
 from megatron_lite.kernels.attention.sinks import add_sinks_, sinks_gradient
 from megatron_lite.kernels.backend import backend_for, force_backend
 from megatron_lite.kernels.delta_rule.convolution import causal_convolution
@@ -28,7 +29,7 @@ from megatron_lite.kernels.delta_rule.rule import gated_delta_rule
 from megatron_lite.kernels.divergence import Softening, divergence_grad_, divergence_stats
 from megatron_lite.kernels.fp8.products import widened
 from megatron_lite.kernels.latent_heads import rotate_tails, split_keys_and_values
-from megatron_lite.kernels.operands import Fp8Scaling
+from megatron_lite.kernels.operands import Fp8Scaling, JointNorm
 from megatron_lite.rng import Dropout, derive_key
 
 triton = pytest.importorskip("triton")
@@ -116,6 +117,15 @@ def split_case(make, heads, kv_heads, size, half, table_batch=1, interleaved=Fal
 def heads_first_case(make, heads, kv_heads, size, half, table_batch=1, interleaved=False):
     rotary = make_rotary(make, 3, table_batch, half, interleaved) if half else None
     return SplitHeadsFirst.apply(make.leaf(3, 2, (heads + 2 * kv_heads) * size), heads, kv_heads, rotary)
+
+
+def joint_norm_case(make, heads, kv_heads, size, ranks):
+    qkv = make.leaf(3, 2, (heads + 2 * kv_heads) * size)
+    weights = make.leaf(heads * size), make.leaf(kv_heads * size)
+    norm = JointNorm(heads, kv_heads, ranks, eps=1e-5, zero_centered=False)
+    return JointlyNormedSplit.apply(
+        qkv, *weights, make_rotary(make, 3, 1, size // 2, False), norm, lambda terms: terms.mul_(ranks)
+    )
 
 
 def latent_heads_case(make, heads, content, half, value, table_batch=1, interleaved=True):
@@ -528,6 +538,7 @@ def training_step():
     yield partial(routing_case, shape=(4, 1, 8), topk=1, pre_softmax=True, bias=True)
     yield partial(routing_case, shape=(4, 1, 256), topk=8, sigmoid=True, limit=routing.GroupLimit(8, 4, 2, False))
     yield partial(latent_heads_case, heads=16, content=128, half=32, value=128)
+    yield partial(joint_norm_case, heads=5, kv_heads=1, size=128, ranks=8)
     yield partial(sorting_case, shape=(4, 2, 8), bins=128)
     yield partial(regroup_case, sources=8, experts=16, most=9)
     yield partial(grouped_case, sizes=[3, 1], outputs=16, inputs=2048)

@@ -12,21 +12,21 @@ from torch import Tensor
 
 from megatron_lite.kernels.backend import runs_triton
 from megatron_lite.kernels.operands import Rotary
+from megatron_lite.kernels.precision import compute_dtype
 from megatron_lite.kernels.weight_gradient import GradientSink, sink_of
 
 
 def fuses_qk_norm(qkv: Tensor, weight: Tensor, rotary: Rotary) -> bool:
-    """Whether `NormedSplit` takes these."""
-    return fits_fused_split(qkv, weight.dtype, len(weight), rotary)
+    """Whether `NormedSplit` takes these. Only Triton has it."""
+    return runs_triton(qkv) and fits_fused_split(qkv, weight.dtype, len(weight), rotary)
 
 
 def fits_fused_split(qkv: Tensor, weight_dtype: torch.dtype, head_size: int, rotary: Rotary) -> bool:
-    """With Triton, where RoPE pairs the two halves of whole heads."""
+    """Whether RoPE pairs the two halves of whole heads."""
     length, batch, _ = qkv.shape
     half, odd = divmod(head_size, 2)
     return (
-        runs_triton(qkv)
-        and qkv.dtype == weight_dtype
+        qkv.dtype == weight_dtype
         and qkv.is_contiguous()
         and not (odd or rotary.interleaved)
         and rotary.cos.shape in ((length, 1, half), (length, batch, half))
@@ -73,7 +73,7 @@ class NormedSplit(torch.autograd.Function):
 def gradient_targets(weights: tuple[Tensor, ...], sinks: tuple[GradientSink | None, ...]) -> tuple[Tensor, ...]:
     """What a kernel adds each weight's gradient to: the engine's buffer, or else zeros."""
     return tuple(
-        torch.zeros_like(weight, dtype=torch.float32) if sink is None else sink.target
+        torch.zeros_like(weight, dtype=compute_dtype(weight.dtype)) if sink is None else sink.target
         for weight, sink in zip(weights, sinks, strict=True)
     )
 

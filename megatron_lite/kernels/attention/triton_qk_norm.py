@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron_lite.kernels.operands import Rotary
+from megatron_lite.kernels.triton_backend.half_heads import head_start, load_halves, load_scales, tokens_per_angle
 from megatron_lite.kernels.triton_backend.launch import launch
 from megatron_lite.kernels.triton_backend.norms import add_partial_sums, multiprocessors
 from megatron_lite.kernels.triton_backend.tiles import count_tiles, load
@@ -14,22 +15,6 @@ from megatron_lite.kernels.triton_backend.tiles import count_tiles, load
 _TILE_ELEMENTS = 1024
 _WARPS = 4
 _PROGRAMS_PER_MULTIPROCESSOR = 4
-
-
-@triton.jit
-def load_halves(start: tl.tensor, mask: tl.tensor, HALF: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    return load(start, mask), load(start + HALF, mask)
-
-
-@triton.jit
-def load_scales(
-    weight: tl.tensor, mask: tl.tensor, HALF: tl.constexpr, ZERO_CENTERED: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    first, second = load_halves(weight, mask, HALF)
-    if ZERO_CENTERED:
-        first += 1
-        second += 1
-    return first, second
 
 
 @triton.jit
@@ -79,11 +64,6 @@ def _qk_norm_forward_kernel(
             out = outs[part] + row * 2 * HALF + pair
             tl.store(out, first * cos - second * sin, mask=mask)
             tl.store(out + HALF, second * cos + first * sin, mask=mask)
-
-
-@triton.jit
-def head_start(x: tl.tensor, strides: tl.tuple, token: tl.tensor, batch: int, head: tl.tensor) -> tl.tensor:
-    return x + token // batch * strides[0] + token % batch * strides[1] + head * strides[2]
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -157,10 +137,6 @@ def _tile(head_size: int) -> tuple[int, int]:
     """ROWS and PAIRS."""
     pairs = 1 << (head_size // 2 - 1).bit_length()
     return max(_TILE_ELEMENTS // pairs, 1), pairs
-
-
-def tokens_per_angle(rotary: Rotary, batch: int) -> int:
-    return batch if rotary.cos.shape[1] == 1 else 1
 
 
 def forward(

@@ -23,6 +23,12 @@ from megatron_lite.kernels.torch_backend.grouped_gemm import (
     grouped_linear,
     grouped_linear_input_grad,
 )
+from megatron_lite.kernels.torch_backend.joint_norm import (
+    joint_norm_backward,
+    joint_norm_forward,
+    joint_norm_projections,
+    joint_norm_squares,
+)
 from megatron_lite.kernels.torch_backend.latent_heads import join_keys_and_values, rotate_tails, split_keys_and_values
 from megatron_lite.kernels.torch_backend.norms import norm_backward, norm_forward
 from megatron_lite.kernels.torch_backend.permutation import combine_backward, combine_forward, permute_forward
@@ -61,6 +67,10 @@ __all__ = [
     "invert_unit_lower",
     "join_heads_first",
     "join_keys_and_values",
+    "joint_norm_backward",
+    "joint_norm_forward",
+    "joint_norm_projections",
+    "joint_norm_squares",
     "norm_backward",
     "norm_forward",
     "permute_forward",

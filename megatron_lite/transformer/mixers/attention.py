@@ -227,15 +227,16 @@ class SelfAttention(Sublayer):
         k_norm = self.k_layernorm
         assert q_norm is not None and k_norm is not None
         may_fuse = self._may_fuse_norms and not is_dynamo_compiling()
-        if may_fuse and rotary and fuses_joint_norm(qkv, q_norm.weight, self.head_size, rotary):
+        if may_fuse and rotary and fuses_joint_norm(qkv, q_norm.weight, self.heads, rotary):
             norm = JointNorm(
-                head_size=self.head_size,
-                eps=float(q_norm.spec.epsilon),
-                zero_centered=q_norm.spec.zero_centered,
+                heads=self.heads,
+                kv_heads=self.kv_heads,
                 ranks=self.tp_group.size(),
-                sum_over_ranks=self.tp_group.all_reduce,
+                eps=q_norm.spec.epsilon,
+                zero_centered=q_norm.spec.zero_centered,
             )
-            return JointlyNormedSplit.apply(qkv, q_norm.use("weight"), k_norm.use("weight"), rotary, norm)
+            weights = q_norm.use("weight"), k_norm.use("weight")
+            return JointlyNormedSplit.apply(qkv, *weights, rotary, norm, self.tp_group.all_reduce)
         return maybe_compile(self.compiles, SelfAttention._split_heads, self, self._norm_all_heads(qkv), rotary)
 
     @staticmethod

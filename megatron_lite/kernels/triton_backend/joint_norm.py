@@ -4,13 +4,15 @@ A program holds a whole token: its heads are the rows of a tile. `part` is 0 for
 further heads, each direction has a first kernel that writes this rank's terms of the sums, as `[tokens, Q|K]`.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_lite.kernels.attention.triton_qk_norm import head_start, load_halves, load_scales, tokens_per_angle
 from megatron_lite.kernels.operands import JointNorm, Rotary
+from megatron_lite.kernels.triton_backend.half_heads import head_start, load_halves, load_scales, tokens_per_angle
 from megatron_lite.kernels.triton_backend.launch import launch
 from megatron_lite.kernels.triton_backend.norms import add_partial_sums, multiprocessors
 from megatron_lite.kernels.triton_backend.tiles import count_tiles, load
@@ -35,7 +37,7 @@ def _load_angles(
 
 
 @triton.jit
-def _joint_norm_forward_kernel(
+def _joint_forward_kernel(
     qkv: tl.tensor,
     weights: tl.tuple,
     outs: tl.tuple,
@@ -75,7 +77,7 @@ def _joint_norm_forward_kernel(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _joint_norm_backward_kernel(
+def _joint_backward_kernel(
     qkv: tl.tensor,
     weights: tl.tuple,
     grads: tl.tuple,
@@ -144,67 +146,90 @@ def _joint_norm_backward_kernel(
             tl.store(partials[part] + program * width + channel + HALF, second_sum, mask=mask)
 
 
-def _warps(heads: int, head_size: int) -> int:
-    return triton.next_power_of_2(count_tiles(heads * head_size, _CHANNELS_PER_WARP))
+def _warps(qkv: Tensor, norm: JointNorm) -> int:
+    return triton.next_power_of_2(count_tiles(norm.heads * qkv.shape[3], _CHANNELS_PER_WARP))
 
 
-def forward(qkv: Tensor, weights: tuple[Tensor, Tensor], rotary: Rotary, norm: JointNorm) -> tuple[Tensor, ...]:
-    """Q, K and their sums of squares, from a contiguous `[s, b, Q|K|V heads, d]`."""
+def _constants(qkv: Tensor, norm: JointNorm) -> tuple[float, ...]:
+    """The arguments of both kernels from `eps` on."""
+    return float(norm.eps), norm.heads, norm.kv_heads, qkv.shape[3] // 2, norm.ranks, norm.zero_centered
+
+
+def _new_sums(qkv: Tensor) -> Tensor:
+    return qkv.new_empty((qkv.shape[:2].numel(), 2), dtype=torch.float32)
+
+
+def joint_norm_squares(qkv: Tensor, norm: JointNorm) -> Tensor:
+    squares = _new_sums(qkv)
+    tensors = qkv, None, None, squares, None, None
+    launch(_joint_forward_kernel, (len(squares),), *tensors, 1, *_constants(qkv, norm), num_warps=_warps(qkv, norm))
+    return squares
+
+
+def joint_norm_forward(
+    qkv: Tensor, weights: tuple[Tensor, Tensor], squares: Tensor | None, rotary: Rotary, norm: JointNorm
+) -> tuple[Tensor, Tensor, Tensor]:
     length, batch, _, size = qkv.shape
-    heads, kv_heads = (len(weight) // size for weight in weights)
-    q = qkv.new_empty((length, batch, heads, size))
-    k = qkv.new_empty((length, batch, kv_heads, size))
-    squares = qkv.new_empty((length * batch, 2), dtype=torch.float32)
-
-    def run(outs: tuple[Tensor, Tensor] | None) -> None:
-        launch(
-            _joint_norm_forward_kernel,
-            (length * batch,),
-            *(qkv, weights, outs, squares, rotary.cos.contiguous(), rotary.sin.contiguous()),
-            *(tokens_per_angle(rotary, batch), norm.eps, heads, kv_heads, size // 2, norm.ranks, norm.zero_centered),
-            num_warps=_warps(heads, size),
-        )
-
-    if norm.ranks > 1:
-        run(None)
-        norm.sum_over_ranks(squares)
-    run((q, k))
+    q = qkv.new_empty((length, batch, norm.heads, size))
+    k = qkv.new_empty((length, batch, norm.kv_heads, size))
+    if squares is None:
+        squares = _new_sums(qkv)
+    launch(
+        _joint_forward_kernel,
+        (length * batch,),
+        *(qkv, weights, (q, k), squares, rotary.cos.contiguous(), rotary.sin.contiguous()),
+        *(tokens_per_angle(rotary, batch), *_constants(qkv, norm)),
+        num_warps=_warps(qkv, norm),
+    )
     return q, k, squares
 
 
-def backward(
+def _backward_programs(qkv: Tensor, norm: JointNorm) -> int:
+    return min(qkv.shape[:2].numel(), multiprocessors(qkv.device) * _WARPS_PER_MULTIPROCESSOR // _warps(qkv, norm))
+
+
+def _launch_backward(
+    grads: tuple[Tensor, ...], qkv: Tensor, weights: tuple[Tensor, Tensor], rotary: Rotary, norm: JointNorm, *rest: Any
+) -> None:
+    """`rest` are the kernel's arguments from `squares` to `partials`."""
+    length, batch = qkv.shape[:2]
+    grads = tuple(grad if grad.stride(3) == 1 else grad.contiguous() for grad in grads)
+    launch(
+        _joint_backward_kernel,
+        (_backward_programs(qkv, norm),),
+        *(qkv, weights, grads, tuple(grad.stride() for grad in grads), *rest),
+        *(rotary.cos.contiguous(), rotary.sin.contiguous(), length * batch, batch, tokens_per_angle(rotary, batch)),
+        *_constants(qkv, norm),
+        num_warps=_warps(qkv, norm),
+    )
+
+
+def joint_norm_projections(
     grads: tuple[Tensor, ...],
     qkv: Tensor,
     weights: tuple[Tensor, Tensor],
     squares: Tensor,
     rotary: Rotary,
     norm: JointNorm,
+) -> Tensor:
+    projections = _new_sums(qkv)
+    _launch_backward(grads, qkv, weights, rotary, norm, squares, projections, None, None)
+    return projections
+
+
+def joint_norm_backward(
+    grads: tuple[Tensor, ...],
+    qkv: Tensor,
+    weights: tuple[Tensor, Tensor],
+    squares: Tensor,
+    projections: Tensor | None,
+    rotary: Rotary,
+    norm: JointNorm,
     targets: tuple[Tensor, ...],
 ) -> Tensor:
-    """The gradient of `qkv`, flattened as `[s, b, Q|K|V]`. Those of the weights are added to `targets`, if any."""
-    length, batch, all_heads, size = qkv.shape
-    heads, kv_heads = (len(weight) // size for weight in weights)
-    grads = tuple(grad if grad.stride(3) == 1 else grad.contiguous() for grad in grads)
-    warps = _warps(heads, size)
-    programs = min(length * batch, multiprocessors(qkv.device) * _WARPS_PER_MULTIPROCESSOR // warps)
-    projections = torch.empty_like(squares) if norm.ranks > 1 else None
-
-    def run(grad_qkv: Tensor | None, partials: tuple[Tensor, ...] | None) -> None:
-        launch(
-            _joint_norm_backward_kernel,
-            (programs,),
-            *(qkv, weights, grads, tuple(grad.stride() for grad in grads), squares, projections, grad_qkv, partials),
-            *(rotary.cos.contiguous(), rotary.sin.contiguous(), length * batch, batch, tokens_per_angle(rotary, batch)),
-            *(norm.eps, heads, kv_heads, size // 2, norm.ranks, norm.zero_centered),
-            num_warps=warps,
-        )
-
-    if projections is not None:
-        run(None, None)
-        norm.sum_over_ranks(projections)
-    grad_qkv = qkv.new_empty((length, batch, all_heads * size))
-    partials = tuple(squares.new_empty((programs, 1, len(target))) for target in targets)
-    run(grad_qkv, partials or None)
+    grad_qkv = torch.empty_like(qkv)
+    partials = tuple(squares.new_empty((_backward_programs(qkv, norm), 1, len(target))) for target in targets)
+    _launch_backward(grads, qkv, weights, rotary, norm, squares, projections, grad_qkv, partials or None)
     for sums, target in zip(partials, targets, strict=True):
         add_partial_sums(sums, (target,))
-    return grad_qkv
+    return grad_qkv.flatten(2)

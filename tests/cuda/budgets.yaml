@@ -63,7 +63,7 @@ packed-cp: {launches: 1448, nccl_calls: 65}
 delta-net: {launches: 3930, nccl_calls: 0}
 delta-net-headwise: {launches: 4822, nccl_calls: 737}
 delta-net-chunkwise: {launches: 5067, nccl_calls: 88}
-soft-caps: {launches: 5477, nccl_calls: 0}
+soft-caps: {launches: 549, nccl_calls: 0}
 sinks-cp: {launches: 1291, nccl_calls: 425}
 sinks-packed-cp: {launches: 1250, nccl_calls: 198}
 mtp: {launches: 1543, nccl_calls: 0}
@@ -71,7 +71,8 @@ mtp-every-axis: {launches: 594, nccl_calls: 149}
 plug-in-sp: {launches: 1005, nccl_calls: 218}
 plug-ins-cp: {launches: 1548, nccl_calls: 58}
 gemma-like: {launches: 941, nccl_calls: 0}
-olmo-like-tp: {launches: 2049, nccl_calls: 145}
+olmo-like: {launches: 834, nccl_calls: 0}
+olmo-like-tp: {launches: 961, nccl_calls: 113}
 mla: {launches: 887, nccl_calls: 0}
 mla-packed-cp: {launches: 1307, nccl_calls: 171}
 mla-lora-compile: {launches: 1056, nccl_calls: 0}

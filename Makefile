@@ -59,7 +59,9 @@ benchmark: install
 
 benchmark-cuda: install-cuda
 	$(CUDA_BIN)/pip install --quiet --constraint constraints-cuda.txt --requirement benchmarks/cuda/requirements.txt
-	$(CUDA_BIN)/python -m benchmarks.cuda
+	@# Apart from the rest, since the product uses it wherever it is installed, and so `make test-cuda` would.
+	$(CUDA_BIN)/pip install --quiet --upgrade --no-deps --target .venv-cuda/fla fla-core==0.6.2
+	PYTHONPATH=$(CURDIR)/.venv-cuda/fla $(CUDA_BIN)/python -m benchmarks.cuda
 
 # Uses the ambient Python and installs nothing.
 gpu-check:

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
 
 from benchmarks.cuda import __main__ as command
 from benchmarks.cuda.activities import Launch, Transfer
@@ -43,7 +44,13 @@ def work_of_calls():
         with sdpa_kernel(backend):
             F.scaled_dot_product_attention(heads, heads.clone(), heads.clone(), is_causal=True)
 
+    def attend_in_window():
+        bounds = torch.zeros(2, device="cuda", dtype=torch.int32)
+        packed = heads[0].transpose(0, 1)
+        varlen_attn(packed, packed, packed, bounds, bounds, 256, 256, window_size=(64, 0))
+
     return {
+        "window": work_of(attend_in_window),
         "slice and broadcast": work_of(lambda: x[:, :64] + x[:1, :64].expand(256, 64)),
         "in place": work_of(lambda: x.mul_(2)),
         "overwrite": work_of(lambda: total[:, :128].copy_(x)),
@@ -70,6 +77,7 @@ def test_every_kind_of_launch_counts_the_elements_that_it_touches():
     assert work["gemm that copies"] == {"memory": (whole, 0), "gemm": (3 * whole, 2 * 256 * 64 * 256)}
     for kernel in ("cudnn", "flash"):
         assert work[kernel][f"{kernel}_attention"][1] == 2 * (4 * 256 * 256 * 64) / 2
+    assert work["window"]["flash_attention"][1] == 2 * 4 * 64 * (256**2 - 192**2) / 2
 
 
 def transfers_on_two_nodes():

@@ -5,7 +5,7 @@ import torch
 
 from megatron_lite.transformer import MoELayer
 from null_gpu.engine import batch_for, build_engine
-from null_gpu.events import Gemm, Kernel, Launch, Mark, NcclCall, Readback, StreamWait, Sync, of_type
+from null_gpu.events import Gemm, Kernel, Launch, Mark, NcclCall, Readback, Sync, of_type
 from null_gpu.processes import run_as
 from null_gpu.role import Role
 from null_gpu.tracing import mark, measure
@@ -98,20 +98,6 @@ def test_a_layer_is_under_a_hundred_launches_and_one_sync_whatever_its_local_exp
 def test_no_option_loops_over_the_experts(flags, etp, budget):
     _, sublayer = layer_events(flags, ep=4, etp=etp)
     assert len(of_type(sublayer, Launch)) <= budget
-
-
-def test_compute_runs_behind_each_exchange_of_tokens_but_the_first():
-    _, sublayer = layer_events("--moe-shared-expert-intermediate-size 768", ep=8)
-    calls = [place for place, event in enumerate(sublayer) if isinstance(event, NcclCall)]
-    last_calls = {sublayer[place].launch: place for place in calls}
-
-    def hides_products(place):
-        waits = (later for later in range(place, len(sublayer)) if isinstance(sublayer[later], StreamWait))
-        between = sublayer[place : next(waits)]
-        return bool(of_type(between, Gemm)) or any("gemm" in name for name in kernel_names(between))
-
-    # The first call exchanges the counts.
-    assert [hides_products(place) for place in last_calls.values()][1:] == [False, True, True, True]
 
 
 def test_mixtrals_few_large_experts_keep_cublas_for_their_weight_gradients():

@@ -134,11 +134,11 @@ def test_the_overlap_hides_the_layers_other_tp_traffic_too():
     assert "".join(map(str, reductions)).count("3210") == 3 * 2
 
 
-def test_shared_experts_hide_the_token_exchange_forward_and_backward():
+def test_shared_experts_and_a_weight_gradient_hide_three_of_the_four_token_exchanges():
     flags = "--num-layers 1 --micro-batch-size 2 --moe-shared-expert-intermediate-size 8"
     events = record(MOE, flags, layout(ep=2), device="meta").events
     # The counts, the tokens out and back, and their gradients out and back.
-    assert gemms_behind(events, "dp compute all_to_all") == [0, 2, 0, 0, 4]
+    assert gemms_behind(events, "dp compute all_to_all") == [0, 0, 2, 4, 2]
 
 
 def test_every_pipeline_send_but_the_last_travels_behind_compute():

@@ -46,7 +46,7 @@ def costs(spec: MoESpec, timing: Timing, kept_input: int) -> PartCosts:
             shared = shared._replace(saved=0 if is_kept else kept_input)
         activations = activations.then(shared)
 
-    if ranks > 1:  # The counts, and the rows there and back. The shared expert runs beside the first exchange.
+    if ranks > 1:  # The counts, and the rows there and back. The shared expert runs beside the way back.
         exchange = hardware.transfer_seconds("all_to_all", rows * spec.hidden_size * shapes.size, ranks)
         work.add("EP", hardware.transfer_seconds("all_to_all", 0, ranks) + exchange, exchange)
         exposed = hardware.exposed_seconds

@@ -8,7 +8,8 @@ from typing import Any
 
 from megatron_lite.convert.stored_model import ORIGIN_KEY, StoredModel
 from megatron_lite.data import Tokenizer
-from megatron_lite.data.tokenizer.huggingface import GENERATION_FILE, PIPELINE_FILE, SETTINGS_FILE
+from megatron_lite.data.tokenizer import HuggingFaceTokenizer
+from megatron_lite.data.tokenizer.huggingface import GENERATION_FILE, SETTINGS_FILE
 from megatron_lite.data.tokenizer.sentencepiece import MODEL_FILE
 from megatron_lite.extras import import_extra
 
@@ -55,13 +56,8 @@ def tokenizer_settings(tokenizer: Tokenizer) -> dict[str, Any]:
 
 def _named_ids(tokenizer: Tokenizer) -> dict[str, int | None]:
     named = {"eos": tokenizer.eod}
-    if PIPELINE_FILE in tokenizer.files:
-        library = import_extra("tokenizers", "A Hugging Face tokenizer")
-        backend = library.Tokenizer.from_str(tokenizer.files[PIPELINE_FILE].decode("utf-8-sig"))
-        settings = tokenizer_settings(tokenizer)
-        for role in ("bos", "pad", "unk"):
-            if token := settings.get(f"{role}_token"):
-                named[role] = backend.token_to_id(token["content"] if isinstance(token, dict) else token)
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        named |= {role: tokenizer.named_id(f"{role}_token") for role in ("bos", "pad", "unk")}
     elif MODEL_FILE in tokenizer.files:
         library = import_extra("sentencepiece", "A SentencePiece tokenizer")
         pieces = library.SentencePieceProcessor(model_proto=tokenizer.files[MODEL_FILE])

@@ -7,6 +7,7 @@ reader sees all of it or none.
 from __future__ import annotations
 
 import fcntl
+import hashlib
 import json
 import os
 import secrets
@@ -122,11 +123,8 @@ class Cache:
 
 
 def _digest(path: str) -> str:
-    digest = xxhash.xxh3_128()
     with _reading(path), storage.open_stream(storage.locate(path)) as file:
-        while block := file.read(_BLOCK_BYTES):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
 @contextmanager

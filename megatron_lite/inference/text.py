@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
-import codecs
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.config import DataConfig
 from megatron_lite.data import Tokenizer, build_tokenizer
-from megatron_lite.data.tokenizer.huggingface import PIPELINE_FILE, HuggingFaceTokenizer
+from megatron_lite.data.text_encoding import encoding_of
 from megatron_lite.errors import ConfigError, DataError
-from megatron_lite.extras import import_extra
 from megatron_lite.models.stored import Metadata, stored_tokenizer
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -30,7 +21,10 @@ def read_text(path: Path, encoding: str | None = None, flag: str = "--text") -> 
         content = path.read_bytes()
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}. Give {flag} a text file.") from None
-    encoding = encoding or next((name for mark, name in _MARKS.items() if content.startswith(mark)), "utf-8")
+    if not encoding:
+        # Only a byte-order mark counts. Any other name is a guess from NUL bytes, which a binary file has too.
+        found = encoding_of(content)
+        encoding = found if found in ("utf-16", "utf-32") else "utf-8"
     advice = "Give plain text as UTF-8, or name its encoding, as in --encoding"
     try:
         text = content.decode(encoding)
@@ -64,21 +58,10 @@ def choose_tokenizer(checkpoint: Checkpoint, flags: DataConfig) -> Tokenizer:
 def encode_prompt(tokenizer: Tokenizer, prompt: str, special_tokens: bool = True) -> list[int]:
     """As `transformers` encodes it, so with Llama's BOS. An empty prompt starts a new document."""
     tokens = tokenizer.encode(prompt)
-    if special_tokens and isinstance(tokenizer, HuggingFaceTokenizer):
-        before, after = _special_tokens(tokenizer)
+    if special_tokens:
+        before, after = tokenizer.usual_ends()
         tokens = [*before, *tokens, *after]
     return tokens or ([] if tokenizer.eod is None else [tokenizer.eod])
-
-
-def _special_tokens(tokenizer: HuggingFaceTokenizer) -> tuple[list[int], list[int]]:
-    """What the tokenizer's template puts before any text, and after it."""
-    tokenizers = import_extra("tokenizers", "A Hugging Face tokenizer")
-    backend = tokenizers.Tokenizer.from_str(tokenizer.files[PIPELINE_FILE].decode("utf-8-sig"))
-    backend.no_padding()
-    backend.no_truncation()
-    sample = backend.encode("a")
-    own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
-    return (sample.ids[: own[0]], sample.ids[own[-1] + 1 :]) if own else (sample.ids, [])
 
 
 def stream_text(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:

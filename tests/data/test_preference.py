@@ -149,3 +149,9 @@ def test_a_prompt_that_only_one_side_repeats_is_not_read_twice(rejected):
     chosen = [{"role": "user", "content": "Well?"}, {"role": "assistant", "content": "Yes."}]
     with pytest.raises(DataError, match="answer different prompts"):
         parse_pair({"prompt": "Well?", "chosen": chosen, "rejected": rejected}, set())
+
+
+def test_a_template_whose_tokens_the_model_lacks_is_refused(tmp_path):
+    record = {"prompt": [QUESTION], "chosen": [HIGH], "rejected": [LOW]}
+    with pytest.raises(ConfigError, match="259 ids, but the model has 257"):
+        read(tmp_path, [record], ByteTokenizer(), chat_template="chatml")

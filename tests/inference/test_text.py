@@ -35,6 +35,16 @@ def test_a_prompt_gets_the_special_tokens_that_its_tokenizer_asks_for(llama_like
     assert encode_prompt(ByteTokenizer(), "") == [ByteTokenizer.eod]
 
 
+@pytest.mark.parametrize("words", [["x"], ["x", " "]], ids=["no token for 'a'", "the last token is a space"])
+def test_the_special_tokens_go_around_a_prompt_whatever_the_vocabulary(words):
+    backend = Tokenizer(models.BPE({token: n for n, token in enumerate(["<s>", "</s>", *words])}, []))
+    backend.pre_tokenizer = pre_tokenizers.Whitespace()
+    backend.post_processor = processors.TemplateProcessing("<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 1)])
+    tokenizer = HuggingFaceTokenizer({"tokenizer.json": backend.to_str().encode()}, "test")
+    assert tokenizer.usual_ends() == ((0,), (1,))
+    assert encode_prompt(tokenizer, "x") == [0, 2, 1]
+
+
 def test_streamed_text_keeps_the_space_before_each_word(llama_like):
     assert list(stream_text(llama_like, [0, 2], [3, 2])) == [" b", " a"]
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 from dataclasses import replace
-from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
-from megatron_lite.convert.gguf.vocabulary import Kind, Vocabulary, refuse_tokenizer, vocabulary_of
-from megatron_lite.convert.special_tokens import SpecialTokens, tokenizer_settings
+from megatron_lite.convert.gguf.vocabulary import Kind, Vocabulary, refuse_tokenizer, steps_of, vocabulary_of
+from megatron_lite.convert.special_tokens import SpecialTokens
 from megatron_lite.convert.stored_model import StoredModel
 from megatron_lite.data import Tokenizer
-from megatron_lite.data.tokenizer.huggingface import PIPELINE_FILE
+from megatron_lite.data.chat.sources import own_templates
+from megatron_lite.data.tokenizer import HuggingFaceTokenizer
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
@@ -35,20 +35,16 @@ def add_tokenizer(writer: GGUFWriter, model: StoredModel) -> None:
     if 1 < len(tokenizer.stop_tokens) <= _STOP_KEYS:
         special = replace(special, stops=special.stops[:_STOP_KEYS])
     _add_special_tokens(writer, special)
-    if templates := _chat_templates(tokenizer):
+    if isinstance(tokenizer, HuggingFaceTokenizer) and (templates := own_templates(tokenizer)):
         writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
 
 
 def text_steps(tokenizer: Tokenizer | None) -> frozenset[str]:
     """The types of the normalisers and splitters in its tokenizer.json, such as NFC."""
-    if tokenizer is None or PIPELINE_FILE not in tokenizer.files:
+    if not isinstance(tokenizer, HuggingFaceTokenizer):
         return frozenset()
-    pipeline = json.loads(tokenizer.files[PIPELINE_FILE])
-    steps = []
-    for key, inner in (("normalizer", "normalizers"), ("pre_tokenizer", "pretokenizers")):
-        if step := pipeline.get(key):
-            steps += step.get(inner, [step])
-    return frozenset(step.get("type") for step in steps)
+    pipeline = json.loads(tokenizer.pipeline())
+    return frozenset(step["type"] for key in ("normalizer", "pre_tokenizer") for step in steps_of(pipeline.get(key)))
 
 
 def _add_vocabulary(writer: GGUFWriter, vocabulary: Vocabulary, rows: int) -> None:
@@ -84,13 +80,3 @@ def _add_special_tokens(writer: GGUFWriter, special: SpecialTokens) -> None:
         writer.add_pad_token_id(special.padding)
     if special.unknown is not None:
         writer.add_unk_token_id(special.unknown)
-
-
-def _chat_templates(tokenizer: Tokenizer) -> dict[str, str]:
-    """By name. As in `transformers`, a template's own file wins over the tokenizer's settings."""
-    stated = tokenizer_settings(tokenizer).get("chat_template") or []
-    templates = {"default": stated} if isinstance(stated, str) else {t["name"]: t["template"] for t in stated}
-    for name, content in tokenizer.files.items():
-        if name.endswith(".jinja"):
-            templates["default" if name == "chat_template.jinja" else PurePosixPath(name).stem] = content.decode()
-    return templates

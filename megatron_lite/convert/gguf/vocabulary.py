@@ -14,7 +14,6 @@ from typing import Any, NoReturn
 
 from megatron_lite.data import Tokenizer
 from megatron_lite.data.tokenizer import ByteTokenizer, GPT2BPETokenizer, HuggingFaceTokenizer, SentencePieceTokenizer
-from megatron_lite.data.tokenizer.huggingface import PIPELINE_FILE
 from megatron_lite.data.tokenizer.sentencepiece import MODEL_FILE
 from megatron_lite.errors import ConfigError
 from megatron_lite.extras import import_extra
@@ -67,36 +66,19 @@ class Vocabulary:
 def vocabulary_of(tokenizer: Tokenizer | None) -> Vocabulary | None:
     """None for a model that knows only ids."""
     match tokenizer:
-        case ByteTokenizer():
-            tokens = {byte: (letter, Kind.NORMAL) for byte, letter in enumerate(_byte_alphabet())}
-            return Vocabulary("gpt2", tokens | {tokenizer.eod: ("<|endoftext|>", Kind.CONTROL)}, "gpt-2")
-        case GPT2BPETokenizer():
-            return _from_gpt2_files(tokenizer)
+        case ByteTokenizer() | GPT2BPETokenizer():
+            ids = tokenizer.vocabulary
+            tokens = {i: (text, Kind.CONTROL if i == tokenizer.eod else Kind.NORMAL) for text, i in ids.items()}
+            return Vocabulary("gpt2", tokens, "gpt-2", [" ".join(pair) for pair in tokenizer.merges])
         case SentencePieceTokenizer():
             return _from_sentencepiece(tokenizer.files[MODEL_FILE])
         case HuggingFaceTokenizer():
-            return _from_pipeline(tokenizer.files[PIPELINE_FILE].decode("utf-8-sig"))
+            return _from_pipeline(tokenizer.pipeline())
     return None
 
 
 def refuse_tokenizer(reason: str) -> NoReturn:
     raise ConfigError(f"llama.cpp cannot reproduce this model's tokenizer: {reason}. Use --format hf instead.")
-
-
-def _byte_alphabet() -> list[str]:
-    """GPT-2 spells a printable Latin-1 byte as itself, and numbers the others from U+0100."""
-    others = iter(range(256, 512))
-    return [chr(byte if chr(byte).isprintable() and byte != 32 else next(others)) for byte in range(256)]
-
-
-def _from_gpt2_files(tokenizer: GPT2BPETokenizer) -> Vocabulary:
-    ids = json.loads(tokenizer.files["vocab.json"])
-    tokens = {i: (text, Kind.CONTROL if i == tokenizer.eod else Kind.NORMAL) for text, i in ids.items()}
-    content = tokenizer.files["merges.txt"]
-    lines = content.decode(json.detect_encoding(content)).splitlines()
-    if lines and lines[0].startswith("#version"):
-        del lines[0]
-    return Vocabulary("gpt2", tokens, "gpt-2", [" ".join(line.split()) for line in lines if line.strip()])
 
 
 def _from_sentencepiece(content: bytes) -> Vocabulary:
@@ -133,7 +115,7 @@ def _from_pipeline(text: str) -> Vocabulary:
     tokens = {i: (token, Kind.NORMAL) for token, i in model["vocab"].items()}
     for added in pipeline["added_tokens"]:
         tokens[added["id"]] = (added["content"], Kind.CONTROL if added["special"] else Kind.USER_DEFINED)
-    normalizers, splitters = _steps(pipeline["normalizer"]), _steps(pipeline["pre_tokenizer"])
+    normalizers, splitters = steps_of(pipeline["normalizer"]), steps_of(pipeline["pre_tokenizer"])
     build = _with_byte_fallback if model["byte_fallback"] else _byte_level
     vocabulary = build(model, tokens, normalizers, splitters)
     marks = backend.encode("a").special_tokens_mask or [0]
@@ -141,10 +123,11 @@ def _from_pipeline(text: str) -> Vocabulary:
     return vocabulary
 
 
-def _steps(step: dict[str, Any] | None) -> list[dict[str, Any]]:
+def steps_of(step: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """A normaliser or a splitter of tokenizer.json, as a flat list."""
     if step and step["type"] == "Sequence":
         inner = step["normalizers"] if "normalizers" in step else step["pretokenizers"]
-        return [leaf for part in inner for leaf in _steps(part)]
+        return [leaf for part in inner for leaf in steps_of(part)]
     return [step] if step else []
 
 

@@ -16,12 +16,12 @@ from megatron_lite.data.tokenizer import (
     SentencePieceTokenizer,
     Tokenizer,
 )
+from megatron_lite.data.tokenizer.byte_level import END_OF_TEXT, byte_level_backend
 from megatron_lite.data.tokenizer.huggingface import PIPELINE_FILE, SETTINGS_FILE
 from megatron_lite.data.tokenizer.sentencepiece import MODEL_FILE
 from megatron_lite.errors import DataError
 from megatron_lite.extras import import_extra
 
-_END_OF_TEXT = "<|endoftext|>"
 # The class that takes tokenizer.json as it is, by the name that transformers 4 and 5 both know.
 _PLAIN_CLASS = "PreTrainedTokenizerFast"
 # In transformers 4 that class also gives token_type_ids unless it is told these, and `generate` refuses them.
@@ -44,12 +44,16 @@ def write_tokenizer_files(model: StoredModel, folder: Path) -> list[str]:
 
 def tokenizer_files(tokenizer: Tokenizer | None) -> dict[str, bytes]:
     if isinstance(tokenizer, HuggingFaceTokenizer):
-        return {**tokenizer.files, SETTINGS_FILE: json_bytes(_portable_settings(tokenizer))}
+        # Without any byte-order mark, which `transformers` cannot read past.
+        plain = tokenizer.pipeline().encode()
+        return {**tokenizer.files, PIPELINE_FILE: plain, SETTINGS_FILE: json_bytes(_portable_settings(tokenizer))}
     if not isinstance(tokenizer, _CONVERTED):
         return {}
-    library = import_extra("tokenizers", "Exporting a tokenizer")
-    convert = _sentencepiece if isinstance(tokenizer, SentencePieceTokenizer) else _byte_level
-    pipeline, special = convert(library, tokenizer)
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        pipeline, special = _sentencepiece(tokenizer)
+    else:
+        pipeline = byte_level_backend(tokenizer.vocabulary, tokenizer.merges)
+        special = {} if tokenizer.eod is None else {"bos_token": END_OF_TEXT, "eos_token": END_OF_TEXT}
     pipeline.add_special_tokens(list(special.values()))
     # In these tokenizers, a special token's spelling inside a text is ordinary text.
     settings = {"tokenizer_class": _PLAIN_CLASS, "split_special_tokens": True, "clean_up_tokenization_spaces": False}
@@ -66,7 +70,7 @@ def tokenizer_class(tokenizer: Tokenizer | None) -> str | None:
 
 def _portable_settings(tokenizer: HuggingFaceTokenizer) -> dict[str, Any]:
     """Its settings, in spellings that transformers 4 reads too."""
-    settings = json.loads(tokenizer.files.get(SETTINGS_FILE, b"{}"))
+    settings = dict(tokenizer.settings)
     if not settings and tokenizer.eod is not None:
         settings["eos_token"] = tokenizer.decode([tokenizer.eod])
     if settings.get("tokenizer_class", "TokenizersBackend") == "TokenizersBackend":
@@ -86,24 +90,8 @@ def _lengthened(content: bytes, length: int) -> bytes:
     return json_bytes(settings)
 
 
-def _byte_level(library: Any, tokenizer: Tokenizer) -> tuple[Any, dict[str, str]]:
-    if isinstance(tokenizer, ByteTokenizer):
-        # GPT-2's alphabet: a printable byte stands for itself, and the others take the code points from 256 on.
-        hidden = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
-        vocabulary = {chr(256 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}
-        vocabulary[_END_OF_TEXT], merges = tokenizer.eod, []
-    else:
-        vocabulary, content = json.loads(tokenizer.files["vocab.json"]), tokenizer.files["merges.txt"]
-        lines = content.decode(json.detect_encoding(content)).splitlines()
-        lines = lines[1:] if lines and lines[0].startswith("#version") else lines
-        merges = [tuple(line.split()) for line in lines if line.strip()]
-    pipeline = library.Tokenizer(library.models.BPE(vocabulary, merges))
-    pipeline.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    pipeline.decoder = library.decoders.ByteLevel()
-    return pipeline, {} if tokenizer.eod is None else {"bos_token": _END_OF_TEXT, "eos_token": _END_OF_TEXT}
-
-
-def _sentencepiece(library: Any, tokenizer: Tokenizer) -> tuple[Any, dict[str, str]]:
+def _sentencepiece(tokenizer: SentencePieceTokenizer) -> tuple[Any, dict[str, str]]:
+    library = import_extra("tokenizers", "Exporting a tokenizer")
     proto = import_extra("sentencepiece.sentencepiece_model_pb2", "Exporting a SentencePiece tokenizer").ModelProto()
     proto.ParseFromString(tokenizer.files[MODEL_FILE])
     trained, rules, pieces = proto.trainer_spec, proto.normalizer_spec, proto.pieces

@@ -13,7 +13,7 @@ from megatron_lite.data.cache import Append, Cache, cache_folder
 from megatron_lite.data.chat.cached_corpus import CachedCorpus
 from megatron_lite.data.chat.corpus import Corpus, bad_record_error
 from megatron_lite.data.chat.dialect import Dialect
-from megatron_lite.data.chat.install import with_chat_template
+from megatron_lite.data.chat.install import chat_tokenizer
 from megatron_lite.data.chat.packing import PackedDataset, Packing, shuffled
 from megatron_lite.data.chat.tokenizing import ChatEncoder, tokenized
 from megatron_lite.data.records import find_files
@@ -21,9 +21,9 @@ from megatron_lite.data.sample import SampleFormat
 from megatron_lite.data.tokenizer import HuggingFaceTokenizer, Tokenizer
 from megatron_lite.errors import ConfigError, DataError
 
-_SPLIT_NAMES = ("Training", "Validation", "Test")
+SPLIT_NAMES = ("Training", "Validation", "Test")
 # Not the run's seed, so that runs with different seeds are validated on the same conversations.
-_HOLD_OUT_KEY = 0
+HOLD_OUT_KEY = 0
 
 
 def build_chat_datasets(
@@ -36,12 +36,7 @@ def build_chat_datasets(
     """The training, validation and test datasets. Without `notify`, what is left out becomes a warning."""
     if tokenizer is None:
         raise ConfigError("--sft-data-path needs a tokenizer. Give --tokenizer-model, or a checkpoint that has one.")
-    tokenizer, _ = with_chat_template(tokenizer, config.chat_template)
-    if tokenizer.vocab_size > form.vocab_size:
-        raise ConfigError(
-            f"With its chat template's special tokens the tokenizer has {tokenizer.vocab_size:,} ids, but the model "
-            f"has {form.vocab_size:,}. Raise --vocab-size, or choose a --chat-template that adds no tokens."
-        )
+    tokenizer = chat_tokenizer(tokenizer, config.chat_template, form.vocab_size)
     warn = notify or warnings.warn
     store = Cache(cache_folder(config.data_cache_path), warn)
     reader = _Reader(config, tokenizer, form.seq_length, store, warn)
@@ -52,7 +47,7 @@ def build_chat_datasets(
         shares[1] = (reader.read(config.sft_valid_data_path, "--sft-valid-data-path"), None)
 
     datasets: list[PackedDataset | None] = []
-    for name, (source, share), key in zip(_SPLIT_NAMES, shares, keys, strict=True):
+    for name, (source, share), key in zip(SPLIT_NAMES, shares, keys, strict=True):
         dataset = None
         if packing := _packing(source, share, form.seq_length, key, store):
             dataset = PackedDataset(source, packing, form.seq_length, tokenizer.eod or 0, key)
@@ -78,7 +73,7 @@ def _packing(corpus: CachedCorpus, share: range | None, seq_length: int, key: in
         if share is None:
             numbers = np.arange(len(corpus))
         else:
-            numbers = corpus.conversations_of(shuffled(corpus.num_records, _HOLD_OUT_KEY)[share.start : share.stop])
+            numbers = corpus.conversations_of(shuffled(corpus.num_records, HOLD_OUT_KEY)[share.start : share.stop])
         numbers = numbers[corpus.lengths[numbers] > 0]
         if not len(numbers):
             return None
@@ -135,20 +130,16 @@ class _Reader:
 
     def _losses(self, corpus: Corpus) -> Iterator[str]:
         of_all = f"of {len(corpus):,} conversations"
-        overlong = f"longer than --seq-length {self._seq_length}"
-        way_out = f"--seq-length {corpus.longest - 1} would hold them all"
         if corpus.bad.count:
             yield f"skipped {corpus.bad.count:,} bad record(s). The first is {corpus.bad.first}"
         if (tally := corpus.without_reply).count:
             yield f"dropped {tally.count:,} {of_all} that have no reply to train on (the first: {tally.first})."
-        if (tally := corpus.truncated).count:
-            yield f"truncated {tally.count:,} {of_all} that are {overlong} (the first: {tally.first}). {way_out}."
-        if (tally := corpus.dropped).count:
-            if self._config.sft_overlong == "truncate":
-                overlong += " before any reply starts"
-            else:
-                way_out += ", and --sft-overlong truncate keeps their beginnings"
-            yield f"dropped {tally.count:,} {of_all} that are {overlong} (the first: {tally.first}). {way_out}."
+        yield from corpus.length_notices(
+            of_all,
+            f"that are longer than --seq-length {self._seq_length}",
+            longest=corpus.longest - 1,
+            too_late="before any reply starts" if self._config.sft_overlong == "truncate" else None,
+        )
         if len(corpus) > corpus.num_records:
             yield f"--sft-reasoning-per-reply makes {len(corpus):,} conversations of {corpus.num_records:,}."
         yield from corpus.omissions.notices(corpus.num_records)

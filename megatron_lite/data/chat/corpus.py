@@ -122,6 +122,25 @@ class Corpus:
         if not self._files or self._files[-1][1]._replace(number=place.number) != place:
             self._files.append((number, place))
 
+    def length_notices(self, of_all: str, overlong: str, *, longest: int, too_late: str | None) -> Iterator[str]:
+        """What was truncated or dropped for its length.
+
+        Args:
+            of_all: Such as "of 12 pairs".
+            overlong: A clause that says what is too long.
+            longest: The --seq-length that would hold them all.
+            too_late: Why truncating could not keep one. None if the run does not truncate.
+        """
+        way_out = f"--seq-length {longest} would hold them all"
+        if (tally := self.truncated).count:
+            yield f"truncated {tally.count:,} {of_all} {overlong} (the first: {tally.first}). {way_out}."
+        if (tally := self.dropped).count:
+            if too_late:
+                overlong += f" {too_late}"
+            else:
+                way_out += ", and --sft-overlong truncate keeps their beginnings"
+            yield f"dropped {tally.count:,} {of_all} {overlong} (the first: {tally.first}). {way_out}."
+
     # The cache keeps a corpus as its columns and its account.
 
     def columns(self) -> dict[str, np.ndarray]:

@@ -10,23 +10,29 @@ from typing import Any
 
 from megatron_lite.data.chat.dialect import Dialect
 from megatron_lite.data.chat.sources import TEMPLATE_FILE, VARIANTS_FOLDER, given_template, own_templates
-from megatron_lite.data.chat.template import ChatTemplate
+from megatron_lite.data.chat.template import ChatTemplate, template_origin
 from megatron_lite.data.tokenizer import ByteTokenizer, GPT2BPETokenizer, HuggingFaceTokenizer, Tokenizer
+from megatron_lite.data.tokenizer.byte_level import END_OF_TEXT, byte_level_backend
 from megatron_lite.data.tokenizer.huggingface import GENERATION_FILE, PIPELINE_FILE, SETTINGS_FILE
 from megatron_lite.errors import ConfigError, DataError
 from megatron_lite.extras import import_extra
 
 # What counts as a special token in a template: <|name|>, with plain or full-width bars, and Gemma's forms.
 _SPECIAL_TOKEN = re.compile(r"<[|\uff5c][\w\u2581.-]+[|\uff5c]>|<(?:start|end)_of_turn>|<\|\w+>|<\w+\|>|<\|\"\|>")
-_EOD_NAME = "<|endoftext|>"
 
 
 def with_chat_template(tokenizer: Tokenizer, template: str | None) -> tuple[HuggingFaceTokenizer, tuple[str, ...]]:
     """A tokenizer that is ready for conversations, and the special tokens that it gained.
 
-    `template` is a name or a file, or None for the tokenizer's own. Every old token keeps its id, and
-    the new ones follow. What ends a reply joins `stop_tokens`, and becomes the `eod` unless the template
-    itself prints `eos_token`. Applied to its own result, it changes nothing.
+    Every old token keeps its id, and the new ones follow. What ends a reply joins `stop_tokens`, and becomes the `eod`
+    unless the template itself prints `eos_token`. Applied to its own result, it changes nothing.
+
+    Args:
+        tokenizer: A Hugging Face, GPT-2 or byte tokenizer. It is not changed.
+        template: "chatml", "llama3" or a Jinja file's path; or None for the tokenizer's own.
+
+    Example:
+        tokenizer, added = with_chat_template(ByteTokenizer(), "chatml")
     """
     if template is None and not isinstance(tokenizer, HuggingFaceTokenizer):
         raise DataError(
@@ -35,7 +41,7 @@ def with_chat_template(tokenizer: Tokenizer, template: str | None) -> tuple[Hugg
         )
     source = None if template is None else given_template(template)
     result = _as_hugging_face(tokenizer)
-    origin = "the tokenizer's chat template" if template is None else f"--chat-template {template}"
+    origin = template_origin(template)
     # A model learned its own template as its tokenizer cuts it, so only a new template adds tokens.
     if source is not None and source != own_templates(result).get("default"):
         kept = {name: content for name, content in result.files.items() if not name.startswith(VARIANTS_FOLDER)}
@@ -46,37 +52,34 @@ def with_chat_template(tokenizer: Tokenizer, template: str | None) -> tuple[Hugg
     return result, tuple(token for token, number in result.added_tokens.items() if number >= tokenizer.vocab_size)
 
 
+def chat_tokenizer(tokenizer: Tokenizer, template: str | None, vocab_size: int) -> HuggingFaceTokenizer:
+    """`with_chat_template`, for a model that has `vocab_size` ids and can gain no more."""
+    result, _ = with_chat_template(tokenizer, template)
+    if result.vocab_size > vocab_size:
+        raise ConfigError(
+            f"With its chat template's special tokens the tokenizer has {result.vocab_size:,} ids, but the model "
+            f"has {vocab_size:,}. Raise --vocab-size, or choose a --chat-template that adds no tokens."
+        )
+    return result
+
+
 def _as_hugging_face(tokenizer: Tokenizer) -> HuggingFaceTokenizer:
     """The same ids, in the one form that can hold a template."""
     if isinstance(tokenizer, HuggingFaceTokenizer):
         if tokenizer.settings:
             return tokenizer
-        pipeline = tokenizer.files[PIPELINE_FILE].decode("utf-8-sig")
-    elif isinstance(tokenizer, GPT2BPETokenizer):
         pipeline = tokenizer.pipeline()
-    elif isinstance(tokenizer, ByteTokenizer):
-        pipeline = _byte_pipeline()
+    elif isinstance(tokenizer, ByteTokenizer | GPT2BPETokenizer):
+        pipeline = byte_level_backend(tokenizer.vocabulary, tokenizer.merges).to_str()
     else:
         raise ConfigError(
             f"A {type(tokenizer).__name__} cannot hold a chat template. Give the model's Hugging Face name or "
             "folder as --tokenizer-model."
         )
-    eos = None if tokenizer.eod is None else tokenizer.decode([tokenizer.eod]) or _EOD_NAME
+    eos = None if tokenizer.eod is None else tokenizer.decode([tokenizer.eod]) or END_OF_TEXT
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False, "eos_token": eos}
     files = {PIPELINE_FILE: pipeline.encode(), SETTINGS_FILE: _to_json(settings)}
     return _with_special_tokens(HuggingFaceTokenizer(files, "The tokenizer"), [eos] if eos else [])
-
-
-def _byte_pipeline() -> str:
-    tokenizers = import_extra("tokenizers", "A chat template")
-    # Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on.
-    printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-    others = [byte for byte in range(256) if byte not in printable]
-    vocabulary = {chr(byte if byte in printable else 256 + others.index(byte)): byte for byte in range(256)}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({**vocabulary, _EOD_NAME: ByteTokenizer.eod}, []))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    return backend.to_str()
 
 
 def _special_tokens(template: ChatTemplate) -> list[str]:
@@ -93,7 +96,7 @@ def _with_special_tokens(tokenizer: HuggingFaceTokenizer, tokens: Sequence[str])
     if not (missing := [token for token in tokens if token not in known]):
         return tokenizer
     tokenizers = import_extra("tokenizers", "A chat template")
-    backend = tokenizers.Tokenizer.from_str(tokenizer.files[PIPELINE_FILE].decode("utf-8-sig"))
+    backend = tokenizers.Tokenizer.from_str(tokenizer.pipeline())
     backend.add_special_tokens([tokenizers.AddedToken(token, special=True, normalized=False) for token in missing])
     pipeline = backend.to_str()
     settings = dict(tokenizer.settings)

@@ -7,6 +7,7 @@ import os
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from megatron_lite.data.text_encoding import decode_text
 from megatron_lite.data.tokenizer import HuggingFaceTokenizer
 from megatron_lite.data.tokenizer.huggingface import SETTINGS_FILE
 from megatron_lite.errors import ConfigError, DataError
@@ -55,7 +56,7 @@ def given_template(name: str) -> str:
             content = file.read(limit + 1)
         if len(content) > limit:
             raise ValueError(f"it is larger than {limit >> 20} MiB, the limit")
-        source = content.decode(json.detect_encoding(content))
+        source = decode_text(content)
         if is_json:
             source = _variants(json.loads(source)["chat_template"])["default"]
     except OSError as error:

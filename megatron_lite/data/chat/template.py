@@ -18,10 +18,16 @@ Message = dict[str, Any]
 # Unicode's noncharacters, which are set aside for a program's internal use.
 PLACEHOLDER = "\ufdd0\ufdd1"
 _QUESTION = "\ufdd2"
+_OWN_TEMPLATE = "the tokenizer's chat template"
 
 
-def common_length(first: str, second: str) -> int:
-    """How many characters two texts share at their start. Bisection leaves the comparing to C."""
+def template_origin(flag_value: str | None) -> str:
+    """What messages call the template of a run that has this --chat-template."""
+    return f"--chat-template {flag_value}" if flag_value else _OWN_TEMPLATE
+
+
+def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """How many items two texts, or two lists, share at their start. Bisection leaves the comparing to C."""
     lengths = range(1, min(len(first), len(second)) + 1)
     return bisect.bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])
 
@@ -45,7 +51,7 @@ class ReplyFrame(NamedTuple):
 class ChatTemplate:
     """Gives the text that `apply_chat_template` of `transformers` gives."""
 
-    def __init__(self, tokenizer: HuggingFaceTokenizer, origin: str = "the tokenizer's chat template") -> None:
+    def __init__(self, tokenizer: HuggingFaceTokenizer, origin: str = _OWN_TEMPLATE) -> None:
         sources = own_templates(tokenizer)
         if "default" not in sources:
             raise DataError(
@@ -59,9 +65,8 @@ class ChatTemplate:
         self._words = frozenset(re.findall(r"\w+", "\n".join(sources.values())))
         added = sorted(filter(str.strip, tokenizer.added_tokens), key=len, reverse=True)
         self._any_added_token = "|".join(map(re.escape, added)) or "(?!)"
-        named = {key: value for key, value in tokenizer.settings.items() if key.endswith("_token")}
-        named = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
-        self._special_tokens = {key: value for key, value in named.items() if isinstance(value, str)}
+        named = {key: tokenizer.named_token(key) for key in tokenizer.settings if key.endswith("_token")}
+        self._special_tokens = {key: token for key, token in named.items() if token is not None}
 
     def render(
         self,

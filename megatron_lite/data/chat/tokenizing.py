@@ -20,7 +20,7 @@ from megatron_lite.config.data import DataConfig
 from megatron_lite.data.cache import Append, Cache, Entry
 from megatron_lite.data.chat.corpus import Corpus, add_records, records_of
 from megatron_lite.data.chat.examples import ExampleMaker
-from megatron_lite.data.chat.template import ChatTemplate
+from megatron_lite.data.chat.template import ChatTemplate, template_origin
 from megatron_lite.data.preprocess.workers import ordered_map
 from megatron_lite.data.records import BadRecord, Record
 from megatron_lite.data.records.files import format_suffix, total_size
@@ -46,9 +46,7 @@ class ChatEncoder:
         return type(self), (self.tokenizer, self.config)  # A compiled template cannot be pickled.
 
     def template(self) -> ChatTemplate:
-        if given := self.config.chat_template:
-            return ChatTemplate(self.tokenizer, f"--chat-template {given}")
-        return ChatTemplate(self.tokenizer)
+        return ChatTemplate(self.tokenizer, template_origin(self.config.chat_template))
 
     @cached_property
     def _maker(self) -> ExampleMaker:

@@ -12,19 +12,17 @@ from tqdm import tqdm
 
 from megatron_lite.config.blend import parse_split, split_ranges
 from megatron_lite.config.data import DataConfig
-from megatron_lite.data.chat.corpus import Corpus
+from megatron_lite.data.chat.build import HOLD_OUT_KEY, SPLIT_NAMES
+from megatron_lite.data.chat.corpus import Corpus, bad_record_error, records_of
 from megatron_lite.data.chat.omissions import Tally
 from megatron_lite.data.chat.packing import PackedDataset, shuffled
 from megatron_lite.data.preference.sides import PairEncoder, Side
-from megatron_lite.data.records import BadRecord, Place, ReadOptions, Record, find_files, read_records
+from megatron_lite.data.records import BadRecord, Place, Record, find_files
 from megatron_lite.data.records.files import total_size
 from megatron_lite.data.sample import SampleFormat
 from megatron_lite.data.tokenizer import Tokenizer
 from megatron_lite.errors import ConfigError, DataError
 
-_SPLIT_NAMES = ("Training", "Validation", "Test")
-# Not the run's seed, so that runs with different seeds are validated on the same pairs.
-_HOLD_OUT_KEY = 0
 _LEFT_OUT = Side([], np.zeros(0, np.float32))
 
 
@@ -46,11 +44,11 @@ def build_preference_datasets(
         raise ConfigError("--preference-data-path needs a tokenizer. Give --tokenizer-model, or a checkpoint with one.")
 
     def read(patterns: Sequence[str], flag: str) -> Corpus:
-        reader = _Reader(config, tokenizer, form.seq_length, scores_last_token=scores_last_token)
+        reader = _Reader(config, tokenizer, form, scores_last_token=scores_last_token)
         return reader.read(patterns, flag, notify or warnings.warn)
 
     corpus = read(config.preference_data_path, "--preference-data-path")
-    order = shuffled(corpus.num_records, _HOLD_OUT_KEY)
+    order = shuffled(corpus.num_records, HOLD_OUT_KEY)
     ranges = split_ranges(parse_split("1" if config.split is None else config.split), corpus.num_records)
     shares = [(corpus, order[share.start : share.stop]) for share in ranges]
     if config.preference_valid_data_path:
@@ -58,7 +56,7 @@ def build_preference_datasets(
         shares[1] = (held_out, np.arange(held_out.num_records))
 
     datasets: list[PackedDataset | None] = []
-    for name, (source, pairs), key in zip(_SPLIT_NAMES, shares, keys, strict=True):
+    for name, (source, pairs), key in zip(SPLIT_NAMES, shares, keys, strict=True):
         chosen = 2 * pairs[source.lengths[2 * pairs] > 0]
         if not len(chosen):
             datasets.append(None)
@@ -79,11 +77,13 @@ def build_preference_datasets(
 class _Reader:
     """Fills a corpus with two conversations for each pair. A pair that is too long keeps its two numbers."""
 
-    def __init__(self, config: DataConfig, tokenizer: Tokenizer, seq_length: int, *, scores_last_token: bool) -> None:
+    def __init__(
+        self, config: DataConfig, tokenizer: Tokenizer, form: SampleFormat, *, scores_last_token: bool
+    ) -> None:
         self._config = config
-        self._seq_length = seq_length
+        self._seq_length = form.seq_length
         self._scores_last_token = scores_last_token
-        self._encoder = PairEncoder(tokenizer, config)
+        self._encoder = PairEncoder(tokenizer, config, form.vocab_size)
         self._corpus = Corpus(tokenizer.vocab_size, sys.maxsize, truncate=False)
         self._equal = Tally()
         self._longest = 0
@@ -93,9 +93,8 @@ class _Reader:
         size = total_size(files)
         hidden = None if os.environ.get("RANK", "0") == "0" else True
         with tqdm(total=size, unit="B", unit_scale=True, desc=flag, delay=1, leave=False, disable=hidden) as bar:
-            for path in files:
-                for record in read_records(path, ReadOptions(format="json"), bar.update):
-                    self._take(record)
+            for record in records_of(files, bar.update):
+                self._take(record)
         notices = list(self._notices())
         if not self._corpus.lengths.any():
             source = files[0] if len(files) == 1 else f"the {len(files):,} files"
@@ -127,7 +126,7 @@ class _Reader:
 
     def _skip(self, record: BadRecord) -> None:
         if not self._config.sft_skip_bad_lines:
-            raise DataError(f"{record} --sft-skip-bad-lines skips and counts such records.")
+            raise bad_record_error(record)
         self._corpus.bad.add(record)
 
     def _fitted(self, sides: list[Side], place: Place) -> list[Side]:
@@ -152,18 +151,14 @@ class _Reader:
     def _notices(self) -> Iterator[str]:
         corpus = self._corpus
         of_all = f"of {corpus.num_records:,} pairs"
-        overlong = f"whose two sides together are longer than --seq-length {self._seq_length}"
-        way_out = f"--seq-length {self._longest} would hold them all"
         if corpus.bad.count:
             yield f"skipped {corpus.bad.count:,} bad record(s). The first is {corpus.bad.first}"
-        if (tally := corpus.truncated).count:
-            yield f"truncated {tally.count:,} {of_all} {overlong} (the first: {tally.first}). {way_out}."
-        if (tally := corpus.dropped).count:
-            if self._config.sft_overlong == "truncate":
-                overlong += " before the replies differ"
-            else:
-                way_out += ", and --sft-overlong truncate keeps their beginnings"
-            yield f"dropped {tally.count:,} {of_all} {overlong} (the first: {tally.first}). {way_out}."
+        yield from corpus.length_notices(
+            of_all,
+            f"whose two sides together are longer than --seq-length {self._seq_length}",
+            longest=self._longest,
+            too_late="before the replies differ" if self._config.sft_overlong == "truncate" else None,
+        )
         if (tally := self._equal).count:
             yield f"in {tally.count:,} {of_all} the replies are equal, and teach nothing (the first: {tally.first})."
         yield from corpus.omissions.notices(corpus.num_records, "pairs")

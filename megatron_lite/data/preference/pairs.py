@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 from megatron_lite.data.chat.messages import Turn, parse_turn
 from megatron_lite.data.chat.omissions import Kind, Omission
+from megatron_lite.data.chat.template import common_length
 from megatron_lite.data.chat.values import is_empty
 from megatron_lite.data.records import describe_keys, kind_of
 from megatron_lite.errors import DataError
@@ -69,14 +69,9 @@ def parse_pair(record: Mapping[str, Any], omissions: set[Omission]) -> TextPair 
     return ChatPair(*(fields | {"prompt": context, "completion": reply} for reply in replies))
 
 
-def shared_length(first: Any, second: Any) -> int:
-    """Of the beginning that two sequences have in common."""
-    return sum(1 for _ in takewhile(lambda items: items[0] == items[1], zip(first, second, strict=False)))
-
-
 def _split_texts(chosen: str, rejected: str) -> TextPair:
     """As in TRL: each reply keeps at least a character, and the space before its first word."""
-    shared = shared_length(chosen, rejected)
+    shared = common_length(chosen, rejected)
     if shared == min(len(chosen), len(rejected)):
         shared = max(shared - 1, 0)
     elif chosen[:shared].endswith(" "):
@@ -98,7 +93,7 @@ def _split_messages(
     prompt: Any, chosen: list[Any], rejected: list[Any], omissions: set[Omission]
 ) -> tuple[list[Any], list[Any], list[Any]]:
     """The prompt and the two replies. Many published sets give the prompt, and repeat it in both replies."""
-    shared = chosen[: min(shared_length(chosen, rejected), len(chosen) - 1, len(rejected) - 1)]
+    shared = chosen[: min(common_length(chosen, rejected), len(chosen) - 1, len(rejected) - 1)]
     given = _as_messages(prompt, "user") if prompt else []
     turns = _turns(shared)
     if isinstance(prompt, str) and any(turn.role == "user" for turn in turns):

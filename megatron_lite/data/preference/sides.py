@@ -9,16 +9,14 @@ import numpy as np
 
 from megatron_lite.config.data import DataConfig
 from megatron_lite.data.chat.examples import ExampleMaker
-from megatron_lite.data.chat.install import with_chat_template
+from megatron_lite.data.chat.install import chat_tokenizer
 from megatron_lite.data.chat.omissions import Omission
-from megatron_lite.data.chat.template import ChatTemplate
+from megatron_lite.data.chat.template import ChatTemplate, common_length, template_origin
 from megatron_lite.data.chat.values import restored_row
-from megatron_lite.data.preference.pairs import SIDES, ChatPair, TextPair, parse_pair, shared_length
+from megatron_lite.data.preference.pairs import SIDES, ChatPair, TextPair, parse_pair
 from megatron_lite.data.records import Place, Record
 from megatron_lite.data.tokenizer import HuggingFaceTokenizer, Tokenizer
-from megatron_lite.data.tokenizer.huggingface import PIPELINE_FILE
 from megatron_lite.errors import ConfigError, DataError
-from megatron_lite.extras import import_extra
 
 
 class Side(NamedTuple):
@@ -32,9 +30,11 @@ class Side(NamedTuple):
 class PairEncoder:
     """Messages go the way of any chat. Strings are tokenized as TRL does, and need no chat template."""
 
-    def __init__(self, tokenizer: Tokenizer, config: DataConfig) -> None:
+    def __init__(self, tokenizer: Tokenizer, config: DataConfig, vocab_size: int) -> None:
         self._tokenizer = tokenizer
         self._config = config
+        self._vocab_size = vocab_size
+        self._usual_ends = tokenizer.usual_ends()
 
     def encode(self, record: Record) -> tuple[list[Side], set[Omission]]:
         """The chosen and the rejected side, and what they lack of the record. A bad record is a `DataError`."""
@@ -53,9 +53,9 @@ class PairEncoder:
         eod = self._tokenizer.eod
         if eod is None:
             raise ConfigError("A reply ends with the end-of-text token, but this tokenizer has none. Give another.")
-        before, after = self._special_ids
+        before, after = self._usual_ends
         prompt, *texts = self._tokenizer.encode_batch([pair.prompt + end for end in ("", pair.chosen, pair.rejected)])
-        prompt_length = len(before) + min(shared_length(prompt, ids) for ids in texts)
+        prompt_length = len(before) + min(common_length(prompt, ids) for ids in texts)
         sides = []
         for ids in texts:
             ending = [] if ids[-1:] == [eod] else [eod]
@@ -64,23 +64,11 @@ class PairEncoder:
         return sides
 
     @cached_property
-    def _special_ids(self) -> tuple[list[int], list[int]]:
-        """What `transformers` puts before and after any text, such as a start token."""
-        if not isinstance(self._tokenizer, HuggingFaceTokenizer):
-            return [], []
-        pipeline = self._tokenizer.files[PIPELINE_FILE].decode("utf-8-sig")
-        backend = import_extra("tokenizers", "A Hugging Face tokenizer").Tokenizer.from_str(pipeline)
-        backend.no_padding()
-        probe = backend.encode("a")
-        own = [place for place, sequence in enumerate(probe.sequence_ids) if sequence is not None]
-        return probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
-
-    @cached_property
     def _chat(self) -> tuple[HuggingFaceTokenizer, ExampleMaker]:
         given = self._config.chat_template
         try:
-            tokenizer, _ = with_chat_template(self._tokenizer, given)
-            template = ChatTemplate(tokenizer, f"--chat-template {given}") if given else ChatTemplate(tokenizer)
+            tokenizer = chat_tokenizer(self._tokenizer, given, self._vocab_size)
+            template = ChatTemplate(tokenizer, template_origin(given))
         except DataError as error:  # No record is at fault, so none may be skipped for it.
             raise ConfigError(f"The pairs are messages, which need a chat template. {error}") from error
         mask = self._config.sft_mask_empty_reasoning

@@ -5,7 +5,6 @@ from __future__ import annotations
 import bz2
 import gzip
 import io
-import json
 import lzma
 import re
 import zlib
@@ -14,6 +13,7 @@ from contextlib import contextmanager
 from typing import Any, TextIO
 
 from megatron_lite import storage
+from megatron_lite.data.text_encoding import encoding_of
 from megatron_lite.data.tokenizer.base import first_line
 from megatron_lite.errors import DataError
 from megatron_lite.extras import import_extra
@@ -106,7 +106,7 @@ def open_bytes(path: str, progress: Callable[[int], object]) -> Iterator[io.Buff
 def as_text(content: io.BufferedReader) -> tuple[str, TextIO]:
     """The start of the text, and a stream of all of it, in which CRLF and CR are LF."""
     head = content.peek()
-    encoding = json.detect_encoding(head)
+    encoding = encoding_of(head)
     errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
     start = head.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n")
     return start, io.TextIOWrapper(content, encoding, errors)

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from megatron_lite.data.tokenizer.base import Tokenizer, utf8
+from megatron_lite.data.tokenizer.byte_level import END_OF_TEXT, byte_letters
 from megatron_lite.errors import DataError
 
 
 class ByteTokenizer(Tokenizer):
-    """Ids 0 to 255 are the bytes of UTF-8 text, and 256 ends a document."""
+    """Ids 0 to 255 are the bytes of UTF-8 text, and 256 ends a document.
+
+    Attributes:
+        vocabulary, merges: The same ids as a byte-level BPE, which is how other programs get them.
+    """
 
     vocab_size = 257
     eod = 256
+    vocabulary: Mapping[str, int] = {token: number for number, token in enumerate([*byte_letters(), END_OF_TEXT])}
+    merges: Sequence[tuple[str, str]] = ()
 
     def encode(self, text: str) -> list[int]:
         return list(utf8(text))

@@ -8,7 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+from megatron_lite.data.text_encoding import decode_text
 from megatron_lite.data.tokenizer.base import Tokenizer, first_line, read_file, utf8
+from megatron_lite.data.tokenizer.byte_level import END_OF_TEXT, byte_letters, byte_level_backend
 from megatron_lite.errors import DataError
 from megatron_lite.extras import import_extra
 
@@ -20,23 +22,21 @@ class GPT2BPETokenizer(Tokenizer):
     """`<|endoftext|>` is the eod, but those characters inside a text are ordinary text."""
 
     def __init__(self, files: Mapping[str, bytes], origin: str) -> None:
-        tokenizers = import_extra("tokenizers", "GPT2BPETokenizer")
+        import_extra("tokenizers", "GPT2BPETokenizer")
         self.files = files
         self._origin = origin
         try:
-            vocabulary = json.loads(files[_VOCAB_FILE])
-            model = tokenizers.models.BPE(vocabulary, _parse_merges(files[_MERGE_FILE], vocabulary))
-            self.vocab_size = max(vocabulary.values()) + 1
+            self.vocabulary: Mapping[str, int] = json.loads(files[_VOCAB_FILE])
+            self.merges = _parse_merges(files[_MERGE_FILE], self.vocabulary)
+            self._backend = byte_level_backend(self.vocabulary, self.merges)
+            self.vocab_size = max(self.vocabulary.values()) + 1
         except Exception as error:  # `tokenizers` raises nothing more specific.
             raise DataError(
                 f"{origin} is not a GPT-2 tokenizer: {first_line(error)}. Give the vocab.json and the "
                 "merges.txt of one tokenizer."
             ) from error
-        self.eod = vocabulary.get("<|endoftext|>")
-        self._backend = tokenizers.Tokenizer(model)
-        self._backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-        self._backend.decoder = tokenizers.decoders.ByteLevel()
-        self._has_every_byte = all(byte in vocabulary for byte in self._backend.pre_tokenizer.alphabet())
+        self.eod = self.vocabulary.get(END_OF_TEXT)
+        self._has_every_byte = all(letter in self.vocabulary for letter in byte_letters())
 
     @classmethod
     def from_files(cls, vocab_file: str, merge_file: str) -> Self:
@@ -73,7 +73,7 @@ class GPT2BPETokenizer(Tokenizer):
 
 def _parse_merges(content: bytes, vocabulary: Mapping[str, int]) -> list[tuple[str, str]]:
     merges = []
-    for number, line in enumerate(content.decode(json.detect_encoding(content)).splitlines(), start=1):
+    for number, line in enumerate(decode_text(content).splitlines(), start=1):
         pair = tuple(line.split())
         if not pair or (number == 1 and line.startswith("#version")):
             continue

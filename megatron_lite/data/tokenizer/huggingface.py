@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
+from megatron_lite.data.text_encoding import decode_text
 from megatron_lite.data.tokenizer.base import Tokenizer, first_line, read_file, utf8
 from megatron_lite.errors import DataError
 from megatron_lite.extras import import_extra
@@ -38,7 +39,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self.files = files
         self.origin = origin
         try:
-            self._backend = tokenizers.Tokenizer.from_str(files[PIPELINE_FILE].decode("utf-8-sig"))
+            self._backend = tokenizers.Tokenizer.from_str(self.pipeline())
             settings = json.loads(files.get(SETTINGS_FILE, b"{}"))
             names = [settings.get("eos_token")] if settings else list(_USUAL_EOD_TOKENS)
             names = [name["content"] if isinstance(name, dict) else name for name in names]
@@ -71,22 +72,35 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @property
     def bos(self) -> int | None:
-        name = self.settings.get("bos_token")
-        name = name.get("content") if isinstance(name, dict) else name
-        if isinstance(name, str):
-            return self._backend.token_to_id(name)
+        if self.named_token("bos_token") is not None:
+            return self.named_id("bos_token")
         return next(iter(self.usual_ends()[0]), None)
 
     def usual_ends(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         if self._post_processor is None:
             return (), ()
-        # Any token of the vocabulary will do for a text, while a word may be unknown to it.
-        text = self._backend.encode(self.decode([self.vocab_size - 1]), add_special_tokens=False)
-        framed = self._post_processor.process(text)
-        own = [place for place, is_added in enumerate(framed.special_tokens_mask) if not is_added]
-        if not own:
-            return tuple(framed.ids), ()
-        return tuple(framed.ids[: own[0]]), tuple(framed.ids[own[-1] + 1 :])
+        # One id that no token has stands for the text, since a vocabulary may lack or drop any real word.
+        text = import_extra("tokenizers", "A Hugging Face tokenizer").Encoding()
+        text.pad(1, pad_id=self.vocab_size)
+        framed = self._post_processor.process(text).ids
+        place = framed.index(self.vocab_size)
+        return tuple(framed[:place]), tuple(framed[place + 1 :])
+
+    def pipeline(self) -> str:
+        """The content of its tokenizer.json."""
+        return decode_text(self.files[PIPELINE_FILE])
+
+    def named_token(self, key: str) -> str | None:
+        """The token that its settings give under a key such as "pad_token"."""
+        token = self.settings.get(key)
+        if isinstance(token, dict):
+            token = token.get("content")
+        return token if isinstance(token, str) else None
+
+    def named_id(self, key: str) -> int | None:
+        """The id of that token, if it has one."""
+        token = self.named_token(key)
+        return None if token is None else self._backend.token_to_id(token)
 
     @property
     def added_tokens(self) -> dict[str, int]:

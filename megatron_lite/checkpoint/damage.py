@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from megatron_lite import storage
 from megatron_lite.checkpoint.chunks import checksum
-from megatron_lite.checkpoint.folders import is_special_file_error, what_to_check
+from megatron_lite.checkpoint.folders import what_to_check
 from megatron_lite.checkpoint.manifest import FormatError, NewerFormatError
 from megatron_lite.errors import CheckpointError
 from megatron_lite.storage import Location
@@ -41,9 +41,9 @@ def blaming(path: Location) -> Iterator[None]:
         raise CheckpointError(f"Cannot read {path}: {error}. Upgrade megatron-lite.") from None
     except FormatError as error:
         raise DamagedCheckpointError.at(path, error) from None
+    except storage.SpecialFileError as error:
+        raise DamagedCheckpointError.at(path, error.strerror) from None
     except OSError as error:
-        if is_special_file_error(error):
-            raise DamagedCheckpointError.at(path, "it is not a regular file") from None
         raise CheckpointError(f"Cannot read {path}: {error.strerror or error}. {what_to_check(path)}.") from error
 
 

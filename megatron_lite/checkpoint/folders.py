@@ -113,15 +113,9 @@ def has_manifest(folder: Location) -> bool:
             storage.size(folder / MANIFEST)
         except (FileNotFoundError, NotADirectoryError):
             return False
-        except OSError as error:
-            if not is_special_file_error(error):
-                raise
+        except storage.SpecialFileError:
+            pass
     return True
-
-
-def is_special_file_error(error: OSError) -> bool:
-    """The store refuses a pipe or a device, since reading one might never end."""
-    return isinstance(error, storage.StoreError) and error.strerror == "it is not a regular file"
 
 
 def explain_absence(path: Location) -> str:

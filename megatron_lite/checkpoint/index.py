@@ -33,7 +33,7 @@ WORD = np.dtype("<u8")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Part:
+class IndexPart:
     """The manifest's entry for one part of the index.
 
     Attributes:
@@ -63,7 +63,7 @@ class Root:
     folder: str
     metadata: dict[str, JSON]
     extras: dict[str, FileInfo]
-    parts: list[Part]
+    parts: list[IndexPart]
 
 
 class Page(NamedTuple):
@@ -112,7 +112,7 @@ def inflate(data: bytes, limit: int = MAX_CATALOG_BYTES) -> bytes:
     return text
 
 
-def encode_part(tensors: Mapping[str, JSON], files: Mapping[str, JSON]) -> tuple[bytes, bytes, Part]:
+def encode_part(tensors: Mapping[str, JSON], files: Mapping[str, JSON]) -> tuple[bytes, bytes, IndexPart]:
     """A part's file, its page and its entry. Each tensor has a "shape", a "dtype", an "order" and "rows"."""
     tables = [np.array(tensor["rows"], dtype=WORD).tobytes() for tensor in tensors.values()]
     kinds: dict[tuple[tuple[int, ...], str], int] = {}
@@ -128,7 +128,7 @@ def encode_part(tensors: Mapping[str, JSON], files: Mapping[str, JSON]) -> tuple
         }
     )
     file_list = json.dumps(files, separators=(",", ":")).encode()
-    part = Part(
+    part = IndexPart(
         tables_size=sum(map(len, tables)),
         list_size=len(file_list),
         list_checksum=checksum(file_list),
@@ -168,7 +168,7 @@ def decode_page(text: bytes) -> Page:
     )
 
 
-def encode_root(iteration: int, folder: str, metadata: JSON, extras: JSON, parts: Sequence[Part]) -> bytes:
+def encode_root(iteration: int, folder: str, metadata: JSON, extras: JSON, parts: Sequence[IndexPart]) -> bytes:
     entries = {part_file_name(number): asdict(part) for number, part in enumerate(parts)}
     fields = {"format_version": 2, "iteration": iteration, "folder": folder}
     return manifest.dump(fields, {"metadata": metadata, "extras": extras, "index": entries})
@@ -191,7 +191,7 @@ def decode_root(data: bytes, document: Mapping[str, JSON]) -> Root:
     return root
 
 
-def _parts(entries: Mapping[str, JSON]) -> Iterator[Part]:
+def _parts(entries: Mapping[str, JSON]) -> Iterator[IndexPart]:
     if len(entries) > MAX_PARTS:
         raise FormatError(f"the index has {len(entries):,} parts, over the limit of {MAX_PARTS:,}")
     for name in map(part_file_name, range(len(entries))):
@@ -201,4 +201,4 @@ def _parts(entries: Mapping[str, JSON]) -> Iterator[Part]:
         values |= {key: check_checksum(entry.get(key), name) for key in ("list_checksum", "page_checksum")}
         if values["list_size"] > MAX_CATALOG_BYTES:
             raise FormatError(f"the list of files in {name} is over the limit of {MAX_CATALOG_BYTES:,} bytes")
-        yield Part(**values)
+        yield IndexPart(**values)

@@ -15,7 +15,7 @@ from megatron_lite.checkpoint import index, manifest
 from megatron_lite.checkpoint.chunks import checksum
 from megatron_lite.checkpoint.damage import blaming, check_size, read_checked
 from megatron_lite.checkpoint.folders import side_by_side, tensor_file_name
-from megatron_lite.checkpoint.index import BOUNDS, CATALOG, Page, Part, part_file_name
+from megatron_lite.checkpoint.index import BOUNDS, CATALOG, IndexPart, Page, part_file_name
 from megatron_lite.checkpoint.manifest import Chunk, FileInfo, FormatError, Manifest, TensorInfo
 from megatron_lite.checkpoint.tiling import find_tiling_fault
 from megatron_lite.layout import Box
@@ -68,7 +68,7 @@ class PartedIndex:
     tensor is found by the hash of its name.
     """
 
-    def __init__(self, folder: Location, parts: Sequence[Part]) -> None:
+    def __init__(self, folder: Location, parts: Sequence[IndexPart]) -> None:
         self._folder = folder
         self._parts = parts
         self._read_ahead = storage.ReadAhead()

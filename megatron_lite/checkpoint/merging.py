@@ -24,7 +24,7 @@ from megatron_lite import storage
 from megatron_lite.checkpoint import index, manifest
 from megatron_lite.checkpoint.chunks import DTYPES
 from megatron_lite.checkpoint.folders import side_by_side, tensor_file_name, write_error
-from megatron_lite.checkpoint.index import BOUNDS, Part
+from megatron_lite.checkpoint.index import BOUNDS, IndexPart
 from megatron_lite.checkpoint.manifest import JSON, FormatError
 from megatron_lite.errors import CheckpointError
 from megatron_lite.layout import Box
@@ -139,7 +139,7 @@ class Rounds:
                 file.write(contents)
             self._leave(self.page(number), json.dumps(asdict(part)).encode() + b"\n" + page)
 
-    def finish(self, ranks: Sequence[int]) -> list[Part]:
+    def finish(self, ranks: Sequence[int]) -> list[IndexPart]:
         """Round 4. A process that has had no share in the rounds before is alone, and does them all first."""
         groups = groups_of(ranks)
         if not self._has_begun:
@@ -153,7 +153,7 @@ class Rounds:
             for data in side_by_side(_fetch, [self.page(number) for number in range(len(groups))]):
                 entry, _, page = data.partition(b"\n")
                 room -= len(index.inflate(page, room))
-                parts.append(Part(**json.loads(entry)))
+                parts.append(IndexPart(**json.loads(entry)))
                 file.write(page)
         return parts
 

@@ -9,7 +9,6 @@ example:
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 
 from megatron_lite.cli.some_flags import CHECKPOINT_HELP
@@ -31,8 +30,6 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     usage = Usage()
     with plain_warnings():
         path = average_checkpoints(args.sources, args.dest, weights=args.weights, progress=True)
-    if args.json:
-        print(json.dumps({"path": str(path), "checkpoints": len(args.sources), **usage.as_json()}))
-    else:
-        print(f"Wrote {path}, the mean of {len(args.sources)} checkpoints.\n{usage.report()}")
+    facts = {"path": str(path), "checkpoints": len(args.sources)}
+    usage.print_result(f"Wrote {path}, the mean of {len(args.sources)} checkpoints.", facts, as_json=args.json)
     return 0

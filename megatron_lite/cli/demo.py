@@ -22,6 +22,7 @@ from pathlib import Path
 from megatron_lite.cli.main import main
 from megatron_lite.config.flags import Parser
 from megatron_lite.errors import ConfigError
+from megatron_lite.notices import notify
 from megatron_lite.paths import local_path
 
 _FLAGS = """--preset llama-tiny --tokenizer-type ByteTokenizer --split 97,3 --micro-batch-size 8
@@ -35,22 +36,28 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     parser.add_argument("--folder", type=Path, help="Where the run goes. Default: a new folder under runs/.")
     parser.add_argument("--ranks", type=int, default=2, help="Processes to train on. Default: 2.")
     arguments, extra = parser.parse_known_args(argv)
+    if arguments.ranks < 1:
+        raise ConfigError(f"--ranks is {arguments.ranks}, but it must be at least 1.")
     folder = _new_folder(arguments.folder)
 
     import torch
 
     corpus, metrics, checkpoints = folder / "stdlib", folder / "metrics.jsonl", folder / "checkpoints"
-    print(f"Wrote {_write_corpus(corpus):,} bytes of Python's library as tokens to {corpus}.bin.", file=sys.stderr)
+    notify(f"Wrote {_write_corpus(corpus):,} bytes of Python's library as tokens to {corpus}.bin.")
     flags = [*_FLAGS.split(), "--data-path", str(corpus), "--metrics-file", str(metrics)]
     flags += ["--tensorboard-dir", str(folder / "tensorboard"), "--save", str(checkpoints), "--load", str(checkpoints)]
     if torch.cuda.device_count() < arguments.ranks:
         flags += ["--distributed-backend", "gloo"]
     launch = ["--standalone", "--nproc-per-node", str(arguments.ranks), "-m", "megatron_lite", "train", *flags, *extra]
-    print(f"$ torchrun {shlex.join(launch)}", file=sys.stderr, flush=True)
+    notify(f"$ torchrun {shlex.join(launch)}")
     if code := subprocess.call([sys.executable, "-m", "torch.distributed.run", *launch]):
         return code
 
-    records = [record for record in map(json.loads, metrics.read_text().splitlines()) if "lm_loss" in record]
+    lines = metrics.read_text().splitlines() if metrics.exists() else []
+    records = [record for record in map(json.loads, lines) if "lm_loss" in record]
+    if not records:  # Such as after --dry-run.
+        notify("The run logged no loss, so the demo ends here.")
+        return 0
     first, last = records[0]["lm_loss"], records[-1]["lm_loss"]
     print(f"\nThe loss fell from {first:.2f} to {last:.2f}, by {1 - last / first:.0%}. Saved in {checkpoints}.")
     print(f"\nA sample:\n{_PROMPT}", end="", flush=True)
@@ -82,8 +89,8 @@ def _suggest(folder: Path, iteration: int) -> None:
         f"\nSee the curves:\n  {shlex.quote(str(tools / 'tensorboard'))} --logdir {run}/tensorboard\n"
         "Resume this run under another layout:\n"
         f"  {command} demo --folder {run} --train-iters {iteration + 50} --pipeline-model-parallel-size 2\n"
-        "Check a 70B job for 1,024 GPUs, right here:\n"
-        f"  {command} train --config examples/llama3_70b.yaml --dry-run"
+        "Plan a 70B job for 256 GPUs, right here:\n"
+        f"  {command} plan --preset llama3-70b --bf16 --global-batch-size 512 --gpus 256 --hardware h100-sxm"
     )
 
 

@@ -16,17 +16,17 @@ example:
 from __future__ import annotations
 
 import argparse
-import json
 import re
 from collections.abc import Sequence
 
 from megatron_lite.cli.leave_out import add_leave_out_flag
+from megatron_lite.cli.some_flags import CHECKPOINT_HELP
 from megatron_lite.config.flags import Parser
 
 
 def run(parser: Parser, argv: Sequence[str]) -> int:
     add = parser.add_argument
-    add("source", metavar="CKPT", help="A --save folder, or one iter_* folder inside it.")
+    add("source", metavar="CKPT", help=CHECKPOINT_HELP)
     add("dest", metavar="DEST", help="A new or empty folder; for gguf, a new file. It may be a URL.")
     add("--format", required=True, help="hf, peft, turbomind, gguf or megatron.")
     add("--dtype", type=str.lower, help="float32, float16 or bfloat16; for gguf also q8_0.")
@@ -50,10 +50,8 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     )
     with plain_warnings():
         path = export_checkpoint(args.source, args.dest, args.format, options, progress=True, leave_out=args.leave_out)
-    if args.json:
-        print(json.dumps({"path": str(path), "format": args.format, **usage.as_json()}))
-    else:
-        print(f"Exported {args.source} as {path} ({args.format}).\n{usage.report()}")
+    facts = {"path": str(path), "format": args.format}
+    usage.print_result(f"Exported {args.source} as {path} ({args.format}).", facts, as_json=args.json)
     return 0
 
 

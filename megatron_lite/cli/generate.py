@@ -20,6 +20,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from megatron_lite.cli.model_use import loaded_model, parse_arguments
 from megatron_lite.config.flags import Parser
+from megatron_lite.notices import notify
 
 
 def run(parser: Parser, argv: Sequence[str]) -> int:
@@ -46,7 +47,7 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     with plain_warnings(show=False):  # Loading the model tells what is left out.
         stored = StoredModel(checkpoint, leave_out=job.checkpoint.leave_out)
     stored.tokenizer = tokenizer = choose_tokenizer(stored.checkpoint, job.data)
-    prompt = encode_prompt(tokenizer, args.prompt, not args.no_special_tokens)
+    prompt = encode_prompt(tokenizer, args.prompt, special_tokens=not args.no_special_tokens)
     room, stops = room_after(prompt, args.max_new_tokens, stored.config), set(SpecialTokens.of(stored).stops)
     tokens: list[int] = []
 
@@ -61,11 +62,14 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
         pieces = stream_text(tokenizer, prompt, before_stop(new))
         speaks = model.context.rank == 0
         text = _print_as_it_grows(pieces) if speaks and not args.json else "".join(pieces)
-        reason = "stop" if stops & set(tokens) else "length" if room == args.max_new_tokens else "position_table"
+        if stops & set(tokens):
+            reason = "stop"
+        else:
+            reason = "length" if room == args.max_new_tokens else "position_table"
         if speaks and args.json:
             print(json.dumps({"text": text, "tokens": tokens, "stop_reason": reason}), flush=True)
         if speaks and reason == "position_table":
-            print(f"Stopped after {room} tokens, at the end of the model's position table.", file=sys.stderr)
+            notify(f"Stopped after {room} tokens, at the end of the model's position table.")
     return 0
 
 

@@ -1,9 +1,10 @@
 """Turn a Hugging Face model or a Megatron-LM checkpoint into a checkpoint, which any layout can load.
 
 SOURCE is a name on the Hugging Face hub, a model's folder, or a folder that Megatron-LM or
-Megatron-Bridge saved. The Hugging Face families are GPT-2, Llama, Mistral, Mixtral, Qwen2, Qwen3 and
-Qwen3-MoE. Weights keep their dtype, and are copied piece by piece. Code that comes with a model is
-never run. A tensor or setting that the model has no place for is refused by name.
+Megatron-Bridge saved. The Hugging Face families include GPT-2, Llama, Mistral, Qwen, Gemma, DeepSeek-V3
+and gpt-oss; docs/huggingface.md lists them all, and a --plugin can add one. Weights keep their dtype,
+and are copied piece by piece. Code that comes with a model is never run. A tensor or setting that the
+model has no place for is refused by name.
 
 example:
   megatron-lite import HuggingFaceTB/SmolLM2-135M checkpoints/smol
@@ -12,7 +13,6 @@ example:
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 
 from megatron_lite.cli.leave_out import add_leave_out_flag
@@ -41,8 +41,5 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
             progress=True,
             leave_out=args.leave_out,
         )
-    if args.json:
-        print(json.dumps({"path": str(path), **usage.as_json()}))
-    else:
-        print(f"Imported {args.source} as {path}.\n{usage.report()}")
+    usage.print_result(f"Imported {args.source} as {path}.", {"path": str(path)}, as_json=args.json)
     return 0

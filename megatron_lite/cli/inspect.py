@@ -50,7 +50,7 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
 def _summary(found: Mapping[str, Any]) -> dict[str, str]:
     from megatron_lite.models.omissions import describe_names
 
-    optimizer, tokenizer = found["optimizer"], found["tokenizer"]
+    tokenizer = found["tokenizer"]
     others = [str(iteration) for iteration in found["iterations"] if iteration != found["iteration"]]
     dtypes = Counter(tensor["dtype"] for tensor in found["tensors"].values())
     stored = ", ".join(f"{count:,} {dtype}" for dtype, count in dtypes.items())
@@ -62,15 +62,19 @@ def _summary(found: Mapping[str, Any]) -> dict[str, str]:
         "Model": f"{found['parameters']:,} parameters, computed in {found['params_dtype']}",
         "Shape": _as_flags(by_flag),
         "Layout": _as_flags(found["layout"]) or "no model parallelism",
-        "Optimizer": "not saved"
-        if optimizer is None
-        else f"{optimizer['name']} after {optimizer['steps']:,} steps: {', '.join(optimizer['state']) or 'no state'}",
+        "Optimizer": _describe_optimizer(found["optimizer"]),
         "Tokenizer": "none" if tokenizer is None else f"{tokenizer['type']}, {tokenizer['vocab_size']:,} ids",
         "Storage": f"{format_bytes(found['bytes'])}: {stored} tensors in {len(found['files']):,} file(s)",
     }
     if found["unexpected_tensors"]:
         summary["Unexpected"] = f"the model has no place for {describe_names(found['unexpected_tensors'])}"
     return summary
+
+
+def _describe_optimizer(optimizer: Mapping[str, Any] | None) -> str:
+    if optimizer is None:
+        return "not saved"
+    return f"{optimizer['name']} after {optimizer['steps']:,} steps: {', '.join(optimizer['state']) or 'no state'}"
 
 
 def _as_flags(values: Mapping[str, Any]) -> str:
@@ -80,9 +84,8 @@ def _as_flags(values: Mapping[str, Any]) -> str:
     for setting in (setting for setting in all_settings() if setting.flag in values):
         value = values[setting.flag]
         value = tuple(value) if isinstance(value, list) else value
-        if value == (
-            getattr(defaults[setting.section], setting.name) if setting.section in defaults else setting.default
-        ):
+        default = getattr(defaults[setting.section], setting.name) if setting.section in defaults else setting.default
+        if value == default:
             continue
         if setting.is_switch:
             words.append(setting.flag if value != setting.details.inverted else f"--no-{setting.flag[2:]}")

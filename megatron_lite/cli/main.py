@@ -73,7 +73,8 @@ def _dispatch(argv: Sequence[str]) -> int:
         close = difflib.get_close_matches(name, COMMANDS, n=1)
         hint = f"Did you mean {close[0]}?" if close else f"The commands are {', '.join(COMMANDS)}."
         raise ConfigError(f"There is no command {name!r}. {hint}")
-    command = import_module(f"megatron_lite.cli.{name}{'_' * keyword.iskeyword(name)}")
+    module = f"{name}_" if keyword.iskeyword(name) else name
+    command = import_module(f"megatron_lite.cli.{module}")
     parser, words = Parser(prog=f"megatron-lite {name}", description=command.__doc__), argv[1:]
     if name in _READ_A_MODEL:
         parser.add_argument("--plugin", nargs="+", metavar="FILE|MODULE", help=PLUGIN_HELP)

@@ -9,13 +9,14 @@ example:
 from __future__ import annotations
 
 import json
-import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
 from megatron_lite.cli.some_flags import parse_some_flags
+from megatron_lite.cli.world import joined_world
 from megatron_lite.config.flags import Parser
+from megatron_lite.notices import notify
 
 
 def run(parser: Parser, argv: Sequence[str]) -> int:
@@ -26,28 +27,25 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
 
     import yaml
 
-    from megatron_lite import parallel_state
-    from megatron_lite.comm import shutdown_world, together
+    from megatron_lite.comm import together
     from megatron_lite.convert.destination import check_destination, new_destination
     from megatron_lite.engine.hardware import tune_process
     from megatron_lite.errors import ConfigError
     from megatron_lite.sizing.calibration import measure_hardware
 
     tune_process(deterministic=False)
-    world = parallel_state.get_world(job.training.distributed_backend, job.training.distributed_timeout_minutes)
-    speaks = world.rank() == 0
-    together(world, lambda: speaks and bool(check_destination(args.dest, is_file=True)), "", ConfigError)
-    if speaks:
-        print(f"Timing kernels and links on {world.size()} rank(s).", file=sys.stderr)
-    hardware = measure_hardware(world)
-    figures = {key: float(f"{v:.4g}") if isinstance(v, float) else v for key, v in asdict(hardware).items()}
-    if speaks:
-        text = yaml.safe_dump(figures, sort_keys=False)
-        with new_destination(args.dest, is_file=True) as path:
-            path.write_text(text)
-        print(json.dumps(figures) if args.json else f"{text}Wrote {args.dest}.")
-        if world.size() == hardware.ranks_per_node:
-            print("There was no second node, so the inter_node figures are only copies.", file=sys.stderr)
-    world.barrier()
-    shutdown_world()
+    with joined_world(job) as world:
+        speaks = world.rank() == 0
+        together(world, lambda: speaks and bool(check_destination(args.dest, is_file=True)), "", ConfigError)
+        if speaks:
+            notify(f"Timing kernels and links on {world.size()} rank(s).")
+        hardware = measure_hardware(world)
+        figures = {key: float(f"{v:.4g}") if isinstance(v, float) else v for key, v in asdict(hardware).items()}
+        if speaks:
+            text = yaml.safe_dump(figures, sort_keys=False)
+            with new_destination(args.dest, is_file=True) as path:
+                path.write_text(text)
+            print(json.dumps(figures) if args.json else f"{text}Wrote {args.dest}.")
+            if world.size() == hardware.ranks_per_node:
+                notify("There was no second node, so the inter_node figures are only copies.")
     return 0

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from megatron_lite.cli.some_flags import CHECKPOINT_HELP, parse_some_flags
+from megatron_lite.cli.world import joined_world
 from megatron_lite.config import JobConfig
 from megatron_lite.config.flags import Parser
 
@@ -48,23 +49,20 @@ def parse_arguments(parser: Parser, argv: Sequence[str]) -> tuple[argparse.Names
 @contextmanager
 def loaded_model(checkpoint: Checkpoint, job: JobConfig, dtype: str | None) -> Iterator[InferenceModel]:
     """Join torchrun's job, if there is one, for the length of the block."""
-    from megatron_lite import parallel_state
-    from megatron_lite.comm import ParallelContext, shutdown_world
+    from megatron_lite.comm import ParallelContext
     from megatron_lite.convert.progress import plain_warnings, progress_bar
     from megatron_lite.engine.hardware import tune_process
     from megatron_lite.inference import InferenceModel
 
     tune_process(deterministic=False)
-    world = parallel_state.get_world(job.training.distributed_backend, job.training.distributed_timeout_minutes)
-    context = ParallelContext(job.model.layout(world.size()), world)
-    with plain_warnings(show=context.rank == 0), progress_bar(0, "Loading", show=context.rank == 0) as bar:
+    with joined_world(job) as world:
+        context = ParallelContext(job.model.layout(world.size()), world)
+        with plain_warnings(show=context.rank == 0), progress_bar(0, "Loading", show=context.rank == 0) as bar:
 
-        def show(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
+            def show(done: int, total: int) -> None:
+                bar.total = total
+                bar.update(done - bar.n)
 
-        leave_out = job.checkpoint.leave_out
-        model = InferenceModel(checkpoint, context=context, dtype=dtype, progress=show, leave_out=leave_out)
-    yield model
-    world.barrier()
-    shutdown_world()
+            leave_out = job.checkpoint.leave_out
+            model = InferenceModel(checkpoint, context=context, dtype=dtype, progress=show, leave_out=leave_out)
+        yield model

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import json
 import shlex
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +17,7 @@ from typing import TYPE_CHECKING
 
 from megatron_lite.config.flags import ParsedJob, Parser, parse_job
 from megatron_lite.errors import ConfigError
+from megatron_lite.notices import notify
 
 if TYPE_CHECKING:
     from megatron_lite.planner import Plan
@@ -56,8 +56,7 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     plans = [replace(plan, flags=(*job_flags, *plan.flags)) for plan in plan_job(parsed, gpus, hardware, top=top)]
     if picture:
         report.draw(plans[0], picture)
-    for notice in [*setup.notices, *idle_groups, *_remarks(parsed, plans[0], gpus)]:
-        print(notice, file=sys.stderr)
+    notify(*setup.notices, *idle_groups, *_remarks(parsed, plans[0], gpus))
     if as_json:
         print(json.dumps([plan.as_json() for plan in plans]))
         return 0
@@ -91,5 +90,5 @@ def _remarks(parsed: ParsedJob, best: Plan, gpus: int) -> list[str]:
 
 def _command(plan: Plan, gpus: int) -> str:
     local = max(size for size in range(1, plan.hardware.ranks_per_node + 1) if gpus % size == 0)
-    nodes = f"--nnodes {gpus // local} --rdzv-backend c10d --rdzv-endpoint $MASTER_ADDR " * (gpus > local)
+    nodes = f"--nnodes {gpus // local} --rdzv-backend c10d --rdzv-endpoint $MASTER_ADDR " if gpus > local else ""
     return f"torchrun {nodes}--nproc-per-node {local} -m megatron_lite train {shlex.join(plan.flags)}"

@@ -14,11 +14,8 @@ import argparse
 import json
 import os
 import shlex
-import signal
 import sys
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -26,6 +23,7 @@ from megatron_lite.architecture.option import options_of
 from megatron_lite.config.data import TOKENIZER_TYPES, DataConfig
 from megatron_lite.config.flags import Parser
 from megatron_lite.errors import ConfigError
+from megatron_lite.notices import notify
 from megatron_lite.process import usable_cores
 
 if TYPE_CHECKING:
@@ -96,11 +94,11 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     if arguments.workers is not None and arguments.workers < 1:
         raise ConfigError(f"--workers is {arguments.workers}, but it must be at least 1.")
     if ignored := [flag for flag in _WITHOUT_EFFECT if vars(arguments)[flag]]:
-        _say(f"These flags are accepted but have no effect here: {' '.join(ignored)}.")
+        notify(f"These flags are accepted but have no effect here: {' '.join(ignored)}.")
     try:
         _tokenize(arguments)
     except KeyboardInterrupt:
-        _say("Interrupted by Ctrl-C. Unfinished files are removed, so run the command again from the start.")
+        notify("Interrupted by Ctrl-C. Unfinished files are removed, so run the command again from the start.")
         raise
     return 0
 
@@ -112,19 +110,20 @@ def _tokenize(arguments: argparse.Namespace) -> None:
     from megatron_lite.data.preprocess.job import output_prefixes
     from megatron_lite.data.records import ReadOptions, find_files
     from megatron_lite.data.records.files import total_size
+    from megatron_lite.storage.termination import sigterm_raises
 
-    files = find_files(arguments.input, "--input", notify=_say)
+    files = find_files(arguments.input, "--input", notify=notify)
     output_prefixes(arguments.output_prefix, arguments.json_keys, arguments.overwrite)  # Before any download.
     tokenizer = _tokenizer(arguments)
     if arguments.special_tokens is None and not arguments.prepend_bos and (start := tokenizer.usual_ends()[0]):
-        _say(f"This tokenizer usually starts a text with {tokenizer.decode(start)}. To have that, add --prepend-bos.")
+        notify(f"This tokenizer usually starts a text with {tokenizer.decode(start)}. To have that, add --prepend-bos.")
     size = total_size(files)
     cores = usable_cores()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # So that --workers is the number of cores used.
     # A batch job's log gets a bar too, but seldom.
     interval = 0.1 if sys.stderr.isatty() else 30
     bar = tqdm(total=size or None, unit="B", unit_scale=True, desc="Tokenizing", mininterval=interval, delay=interval)
-    with _unwind_on_sigterm(), bar:
+    with sigterm_raises(), bar:
         summary = preprocess(
             files,
             arguments.output_prefix,
@@ -140,7 +139,7 @@ def _tokenize(arguments: argparse.Namespace) -> None:
             progress=bar.update,
         )
     if summary.skipped:
-        _say("\n  ".join([f"Skipped {summary.skipped:,} bad record(s), starting with:", *summary.first_skipped]))
+        notify("\n  ".join([f"Skipped {summary.skipped:,} bad record(s), starting with:", *summary.first_skipped]))
     facts = {**asdict(summary), "files": len(files), "vocab_size": tokenizer.vocab_size, "eod": tokenizer.eod}
     print(json.dumps(facts) if arguments.json else _as_text(summary))
 
@@ -154,19 +153,6 @@ def _tokenizer(arguments: argparse.Namespace) -> Tokenizer:
     raise ConfigError("There is no tokenizer. Give --tokenizer-model: a Hugging Face name or folder, a file, or bytes.")
 
 
-@contextmanager
-def _unwind_on_sigterm() -> Iterator[None]:
-    """A scheduler's SIGTERM would otherwise leave the unfinished files behind."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-
-
 def _as_text(summary: Summary) -> str:
     lines = []
     for output in summary.outputs:
@@ -175,7 +161,3 @@ def _as_text(summary: Summary) -> str:
             f"Wrote {output.tokens:,} tokens in {output.documents:,} document(s){empty} to {output.prefix}.bin."
         )
     return "\n".join([*lines, f"Train on it with --data-path {shlex.quote(summary.outputs[0].prefix)}"])
-
-
-def _say(message: str) -> None:
-    print(message, file=sys.stderr)

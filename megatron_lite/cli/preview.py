@@ -13,7 +13,6 @@ example:
 from __future__ import annotations
 
 import json
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +22,7 @@ from megatron_lite.config.flags import Parser
 from megatron_lite.config.settings import Setting
 from megatron_lite.display import printable
 from megatron_lite.errors import ConfigError
+from megatron_lite.notices import notify
 
 if TYPE_CHECKING:
     from megatron_lite.data.preview import Preview, Run
@@ -72,8 +72,7 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     )
     if tokenizer is None:
         notices.append("There is no tokenizer, so tokens are shown as ids. For text, give --tokenizer-model.")
-    for notice in notices:
-        print(notice, file=sys.stderr)
+    notify(*notices)
     dataset = getattr(splits, arguments.part)
     if dataset is None:
         raise ConfigError(f"--from {arguments.part}: that part has no sample. {_WAYS_TO_A_SPLIT[arguments.part]}.")

@@ -13,14 +13,22 @@ example:
 
 from __future__ import annotations
 
+import argparse
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from megatron_lite.cli.leave_out import add_leave_out_flag
 from megatron_lite.cli.some_flags import CHECKPOINT_HELP, parse_some_flags
+from megatron_lite.cli.world import joined_world
+from megatron_lite.config import JobConfig
 from megatron_lite.config.flags import Parser
 from megatron_lite.errors import ConfigError
+
+if TYPE_CHECKING:
+    from megatron_lite.comm import Group
+    from megatron_lite.quantization.report import Report
 
 _SETTINGS = {"tensor_model_parallel_size", "distributed_backend", "distributed_timeout_minutes"}
 _SETTINGS |= {"tokenizer_model", "tokenizer_type", "vocab_file", "merge_file"}
@@ -48,38 +56,42 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     refusal = "is a training flag that quantize has no use for. Leave it out."
     args, job = parse_some_flags(parser, argv, lambda setting: setting.name in _SETTINGS, refusal)
 
-    from megatron_lite import parallel_state
-    from megatron_lite.comm import ParallelContext, shutdown_world
     from megatron_lite.convert.destination import check_destination
-    from megatron_lite.convert.progress import Usage, plain_warnings
-    from megatron_lite.convert.stored_model import StoredModel
+    from megatron_lite.convert.progress import Usage
     from megatron_lite.engine.hardware import use_expandable_segments
-    from megatron_lite.inference.text import choose_tokenizer, read_text
-    from megatron_lite.layout import Layout
-    from megatron_lite.quantization import QuantizeOptions, quantize_checkpoint
 
     usage = Usage(return_large_blocks=False)
     check_destination(args.dest)
     use_expandable_segments()
-    world = parallel_state.get_world(job.training.distributed_backend, job.training.distributed_timeout_minutes)
-    with plain_warnings(show=world.rank() == 0):
-        stored = StoredModel(args.source, leave_out=args.leave_out)
-    tokenizer = choose_tokenizer(stored.checkpoint, job.data)
-    tokens, scored = (
-        path and tokenizer.encode(read_text(path.expanduser(), args.encoding, flag))
-        for path, flag in ((args.calibration_text, "--calibration-text"), (args.eval_text, "--eval-text"))
-    )
+    with joined_world(job) as world:
+        report = _quantize(args, job, world)
+        if world.rank() == 0 and args.json:
+            print(json.dumps({"path": args.dest, **report.as_json(), **usage.as_json()}), flush=True)
+        elif world.rank() == 0:
+            print(f"{report.as_text()}\nWrote {args.dest}. {usage.report()}", flush=True)
+    return 0
+
+
+def _quantize(args: argparse.Namespace, job: JobConfig, world: Group) -> Report:
+    from megatron_lite.comm import ParallelContext
+    from megatron_lite.convert.progress import plain_warnings
+    from megatron_lite.convert.stored_model import StoredModel
+    from megatron_lite.inference.text import choose_tokenizer, read_text
+    from megatron_lite.layout import Layout
+    from megatron_lite.quantization import QuantizeOptions, quantize_checkpoint
+
     if (asked := job.model.tensor_model_parallel_size) not in (1, world.size()):
         raise ConfigError(
             f"--tensor-model-parallel-size is {asked}, but the job has {world.size()} rank(s), and all of them split "
             f"each layer. Use torchrun --nproc-per-node {asked}."
         )
+    with plain_warnings(show=world.rank() == 0):
+        stored = StoredModel(args.source, leave_out=args.leave_out)
+    tokenizer = choose_tokenizer(stored.checkpoint, job.data)
+    tokens = tokenizer.encode(read_text(args.calibration_text.expanduser(), args.encoding, "--calibration-text"))
+    scored = None
+    if args.eval_text:
+        scored = tokenizer.encode(read_text(args.eval_text.expanduser(), args.encoding, "--eval-text"))
     context = ParallelContext(Layout(tp=world.size(), etp=world.size()), world)
     options = QuantizeOptions(**{name: getattr(args, name) for name in QuantizeOptions.__dataclass_fields__})
-    report = quantize_checkpoint(stored, args.dest, tokens, options, eval_tokens=scored, context=context, progress=True)
-    if world.rank() == 0:
-        text = f"{report.as_text()}\nWrote {args.dest}. {usage.report()}"
-        print(json.dumps({"path": args.dest, **report.as_json(), **usage.as_json()}) if args.json else text, flush=True)
-    world.barrier()
-    shutdown_world()
-    return 0
+    return quantize_checkpoint(stored, args.dest, tokens, options, eval_tokens=scored, context=context, progress=True)

@@ -10,7 +10,6 @@ example:
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 
 from megatron_lite.cli.some_flags import CHECKPOINT_HELP, parse_some_flags
@@ -34,10 +33,7 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     with plain_warnings():
         path = reshard_checkpoint(args.source, args.dest, job, args.world_size, progress=True)
     layout = job.model.layout(args.world_size)
-    if args.json:
-        print(json.dumps({"path": str(path), "world_size": layout.world_size, **usage.as_json()}))
-    else:
-        axes = ["tp", "pp", "cp", "dp", "ep"]
-        sizes = ", ".join(f"{axis.upper()} {layout.size(axis)}" for axis in axes)
-        print(f"Wrote {path} for {layout.world_size} rank(s): {sizes}.\n{usage.report()}")
+    sizes = ", ".join(f"{axis.upper()} {layout.size(axis)}" for axis in ("tp", "pp", "cp", "dp", "ep"))
+    facts = {"path": str(path), "world_size": layout.world_size}
+    usage.print_result(f"Wrote {path} for {layout.world_size} rank(s): {sizes}.", facts, as_json=args.json)
     return 0

@@ -13,7 +13,6 @@ example:
 from __future__ import annotations
 
 import json
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +20,7 @@ from megatron_lite.cli.some_flags import CHECKPOINT_HELP
 from megatron_lite.config.flags import ParsedJob, Parser, parse_job
 from megatron_lite.display import format_table, printable
 from megatron_lite.errors import ConfigError
+from megatron_lite.notices import notify
 
 if TYPE_CHECKING:
     from megatron_lite.resolution.step_samples import RunReader, StepSample
@@ -46,8 +46,7 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     facts = _overview(reader) if iteration is None else _step(reader, iteration)
     if iteration is not None and reader.tokenizer is None:
         reader.notices.append("There is no tokenizer, so tokens are shown as ids. For text, give --tokenizer-model.")
-    for notice in reader.notices:
-        print(notice, file=sys.stderr)
+    notify(*reader.notices)
     if parsed.extras["json"]:
         print(json.dumps(facts))
     else:

@@ -16,7 +16,9 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from megatron_lite.cli.world import joined_world
 from megatron_lite.config.flags import Parser, parse_job
+from megatron_lite.notices import notify
 
 if TYPE_CHECKING:
     from megatron_lite.testing.selfcheck import Verdict
@@ -26,25 +28,15 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="Print the verdict as one JSON value.")
     parsed = parse_job(argv, parser)
 
-    from megatron_lite import parallel_state
-    from megatron_lite.comm import shutdown_world
     from megatron_lite.engine.hardware import tune_process
     from megatron_lite.testing.selfcheck import TOLERANCE, selfcheck
 
-    training = parsed.job.training
     tune_process(deterministic=True)
-    world = parallel_state.get_world(training.distributed_backend, training.distributed_timeout_minutes)
-    speaks = world.rank() == 0
-
-    def say(message: str) -> None:
+    with joined_world(parsed.job) as world:
+        speaks = world.rank() == 0
+        verdict = selfcheck(parsed, world, notify if speaks else lambda _: None)
         if speaks:
-            print(message, file=sys.stderr, flush=True)
-
-    verdict = selfcheck(parsed, world, say)
-    if speaks:
-        print(_as_json(verdict, TOLERANCE) if parsed.extras["json"] else _as_text(verdict, TOLERANCE), flush=True)
-    world.barrier()
-    shutdown_world()
+            print(_as_json(verdict, TOLERANCE) if parsed.extras["json"] else _as_text(verdict, TOLERANCE), flush=True)
     return 1 if verdict.failures else 0
 
 

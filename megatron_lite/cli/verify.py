@@ -35,9 +35,7 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
         if args.json:
             print(json.dumps({"ok": False, "error": str(damage), **usage.as_json()}))
         return 1
-    if args.json:
-        print(json.dumps({"ok": True, "path": str(checkpoint.path), "bytes": checkpoint.nbytes, **usage.as_json()}))
-    else:
-        contents = f"{len(checkpoint.tensors):,} tensors, {format_bytes(checkpoint.nbytes)}"
-        print(f"OK: every checksum of {checkpoint.path} holds ({contents}).\n{usage.report()}")
+    contents = f"{len(checkpoint.tensors):,} tensors, {format_bytes(checkpoint.nbytes)}"
+    facts = {"ok": True, "path": str(checkpoint.path), "bytes": checkpoint.nbytes}
+    usage.print_result(f"OK: every checksum of {checkpoint.path} holds ({contents}).", facts, as_json=args.json)
     return 0

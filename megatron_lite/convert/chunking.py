@@ -21,7 +21,7 @@ def chunk_weight(
     if weight.dim() not in (2, 3):
         raise ConfigError(f"A weight is [out, in] or [experts, out, in], but this is {list(weight.shape)}.")
     if parallel_mode == "column":
-        shards = _split(weight, weight.dim() - 2, tp_size, "tp_size", "outputs", gated)
+        shards = _split(weight, weight.dim() - 2, tp_size, "tp_size", "outputs", gated=gated)
     else:
         shards = _split(weight, weight.dim() - 1, tp_size, "tp_size", "inputs")
     return (shards if weight.dim() == 2 else _split(shards, 1, ep_size, "ep_size", "experts")).contiguous()
@@ -50,7 +50,7 @@ def _check(parallel_mode: str, tp_size: int, ep_size: int) -> None:
         raise ConfigError(f"tp_size is {tp_size} and ep_size is {ep_size}, but each must be at least 1.")
 
 
-def _split(tensor: Tensor, dim: int, ranks: int, name: str, what: str, gated: bool = False) -> Tensor:
+def _split(tensor: Tensor, dim: int, ranks: int, name: str, what: str, *, gated: bool = False) -> Tensor:
     """Cut `dim` into one run for each rank, or one of each half if `gated`. The ranks become dimension 0."""
     parts, length = 2 if gated else 1, tensor.shape[dim]
     if length % (parts * ranks):

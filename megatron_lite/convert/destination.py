@@ -6,10 +6,7 @@ import contextlib
 import os
 import secrets
 import shutil
-import signal
-import sys
 import tempfile
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,6 +16,7 @@ from megatron_lite.checkpoint.lock import locked
 from megatron_lite.checkpoint.manifest import MANIFEST
 from megatron_lite.errors import CheckpointError
 from megatron_lite.storage import Location, StrLocation, Url, lease, locate
+from megatron_lite.storage.termination import sigterm_raises
 
 _SIGNATURE_FILES = (MANIFEST, "config.json", "adapter_config.json", "latest_checkpointed_iteration.txt")
 
@@ -64,7 +62,7 @@ def new_destination(dest: StrLocation, *, is_file: bool = False) -> Iterator[Pat
         created = make_folder(final.parent)
         if not is_file:
             temporary.mkdir()
-        with _sigterm_raises():
+        with sigterm_raises():
             yield temporary
             _sync(temporary)
         # The work may have taken long, and a rename replaces a file without asking.
@@ -86,7 +84,7 @@ def new_checkpoint_root(dest: StrLocation) -> Iterator[Location]:
         with new_destination(dest) as root:
             yield root
         return
-    with _sigterm_raises(), locked(final):
+    with sigterm_raises(), locked(final):
         check_destination(final)
         yield final
 
@@ -108,7 +106,7 @@ def _check_in_store(dest: Url, *, is_file: bool) -> None:
 def _uploading(dest: Url, *, is_file: bool) -> Iterator[Path]:
     """A store cannot show many files at once. So the one by which a reader knows the folder goes last."""
     try:
-        with tempfile.TemporaryDirectory() as folder, _sigterm_raises():
+        with tempfile.TemporaryDirectory() as folder, sigterm_raises():
             draft = Path(folder, dest.name)
             if not is_file:
                 draft.mkdir()
@@ -131,19 +129,6 @@ def _uploading(dest: Url, *, is_file: bool) -> Iterator[Path]:
 def _delete_quietly(files: list[Url]) -> None:
     with contextlib.suppress(OSError):
         storage.delete(*files)
-
-
-@contextlib.contextmanager
-def _sigterm_raises() -> Iterator[None]:
-    """By default it would end the process with no tidying up. Only the main thread can set a handler."""
-    is_free = threading.current_thread() is threading.main_thread() and not signal.getsignal(signal.SIGTERM)
-    if is_free:
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        if is_free:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _sync(root: Path) -> None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +14,7 @@ import psutil
 from tqdm import tqdm
 
 from megatron_lite.display import format_bytes
+from megatron_lite.notices import notify
 from megatron_lite.process import peak_resident_bytes, release_large_blocks
 
 
@@ -44,8 +46,7 @@ def plain_warnings(*, show: bool = True) -> Iterator[None]:
             yield
         finally:
             if show:
-                for warning in caught:
-                    print(f"note: {warning.message}", file=sys.stderr)
+                notify(*(f"note: {warning.message}" for warning in caught))
 
 
 class Usage:
@@ -53,9 +54,9 @@ class Usage:
 
     It is for commands, since by default the whole process then gives large blocks back as soon as they are freed.
 
-    usage = Usage()
-    ...
-    print(usage.report())
+        usage = Usage()
+        ...
+        print(usage.report())
     """
 
     def __init__(self, return_large_blocks: bool = True) -> None:
@@ -75,3 +76,7 @@ class Usage:
     def report(self) -> str:
         seconds, peak, above = self.as_json().values()
         return f"Time: {seconds:.1f} s. Peak memory: {format_bytes(peak)} ({format_bytes(above)} above start-up)."
+
+    def print_result(self, text: str, facts: Mapping[str, object], *, as_json: bool) -> None:
+        """A command's last words: the `text`, or with --json the `facts`; and either way the time and memory."""
+        print(json.dumps({**facts, **self.as_json()}) if as_json else f"{text}\n{self.report()}")

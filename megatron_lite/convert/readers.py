@@ -69,7 +69,7 @@ class Exported:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limit:
+class ReaderLimit:
     """One row. Its notice reads "<reader> <effect> <model>. <way_out>".
 
     Attributes:
@@ -97,7 +97,7 @@ _USE_VLLM = "Run it with vLLM or transformers."
 _MERGE = "Export it merged, with --format hf."
 
 LIMITS = (
-    Limit(
+    ReaderLimit(
         formats=_FOLDERS,
         reader="AutoTokenizer",
         effect="uses Qwen's tokenizer class, whose ids may differ, for",
@@ -105,35 +105,35 @@ LIMITS = (
         applies=lambda export: export.replaces_tokenizer,
         way_out="Load it with PreTrainedTokenizerFast.from_pretrained.",
     ),
-    Limit(
+    ReaderLimit(
         formats=_FOLDERS,
         reader="vLLM and SGLang",
         effect="use SiLU in",
         model="experts with another activation",
         applies=lambda export: export.common and export.gated_without_silu and export.experts,
     ),
-    Limit(
+    ReaderLimit(
         formats=_FOLDERS,
         reader="vLLM and SGLang",
         effect="refuse",
         model="a dense gated MLP with another activation than SiLU",
         applies=lambda export: export.common and export.gated_without_silu and export.dense_layers,
     ),
-    Limit(
+    ReaderLimit(
         formats=_FOLDERS,
         reader="vLLM 0.32",
         effect="gives wrong logits for",
         model="a qwen2 model whose heads x head size is not its hidden size",
         applies=lambda export: export.family == "qwen2" and export.odd_heads,
     ),
-    Limit(
+    ReaderLimit(
         formats=_FOLDERS,
         reader="vLLM",
         effect="ignores the output projection's bias in",
         model="a qwen3 or qwen3_moe model with attention biases",
         applies=lambda export: export.family in ("qwen3", "qwen3_moe") and "projection" in export.biases,
     ),
-    Limit(
+    ReaderLimit(
         formats=_FOLDERS,
         reader="vLLM",
         effect="has no positions beyond the original length x factor in",
@@ -142,7 +142,7 @@ LIMITS = (
         way_out="Give it that product as --max-model-len.",
         values=lambda export: int(export.stretched_length),
     ),
-    Limit(
+    ReaderLimit(
         formats=_FOLDERS,
         reader="SGLang",
         effect="ignores",
@@ -150,7 +150,7 @@ LIMITS = (
         applies=lambda export: export.common and export.short_window,
         way_out="Keep --context-length within the window, or run it with vLLM or transformers.",
     ),
-    Limit(
+    ReaderLimit(
         formats=_FOLDERS,
         reader="SGLang",
         effect="ignores",
@@ -158,7 +158,7 @@ LIMITS = (
         applies=lambda export: export.family == "llama" and "mlp" in export.biases,
         way_out=_USE_VLLM,
     ),
-    Limit(
+    ReaderLimit(
         formats=_FOLDERS,
         reader="SGLang",
         effect="ignores",
@@ -166,7 +166,7 @@ LIMITS = (
         applies=lambda export: export.common and export.scaling == "yarn" and export.config.yarn_attention_factor,
         way_out=_USE_VLLM,
     ),
-    Limit(
+    ReaderLimit(
         formats=_FOLDERS,
         reader="SGLang",
         effect="ignores",
@@ -174,7 +174,7 @@ LIMITS = (
         applies=lambda export: export.family == "mixtral" and export.scaling != "none",
         way_out=_USE_VLLM,
     ),
-    Limit(
+    ReaderLimit(
         formats=_FOLDERS,
         reader="SGLang",
         effect="cannot load",
@@ -182,7 +182,7 @@ LIMITS = (
         applies=lambda export: export.family == "mixtral" and export.odd_heads,
         way_out=_USE_VLLM,
     ),
-    Limit(
+    ReaderLimit(
         formats=_FOLDERS,
         reader="SGLang",
         effect="leaves the head unloaded in",
@@ -192,7 +192,7 @@ LIMITS = (
         ),
         way_out=_USE_VLLM,
     ),
-    Limit(
+    ReaderLimit(
         formats=_FOLDERS,
         reader="SGLang",
         effect="ignores",
@@ -200,7 +200,7 @@ LIMITS = (
         applies=lambda export: export.family == "qwen3_moe" and export.dense_layers,
         way_out=_USE_VLLM,
     ),
-    Limit(
+    ReaderLimit(
         formats=("hf", "peft"),
         reader="SGLang",
         effect="uses the tanh GELU in",
@@ -208,7 +208,7 @@ LIMITS = (
         applies=lambda export: export.family == "gpt2" and export.config.activation != "gelu_tanh",
         way_out=_USE_VLLM,
     ),
-    Limit(
+    ReaderLimit(
         formats=("hf", "peft"),
         reader="SGLang",
         effect="uses the embedding as the head of",
@@ -216,7 +216,7 @@ LIMITS = (
         applies=lambda export: export.family == "gpt2" and not export.config.share_embeddings_and_output_weights,
         way_out=_USE_VLLM,
     ),
-    Limit(
+    ReaderLimit(
         formats=("quantize",),
         reader="SGLang",
         effect="applies no activation in",
@@ -224,7 +224,7 @@ LIMITS = (
         applies=lambda export: export.family == "opt" and export.config.activation not in ("relu", "gelu"),
         way_out=_USE_VLLM,
     ),
-    Limit(
+    ReaderLimit(
         formats=("quantize",),
         reader="vLLM",
         effect="rounds the inputs too, unlike transformers and the report, of",
@@ -232,7 +232,7 @@ LIMITS = (
         applies=lambda export: export.fp8 and export.experts,
         way_out="Measure its perplexity in vLLM.",
     ),
-    Limit(
+    ReaderLimit(
         formats=("peft",),
         reader="vLLM, and PEFT with transformers 4,",
         effect="refuse",
@@ -240,7 +240,7 @@ LIMITS = (
         applies=lambda export: export.adapts_experts,
         way_out=_MERGE,
     ),
-    Limit(
+    ReaderLimit(
         formats=("peft",),
         reader="vLLM",
         effect="refuses",
@@ -248,7 +248,7 @@ LIMITS = (
         applies=lambda export: export.family == "gpt2",
         way_out=_MERGE,
     ),
-    Limit(
+    ReaderLimit(
         formats=("peft",),
         reader="vLLM",
         effect="refuses",
@@ -256,7 +256,7 @@ LIMITS = (
         applies=lambda export: export.saves_embeddings,
         way_out=_MERGE,
     ),
-    Limit(
+    ReaderLimit(
         formats=("peft",),
         reader="Every reader",
         effect="keeps the base model's maximum length for",
@@ -265,7 +265,7 @@ LIMITS = (
         way_out="Export it merged, with --format hf, or raise the base's max_position_embeddings.",
         values=lambda export: export.length,
     ),
-    Limit(
+    ReaderLimit(
         formats=("gguf",),
         reader="llama.cpp",
         effect="computes the tanh form, which differs by up to 0.0005, for",
@@ -273,7 +273,7 @@ LIMITS = (
         applies=lambda export: export.config.activation == "gelu",
         way_out="Its logits are close. For equal ones, train with --openai-gelu.",
     ),
-    Limit(
+    ReaderLimit(
         formats=("gguf",),
         reader="llama.cpp",
         effect="skips",
@@ -281,7 +281,7 @@ LIMITS = (
         applies=lambda export: "NFC" in export.text_steps,
         way_out="Normalise prompts that may have combining marks.",
     ),
-    Limit(
+    ReaderLimit(
         formats=("gguf",),
         reader="llama.cpp",
         effect="adds a space before a leading space and after each special token, unlike",
@@ -289,7 +289,7 @@ LIMITS = (
         applies=lambda export: "Metaspace" in export.text_steps,
         way_out="Give it such prompts as ids.",
     ),
-    Limit(
+    ReaderLimit(
         formats=("turbomind",),
         reader="lmdeploy 0.6.0 to 0.6.3",
         effect="refuse",
@@ -297,7 +297,7 @@ LIMITS = (
         applies=lambda export: export.family == "layout B",
         way_out="Use 0.6.4 to 0.7.3.",
     ),
-    Limit(
+    ReaderLimit(
         formats=("turbomind",),
         reader="lmdeploy",
         effect="overwrites the factor of",
@@ -306,7 +306,7 @@ LIMITS = (
         way_out="Pass rope_scaling_factor to TurbomindEngineConfig by hand.",
         values=lambda export: f"rope_scaling_factor={export.config.rope_scaling_factor}",
     ),
-    Limit(
+    ReaderLimit(
         formats=("megatron",),
         reader="Megatron-LM's --use-checkpoint-args",
         effect="does not restore",
@@ -316,7 +316,7 @@ LIMITS = (
         way_out="Pass these flags too.",
         values=lambda export: " ".join(unrestored_flags(export.config)),
     ),
-    Limit(
+    ReaderLimit(
         formats=("megatron",),
         reader="Megatron-LM's flags",
         effect="cannot spell",
@@ -325,7 +325,7 @@ LIMITS = (
         way_out="Give it to megatron-core's GPTModel as seq_len_interpolation_factor.",
         values=lambda export: export.config.rope_scaling_factor,
     ),
-    Limit(
+    ReaderLimit(
         formats=("megatron",),
         reader="Megatron",
         effect="counts logits of zero, in its loss and its sampling, for the padding of",
@@ -338,12 +338,3 @@ LIMITS = (
 
 def reader_notices(format: str, exported: Exported) -> list[str]:
     return [limit.notice(exported) for limit in LIMITS if format in limit.formats and limit.applies(exported)]
-
-
-def markdown_table() -> str:
-    """As docs/inference-engines.md has it. After a change of `LIMITS`, paste it there."""
-    lines = ["| Export | Limit | Way out |", "|---|---|---|"]
-    for limit in LIMITS:
-        formats = ", ".join(f"`{name}`" for name in limit.formats)
-        lines.append(f"| {formats} | {limit.reader} {limit.effect} **{limit.model}** | {limit.way_out} |")
-    return "\n".join(lines)

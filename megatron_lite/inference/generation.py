@@ -36,6 +36,7 @@ class Decoder:
         def last_logits(_: int, output_layer: OutputLayer, hidden: Tensor) -> Tensor:
             return output_layer(hidden[-1:], gather=True)[0, 0]
 
+        tokens = as_list(tokens)
         check_tokens(tokens, self.model.config)
         self.cache.advance(len(tokens))
         known = len(self._tokens)

@@ -54,26 +54,34 @@ class LayerQuantizer:
     def smooth(self, held: Container[str], shift: bool = True, smooth: bool = True) -> list[SiteReport]:
         """The function stays the same. Later sites go first, since they rescale rows that earlier ones read."""
         sites = find_sites(self.layer.scope.name, self.weights, self.layer.spec, held)
-        return [self._smooth_site(site, shift, smooth) for site in reversed(sites)][::-1]
+        return [self._smooth_site(site, shift=shift, smooth=smooth) for site in reversed(sites)][::-1]
 
-    def _smooth_site(self, site: Site, shift: bool, smooth: bool) -> SiteReport:
+    def _smooth_site(self, site: Site, *, shift: bool, smooth: bool) -> SiteReport:
         statistics = self._statistics[site.name]
         before = statistics.ranges()
         if site.source is None or not (shift or smooth):
-            return SiteReport(site.name, (), False, site.no_shift, site.source is not None, (before, before))
+            foldable = site.source is not None
+            return SiteReport(
+                site.name, (), shifted=False, no_shift=site.no_shift, foldable=foldable, ranges=(before, before)
+            )
         weight = self._stacked(site.readers, _SEARCHED_ROWS)
-        found = choose_smoothing(site, statistics, weight, self._scheme_of(site.name), shift, smooth)
+        found = choose_smoothing(site, statistics, weight, self._scheme_of(site.name), shift=shift, smooth=smooth)
         # Every rank has searched alike. Copies of a norm must be equal even if a device rounds its own way.
         both = torch.stack([found.shift, found.scale])
         self.weights.group.broadcast(both)
-        site.fold(self.weights, both[0], both[1], self.layer.config.layernorm_zero_centered_gamma)
+        shifts, scales = both
+        site.fold(self.weights, shifts, scales, zero_centered=self.layer.config.layernorm_zero_centered_gamma)
         for name, seen in self._statistics.items():
-            if name == site.name or any(
-                f"{reader}.".startswith(f"{name}.") for reader in site.readers if name[-4:] != ".mlp"
-            ):
-                seen.transform(both[0], both[1])
+            holds_a_reader = not name.endswith(".mlp") and any(f"{r}.".startswith(f"{name}.") for r in site.readers)
+            if name == site.name or holds_a_reader:
+                seen.transform(shifts, scales)
         return SiteReport(
-            site.name, found.strengths, bool(both[0].any()), site.no_shift, True, (before, statistics.ranges())
+            site.name,
+            found.strengths,
+            shifted=bool(shifts.any()),
+            no_shift=site.no_shift,
+            foldable=True,
+            ranges=(before, statistics.ranges()),
         )
 
     def round(self, dtype: torch.dtype) -> dict[str, Tensor | Quantized]:

@@ -27,7 +27,10 @@ class Output(ExitStack):
     def __init__(self, dest: StrLocation, writer: CompressedWriter, context: ParallelContext) -> None:
         super().__init__()
         self._dest, self._writer, self._world = locate(dest), writer, context.world
-        self._on_rank_0(lambda: setattr(self, "_folder", self.enter_context(new_destination(dest))))
+        self._on_rank_0(self._make_folder)
+
+    def _make_folder(self) -> None:
+        self._folder = self.enter_context(new_destination(self._dest))
 
     def _on_rank_0(self, step: Callable[[], None]) -> None:
         def guarded() -> None:

@@ -21,6 +21,7 @@ from megatron_lite.comm import ParallelContext
 from megatron_lite.config import TransformerConfig, validate_model, validate_sequence
 from megatron_lite.convert.compressed.schemes import SCHEMES, Scheme
 from megatron_lite.convert.compressed.writer import CompressedWriter
+from megatron_lite.convert.export_options import FLOAT_DTYPES
 from megatron_lite.convert.progress import progress_bar
 from megatron_lite.convert.stored_model import StoredModel
 from megatron_lite.errors import CheckpointError, ConfigError
@@ -63,11 +64,17 @@ class QuantizeOptions:
     eval_tokens: int = 4096
 
 
+def _scheme_named(name: str) -> Scheme:
+    if name not in SCHEMES:
+        raise ConfigError(f"There is no --scheme {name}. Choose from {', '.join(SCHEMES)}.")
+    return SCHEMES[name]
+
+
 def choose_scheme(options: QuantizeOptions, shapes: dict[str, tuple[int, ...]]) -> Scheme:
-    if options.scheme not in SCHEMES:
-        raise ConfigError(f"There is no --scheme {options.scheme}. Choose from {', '.join(SCHEMES)}.")
-    scheme, widths = SCHEMES[options.scheme], {n: s[1] for n, s in shapes.items() if ".linear_" in n and len(s) == 2}
-    if scheme.weights.strategy != "group":
+    scheme = _scheme_named(options.scheme)
+    widths = {name: shape[1] for name, shape in shapes.items() if ".linear_" in name and len(shape) == 2}
+    is_grouped = scheme.weights.strategy == "group"
+    if not is_grouped:
         if options.group_size is not None:
             raise ConfigError(f"--scheme {options.scheme} has no groups. Drop --group-size.")
         sizes: Sequence[int] = [4 if any(".experts." in name for name in widths) else 1]  # Experts' codes are packed.
@@ -77,8 +84,7 @@ def choose_scheme(options: QuantizeOptions, shapes: dict[str, tuple[int, ...]]) 
         sizes = [options.group_size] if options.group_size else GROUP_SIZES
     for size in sizes:
         if not (misfits := [name for name, width in widths.items() if width % size]):
-            grouped = scheme.weights.strategy == "group"
-            return replace(scheme, weights=replace(scheme.weights, group_size=size)) if grouped else scheme
+            return replace(scheme, weights=replace(scheme.weights, group_size=size)) if is_grouped else scheme
     way_out = "Drop --group-size" if options.group_size else "Use --scheme w8a8 or fp8"
     raise ConfigError(
         f"{misfits[0]} has {widths[misfits[0]]} input channels, which no group size of {', '.join(map(str, sizes))} "
@@ -120,7 +126,7 @@ class _Model:
         (layer,) = build_chunk(self.config, self._scope.context, range(index, index + 1)).decoder.layers
         return self._loaded(cast(ParallelTransformerLayer, layer))
 
-    def _end(self, first: bool) -> GPTModel:
+    def _end(self, *, first: bool) -> GPTModel:
         return self._loaded(build_chunk(self.config, self._scope.context, range(0), embedding=first, head=not first))
 
     def _batches(self, windows: Tensor) -> Sequence[Tensor]:
@@ -175,6 +181,8 @@ def quantize_checkpoint(
     """
     if not isinstance(options, QuantizeOptions):
         raise ConfigError(f"`options` is a {type(options).__name__}. Give a QuantizeOptions.")
+    if options.dtype not in (None, "float64", *FLOAT_DTYPES):
+        raise ConfigError(f"There is no --dtype {options.dtype}. Choose from {', '.join(FLOAT_DTYPES)}.")
     tokens = as_list(tokens)
     if eval_tokens is not None:
         eval_tokens = as_list(eval_tokens)
@@ -208,7 +216,7 @@ def quantize_checkpoint(
                 raise CheckpointError(f"Layer {index} gives values that are not finite. Try an earlier checkpoint.")
             probe, exact = exact[:1], [layer(hidden) for hidden in exact]
             quantizer = LayerQuantizer(layer, statistics, scheme)
-            sites = quantizer.smooth(writer.names, options.shift, options.smooth)
+            sites = quantizer.smooth(writer.names, shift=options.shift, smooth=options.smooth)
             _check_unchanged(layer, probe[0], exact[0])
             output.add(quantizer.round(writer.dtype))
             rounded = quantizer.simulate(rounded)
@@ -227,6 +235,7 @@ def shift_and_smooth(model: GPTModel, ids: Tensor, scheme: str = "w8a8") -> list
 
     The model must be in evaluation mode, whole but for tensor and sequence parallelism, and without adapters.
     """
+    formats = _scheme_named(scheme)
     layout = model.scope.context.layout
     if model.training or model.embedding is None or model.config.lora_rank or layout.pp * layout.cp * layout.ep > 1:
         raise ConfigError("shift_and_smooth needs a model in eval() mode, with no LoRA, PP, CP or EP.")
@@ -235,6 +244,6 @@ def shift_and_smooth(model: GPTModel, ids: Tensor, scheme: str = "w8a8") -> list
     for index in range(len(model.decoder.layers)):
         layer = model.decoder._get_layer(index)
         statistics, batches = calibrate(layer, batches, with_gram=False)
-        quantizer = LayerQuantizer(layer, statistics, SCHEMES[scheme])
+        quantizer = LayerQuantizer(layer, statistics, formats)
         reports += quantizer.smooth(quantizer.weights.shapes)
     return reports

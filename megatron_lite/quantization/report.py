@@ -47,15 +47,14 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         def site_json(site: SiteReport) -> dict[str, Any]:
-            choices = {
+            before, after = site.ranges
+            return {
                 "name": site.name,
                 "strengths": site.strengths,
                 "shifted": site.shifted,
                 "no_shift": site.no_shift,
-            }
-            return choices | {
-                "largest_before": float(site.ranges[0].max()),
-                "largest_after": float(site.ranges[1].max()),
+                "largest_before": float(before.max()),
+                "largest_after": float(after.max()),
             }
 
         layers = [layer._asdict() | {"sites": list(map(site_json, layer.sites))} for layer in self.layers]
@@ -66,7 +65,7 @@ class Report:
         for index, (own, total, sites) in enumerate(self.layers):
             strengths = ["/".join(f"{value:g}" for value in site.strengths) or "-" for site in sites[: len(_PLOTTED)]]
             rows.append([str(index), f"{own:.2%}", f"{total:.2%}", ", ".join(strengths)])
-        groups = f" in groups of {self.group_size}" * bool(self.group_size)
+        groups = f" in groups of {self.group_size}" if self.group_size else ""
         change = self.perplexity_after / self.perplexity_before - 1
         summary = (
             f"{self.scheme}{groups}, calibrated on {self.calibration_tokens:,} tokens. Perplexity on "

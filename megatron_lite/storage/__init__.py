@@ -14,6 +14,7 @@ from megatron_lite.storage.local import make_folder as make_folder
 from megatron_lite.storage.local import sync_folder as sync_folder
 from megatron_lite.storage.location import CHECK_THE_STORE as CHECK_THE_STORE
 from megatron_lite.storage.location import Location as Location
+from megatron_lite.storage.location import SpecialFileError as SpecialFileError
 from megatron_lite.storage.location import StoreError as StoreError
 from megatron_lite.storage.location import StrLocation as StrLocation
 from megatron_lite.storage.location import Url as Url

@@ -12,7 +12,6 @@ import os
 import secrets
 import threading
 import time
-import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -109,10 +108,7 @@ class Lease:
     def _warn_unless_exclusive(self, file: Url) -> None:
         with suppress(FileExistsError):
             remote.put(file, self._record(), exclusive=True)
-            warnings.warn(
-                f"{self._root} ignores conditional writes, so two jobs that start at once may both get in.",
-                stacklevel=1,
-            )
+            notify(f"{self._root} ignores conditional writes, so two jobs that start at once may both get in.")
 
     def _keep_renewing(self) -> None:
         while not self._released.wait(RENEWAL_SECONDS):

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from megatron_lite.storage.location import Location, StoreError, Url
+from megatron_lite.storage.location import Location, SpecialFileError, Url
 
 
 class Reader:
@@ -156,16 +156,15 @@ def _open_regular(file: Path) -> Iterator[BinaryIO]:
     def without_waiting(name: str, flags: int) -> int:
         return os.open(name, flags | os.O_NONBLOCK)
 
-    # Opening or reading a pipe or a device might never end.
     try:
         with open(file, "rb", opener=without_waiting) as stream:
             _regular(os.fstat(stream.fileno()))
             yield stream
     except IsADirectoryError:
-        raise StoreError("it is not a regular file") from None
+        raise SpecialFileError from None
 
 
 def _regular(status: os.stat_result) -> os.stat_result:
     if not stat.S_ISREG(status.st_mode):
-        raise StoreError("it is not a regular file")
+        raise SpecialFileError
     return status

@@ -25,6 +25,13 @@ class StoreError(OSError):
         return type(self), (self.strerror,)
 
 
+class SpecialFileError(OSError):
+    """A folder, a pipe or a device where a file should be. Reading one of the last two might never end."""
+
+    def __init__(self, number: int = errno.EIO, reason: str = "it is not a regular file") -> None:
+        super().__init__(number, reason)
+
+
 @dataclass(frozen=True, order=True)
 class Url:
     """A name in a store, which is joined and taken apart as a `Path` is.

@@ -5,7 +5,7 @@ import gguf
 import pytest
 
 from megatron_lite.config import TransformerConfig
-from megatron_lite.convert.readers import LIMITS, Exported, markdown_table, reader_notices
+from megatron_lite.convert.readers import LIMITS, Exported, reader_notices
 from megatron_lite.data import ByteTokenizer
 from tests.convert import engine_tokenizers
 from tests.convert.engine_models import GPT2, LLAMA, export, save_model
@@ -26,8 +26,12 @@ def notices_of(folder, recwarn, format, settings, tokenizer=None, **options):
 
 def test_the_docs_have_the_current_table():
     page = Path(__file__).parents[2] / "docs" / "inference-engines.md"
-    assert f"\n\n{markdown_table()}\n\n" in page.read_text(), "paste what markdown_table() returns there"
-    assert len(markdown_table().splitlines()) == len(LIMITS) + 2
+    lines = ["| Export | Limit | Way out |", "|---|---|---|"]
+    for limit in LIMITS:
+        formats = ", ".join(f"`{name}`" for name in limit.formats)
+        lines.append(f"| {formats} | {limit.reader} {limit.effect} **{limit.model}** | {limit.way_out} |")
+    table = "\n".join(lines)
+    assert f"\n\n{table}\n\n" in page.read_text(), f"paste this there:\n{table}"
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -43,6 +44,11 @@ def test_cached_decoding_equals_the_full_forward(tmp_path, flags, prompt_length,
 
     found = torch.stack(on_models(path, decode, **sizes)[-1])
     torch.testing.assert_close(found, full_logits(path, TOKENS)[prompt_length - 1 :], rtol=1e-10, atol=1e-10)
+
+
+def test_a_decoder_takes_an_array_as_it_takes_a_list(tmp_path):
+    model = InferenceModel(random_checkpoint(tmp_path, GPT))
+    assert torch.equal(Decoder(model, 3).feed(np.array(TOKENS[:3])), Decoder(model, 3).feed(TOKENS[:3]))
 
 
 @pytest.mark.parametrize("prompt_length", [5, 7, 8])

@@ -16,8 +16,9 @@ from megatron_lite.convert.export import export_checkpoint
 from megatron_lite.convert.export_options import ExportOptions
 from megatron_lite.data import ByteTokenizer
 from megatron_lite.errors import ConfigError
+from megatron_lite.inference import InferenceModel
 from megatron_lite.layout import Layout
-from megatron_lite.quantization import QuantizeOptions, quantize_checkpoint
+from megatron_lite.quantization import QuantizeOptions, quantize_checkpoint, shift_and_smooth
 from megatron_lite.quantization.rounding import quantize_weight, round_to_nearest
 from megatron_lite.testing import run_ranks
 from tests.checkpoints import random_checkpoint
@@ -223,3 +224,10 @@ def test_fp8_experts_have_the_activation_scheme_that_vllm_needs(checkpoints, tmp
 
 def test_a_gpt2_written_as_an_opt_names_the_reader_that_drops_its_activation(checkpoints, tmp_path):
     assert "SGLang applies no activation" in quantize(checkpoints["gpt2"], tmp_path / "out", "w8a8").notes[-1]
+
+
+def test_an_unknown_dtype_or_scheme_is_refused_by_name(checkpoints, tmp_path):
+    with pytest.raises(ConfigError, match=r"no --dtype bf16\. Choose from .*bfloat16"):
+        quantize_checkpoint(checkpoints["llama"], tmp_path / "out", TOKENS, QuantizeOptions("w8a8", dtype="bf16"))
+    with pytest.raises(ConfigError, match="no --scheme int8"):
+        shift_and_smooth(InferenceModel(checkpoints["llama"]).chunk, torch.tensor([TOKENS[:8]]), "int8")

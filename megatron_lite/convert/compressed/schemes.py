@@ -41,7 +41,9 @@ class Scheme:
 
     @property
     def format(self) -> str:
-        return "float-quantized" if self.weights.floating else "int-quantized" if self.activations else "pack-quantized"
+        if self.weights.floating:
+            return "float-quantized"
+        return "int-quantized" if self.activations else "pack-quantized"
 
     def for_experts(self) -> Scheme:
         """As `transformers` runs them: it rounds no expert's input, and loads int8 experts only if they are packed."""

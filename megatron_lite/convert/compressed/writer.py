@@ -19,7 +19,7 @@ from megatron_lite.convert.huggingface.config_file import CONFIG_FILE, GENERATIO
 from megatron_lite.convert.huggingface.location import Location
 from megatron_lite.convert.huggingface.target import HuggingFaceTarget
 from megatron_lite.convert.huggingface.tokenizer import write_tokenizer_files
-from megatron_lite.convert.huggingface.weight_files import INDEX_SUFFIX, SAFETENSORS_FILE
+from megatron_lite.convert.huggingface.weight_files import shard_names, write_index
 from megatron_lite.convert.readers import reader_notices
 from megatron_lite.convert.stored_model import StoredModel
 from megatron_lite.errors import ConfigError
@@ -112,19 +112,14 @@ class CompressedWriter:
         for name in list(self._missing):
             tensor = torch.empty(self._target.shapes[name], dtype=self.dtype, device="cpu")
             self._target.read(name, tensor)
-            shifted = self.as_opt and name == POSITIONS
-            self._store(
-                folder, name, {self.names[name]: F.pad(tensor, (0, 0, POSITION_OFFSET, 0)) if shifted else tensor}
-            )
+            if self.as_opt and name == POSITIONS:
+                tensor = F.pad(tensor, (0, 0, POSITION_OFFSET, 0))
+            self._store(folder, name, {self.names[name]: tensor})
         self._flush(folder)
-        count, homes = len(self._files), dict[str, str]()
-        for number, names in enumerate(self._files, 1):
-            file_name = SAFETENSORS_FILE if count == 1 else f"model-{number:05d}-of-{count:05d}.safetensors"
+        files = dict(zip(shard_names(len(self._files)), self._files, strict=True))
+        for number, file_name in enumerate(files, 1):
             (folder / str(number)).rename(folder / file_name)
-            homes |= dict.fromkeys(names, file_name)
-        if count > 1:
-            index = {"metadata": {"total_size": self._bytes}, "weight_map": homes}
-            (folder / (SAFETENSORS_FILE + INDEX_SUFFIX)).write_bytes(json_bytes(index))
+        write_index(folder, files, self._bytes)
         write_tokenizer_files(self._model, folder)
         (folder / CONFIG_FILE).write_bytes(json_bytes(self._config | {"quantization_config": self._quantization()}))
         (folder / GENERATION_FILE).write_bytes(json_bytes(self._target.generation_config()))

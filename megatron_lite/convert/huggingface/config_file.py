@@ -60,6 +60,20 @@ class ConfigFile:
             raise ConfigError(f"{self._quote(key)}, but it must be {_KINDS[kind]}. Correct the file.")
         return value
 
+    def count(self, key: str, default: int) -> int:
+        """A whole number of at least 1."""
+        value = self.get(key, int, default)
+        if value == 0:
+            self.refuse(key, "It must be at least 1.")
+        return value
+
+    def marked_layers(self, key: str, layers: int, *, marked: str, other: str) -> list[bool]:
+        """From a list that has one of two words for each layer, whether each has the first."""
+        kinds = self.get(key, list, [])
+        if len(kinds) != layers or any(kind not in (marked, other) for kind in kinds):
+            self.refuse(key, f"It must say {marked} or {other} for each of the {layers} layers.")
+        return [kind == marked for kind in kinds]
+
     def inside(self, key: str) -> ConfigFile:
         return ConfigFile(self.get(key, dict, {}), self.name, f"{self._prefix}{key}.")
 
@@ -71,4 +85,6 @@ class ConfigFile:
 
     def _quote(self, key: str) -> str:
         text = json.dumps(self.values.get(key))
-        return f"{self.name} has {self._prefix}{key} = {text[:80]}{'...' * (len(text) > 80)}"
+        if len(text) > 80:
+            text = f"{text[:80]}..."
+        return f"{self.name} has {self._prefix}{key} = {text}"

@@ -68,7 +68,7 @@ class Window:
             return {}
         layers = ours["num_layers"]
         if file.get("layer_types", list):
-            pattern = _sliding_layers(file, layers)
+            pattern = file.marked_layers("layer_types", layers, marked=SLIDING, other=FULL)
         else:
             first = 0 if self.first_layer is None else file.get("max_window_layers", int, self.first_layer)
             pattern = [layer >= first for layer in range(layers)]
@@ -109,7 +109,7 @@ class LayerWindows:
         if self.switched and not file.get("use_sliding_window", bool, False):
             size = None
         if file.get("layer_types", list):
-            pattern = _sliding_layers(file, ours["num_layers"])
+            pattern = file.marked_layers("layer_types", ours["num_layers"], marked=SLIDING, other=FULL)
             if any(pattern) and size is None:
                 file.refuse("layer_types", "It has sliding layers, so give sliding_window and switch it on.")
         else:
@@ -123,13 +123,6 @@ class LayerWindows:
         if self.switched:
             theirs["use_sliding_window"] = size is not None
         return theirs
-
-
-def _sliding_layers(file: ConfigFile, layers: int) -> list[bool]:
-    kinds = file.get("layer_types", list)
-    if len(kinds) != layers or any(kind not in (SLIDING, FULL) for kind in kinds):
-        file.refuse("layer_types", f"It must say {SLIDING} or {FULL} for each of the {layers} layers.")
-    return [kind == SLIDING for kind in kinds]
 
 
 def _layer_types(config: TransformerConfig) -> list[str]:
@@ -196,9 +189,8 @@ class ExpertLayers:
     """Their period counts layers from 1, and ours from 0, so both sides list the layers instead."""
 
     def read(self, file: ConfigFile, ours: Values) -> Values:
-        step, dense = file.get("decoder_sparse_step", int, 1), file.get("mlp_only_layers", list, [])
-        if step == 0:
-            file.refuse("decoder_sparse_step", "It must be at least 1.")
+        step = file.count("decoder_sparse_step", 1)
+        dense = file.get("mlp_only_layers", list, [])
         pattern = tuple(int(layer not in dense and (layer + 1) % step == 0) for layer in range(ours["num_layers"]))
         return {"moe_layer_freq": 1 if all(pattern) else pattern}
 

@@ -10,7 +10,7 @@ from megatron_lite.convert.huggingface import decoder
 from megatron_lite.convert.huggingface.config_file import ConfigFile
 from megatron_lite.convert.huggingface.decoder import OURS, THEIRS
 from megatron_lite.convert.huggingface.family import Only, Same, Setting, Values, Weight, with_bias
-from megatron_lite.convert.huggingface.rope import Rope
+from megatron_lite.convert.huggingface.rope import Rope, rope_key
 
 EXPERTS_FIXED = {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
 # `transformers` gives the latents' norms this epsilon, whatever rms_norm_eps says.
@@ -127,7 +127,7 @@ class LatentRope:
 
     def read(self, file: ConfigFile, ours: Values) -> Values:
         usual = Rope().read(file, ours)
-        key = "rope_scaling" if file.values.get("rope_scaling") else "rope_parameters"
+        key = rope_key(file)
         kind = usual.pop("rope_scaling_type")
         if kind == "none":
             return usual

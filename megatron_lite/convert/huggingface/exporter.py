@@ -12,7 +12,7 @@ from megatron_lite.convert.export_options import FLOAT_DTYPES, ExportOptions
 from megatron_lite.convert.huggingface.config_file import CONFIG_FILE, GENERATION_FILE, json_bytes
 from megatron_lite.convert.huggingface.target import HuggingFaceTarget
 from megatron_lite.convert.huggingface.tokenizer import write_tokenizer_files
-from megatron_lite.convert.huggingface.weight_files import INDEX_SUFFIX, SAFETENSORS_FILE
+from megatron_lite.convert.huggingface.weight_files import shard_names, write_index
 from megatron_lite.convert.stored_model import StoredModel
 
 OPTIONS = ("dtype", "max_shard_bytes")
@@ -48,10 +48,7 @@ def write(model: StoredModel, target: Path, options: ExportOptions) -> None:
                 out = buffer[: sizes[name]].view(layouts[name].dtype).view(layouts[name].shape)
                 container.append(name, converted.fill(name, out))
             container.finish()
-    if len(files) > 1:
-        weight_map = {name: file_name for file_name, names in files.items() for name in names}
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
-        (target / (SAFETENSORS_FILE + INDEX_SUFFIX)).write_bytes(json_bytes(index))
+    write_index(target, files, sum(sizes.values()))
 
 
 def _share_out(sizes: dict[str, int], limit: int) -> dict[str, list[str]]:
@@ -64,6 +61,4 @@ def _share_out(sizes: dict[str, int], limit: int) -> dict[str, list[str]]:
             room = limit
         groups[-1].append(name)
         room -= size
-    if len(groups) == 1:
-        return {SAFETENSORS_FILE: groups[0]}
-    return {f"model-{number:05d}-of-{len(groups):05d}.safetensors": names for number, names in enumerate(groups, 1)}
+    return dict(zip(shard_names(len(groups)), groups, strict=True))

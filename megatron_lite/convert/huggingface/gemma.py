@@ -22,9 +22,7 @@ class QueryScale:
     """Scores are divided by the square root of a whole number, which need not be the size of a head."""
 
     def read(self, file: ConfigFile, ours: Values) -> Values:
-        scalar = file.get("query_pre_attn_scalar", int, 256)
-        if scalar == 0:
-            file.refuse("query_pre_attn_scalar", "It must be at least 1.")
+        scalar = file.count("query_pre_attn_scalar", 256)
         return {"softmax_scale": None if scalar == ours["kv_channels"] else scalar**-0.5}
 
     def write(self, config: TransformerConfig) -> Values:

@@ -19,6 +19,7 @@ from megatron_lite.checkpoint.tiling import is_inside
 from megatron_lite.config import validate_model
 from megatron_lite.config.data import DataConfig
 from megatron_lite.convert.allow_list import describe_settings, warn_of_guesses
+from megatron_lite.convert.engine_weights import EMBEDDING, HEAD
 from megatron_lite.convert.huggingface.base_model import record_base
 from megatron_lite.convert.huggingface.config_file import CONFIG_FILE, GENERATION_FILE, ConfigFile, read_json
 from megatron_lite.convert.huggingface.families import all_families
@@ -37,7 +38,6 @@ from megatron_lite.models import logical_tensors
 from megatron_lite.models.omissions import Omissions, describe_names
 from megatron_lite.storage import StrLocation
 
-_EMBEDDING, _HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 _MISMATCH = f"Check that the weights and the {CONFIG_FILE} belong to the same causal language model."
 
 
@@ -205,7 +205,7 @@ class HuggingFaceSource:
     def _match(self, found: dict[str, FileTensor], wanted: list[str]) -> dict[str, tuple[FileTensor, Location]]:
         family, places = self._family, {}
         found = {name: tensor for name, tensor in found.items() if not re.search(family.buffers, name)}
-        head = self._table_location(_HEAD)
+        head = self._table_location(HEAD)
         if not any(name.startswith(family.prefix) for name in found):
             found = {name if name == head.name else family.prefix + name: tensor for name, tensor in found.items()}
         tied = self.config.share_embeddings_and_output_weights
@@ -214,7 +214,7 @@ class HuggingFaceSource:
             if not options:
                 raise ConfigError(f"The table of the family {family.model_type} has no row for {name}. Add a Weight.")
             # Of two names for one tensor, a file may hold either or both.
-            options += [head] if tied and name == _EMBEDDING else []
+            options += [head] if tied and name == EMBEDDING else []
             location = next((option for option in options if option.name in found), None)
             if location is None:
                 raise CheckpointError(f"{self.name} lacks the tensor {options[0].name}. {_MISMATCH}")
@@ -226,7 +226,7 @@ class HuggingFaceSource:
         if tied and head.name in unused:
             unused.remove(head.name)
             self._check(found[head.name], head)
-            if not _same_values(places[_EMBEDDING][0], found[head.name]):
+            if not _same_values(places[EMBEDDING][0], found[head.name]):
                 raise CheckpointError(
                     f"{self.name} has tie_word_embeddings, but its {head.name} differs from its embedding. "
                     f"To keep both, set that key to false in its {CONFIG_FILE}."
@@ -254,7 +254,7 @@ class HuggingFaceSource:
 
     def _untie_a_distinct_head(self, found: dict[str, FileTensor]) -> None:
         """As `transformers` does. Some published wrappers have their own head, yet leave tying at its default."""
-        embedding, head = (found.get(self._table_location(name).name) for name in (_EMBEDDING, _HEAD))
+        embedding, head = (found.get(self._table_location(name).name) for name in (EMBEDDING, HEAD))
         if embedding and head and not _same_values(embedding, head):
             self.config.share_embeddings_and_output_weights = False
 

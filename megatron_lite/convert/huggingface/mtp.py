@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from megatron_lite.architecture.model import layer_spec
 from megatron_lite.config import TransformerConfig
+from megatron_lite.convert.engine_weights import EMBEDDING, HEAD
 from megatron_lite.convert.huggingface.location import Location
 
 _OURS = re.compile(r"mtp\.layers\.(\d+)\.(\w+)\.(.+)")
@@ -74,15 +75,13 @@ class MTPTable:
         found = {}
         for place in range(config.mtp_num_layers or 0):
             for ours, theirs in self.copies.items():
-                original = _EMBEDDING if config.share_embeddings_and_output_weights else ours
+                original = EMBEDDING if config.share_embeddings_and_output_weights else ours
                 found[self._name(theirs, place, config)] = original
         return found
 
     def _name(self, theirs: str, place: int, config: TransformerConfig) -> str:
         return theirs.format(config.num_layers + place if self.numbered_on else place)
 
-
-_EMBEDDING = "embedding.word_embeddings.weight"
 
 DEEPSEEK_MTP = MTPTable(
     key="num_nextn_predict_layers",
@@ -94,8 +93,8 @@ DEEPSEEK_MTP = MTPTable(
         "final_layernorm": "model.layers.{}.shared_head.norm",
     },
     copies={
-        _EMBEDDING: "model.layers.{}.embed_tokens.weight",
-        "output_layer.weight": "model.layers.{}.shared_head.head.weight",
+        EMBEDDING: "model.layers.{}.embed_tokens.weight",
+        HEAD: "model.layers.{}.shared_head.head.weight",
     },
     numbered_on=True,
 )

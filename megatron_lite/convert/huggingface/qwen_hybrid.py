@@ -49,15 +49,9 @@ class DeltaNets:
         return theirs
 
     def _pattern(self, file: ConfigFile, layers: int) -> tuple[int, ...]:
-        kinds = file.get("layer_types", list)
-        if kinds is None:
-            period = file.get("full_attention_interval", int, 4)
-            if period == 0:
-                file.refuse("full_attention_interval", "It must be at least 1.")
-            return _periodic(period, layers)
-        if len(kinds) != layers or any(kind not in (LINEAR, FULL) for kind in kinds):
-            file.refuse("layer_types", f"It must say {LINEAR} or {FULL} for each of the {layers} layers.")
-        return tuple(int(kind == LINEAR) for kind in kinds)
+        if file.get("layer_types", list) is None:
+            return _periodic(file.count("full_attention_interval", 4), layers)
+        return tuple(map(int, file.marked_layers("layer_types", layers, marked=LINEAR, other=FULL)))
 
 
 def _periodic(period: int, layers: int) -> tuple[int, ...]:

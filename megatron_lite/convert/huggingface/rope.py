@@ -35,6 +35,11 @@ _KNOWN = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "truncate"
 _KNOWN |= {"finetuned", *(row.theirs for rows in SCALINGS.values() for row in rows)}
 
 
+def rope_key(file: ConfigFile) -> str:
+    """The key that holds this file's scaling."""
+    return "rope_scaling" if file.values.get("rope_scaling") else "rope_parameters"
+
+
 @dataclass(frozen=True)
 class Rope:
     """Where the spellings disagree, the one that transformers 5 takes wins. Export writes both.
@@ -50,7 +55,7 @@ class Rope:
     idle_keys: tuple[str, ...] = ()
 
     def read(self, file: ConfigFile, ours: Values) -> Values:
-        key = "rope_scaling" if file.values.get("rope_scaling") else "rope_parameters"
+        key = rope_key(file)
         rope = file.inside(key)
         type_key = "rope_type" if "rope_type" in rope.values else "type"
         kind = rope.get(type_key, str, "default")

@@ -182,7 +182,8 @@ class HuggingFaceTarget:
     def _with_stop_tokens(self, values: Values) -> Values:
         """A chat template's terminator comes with the tokenizer, and the imported files know nothing of it."""
         tokenizer, stated = self._model.tokenizer, values.get("eos_token_id")
-        stated = [] if stated is None else stated if isinstance(stated, list) else [stated]
+        if not isinstance(stated, list):
+            stated = [] if stated is None else [stated]
         stops = [token for token in (tokenizer.stop_tokens if tokenizer else ()) if token not in stated] + stated
         if (terminator := reply_terminator(tokenizer)) is not None:
             stops = [terminator, *(token for token in stops if token != terminator)]

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.checkpoint.chunks import DTYPES, SAFETENSORS_CODES, memory_of
-from megatron_lite.convert.huggingface.config_file import read_json
+from megatron_lite.convert.huggingface.config_file import json_bytes, read_json
 from megatron_lite.data.tokenizer.base import first_line
 from megatron_lite.errors import CheckpointError
 from megatron_lite.layout import Box
@@ -54,6 +54,21 @@ class FileTensor:
         except OSError as error:
             raise _unreadable(self.path, error) from error
         return span.as_strided(region.shape, region.stride())
+
+
+def shard_names(count: int) -> list[str]:
+    """What `transformers` calls the files of a model that has so many."""
+    if count == 1:
+        return [SAFETENSORS_FILE]
+    return [f"model-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)]
+
+
+def write_index(folder: Path, files: dict[str, list[str]], total_bytes: int) -> None:
+    """`files` has the names of each one's tensors. A single file needs no index."""
+    if len(files) > 1:
+        weight_map = {name: file_name for file_name, names in files.items() for name in names}
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+        (folder / (SAFETENSORS_FILE + INDEX_SUFFIX)).write_bytes(json_bytes(index))
 
 
 def files_in_index(index: Path) -> list[str]:

@@ -25,9 +25,7 @@ _BODY = re.compile(r"^(model\.)?language_model\.(model\.)?")
 
 
 class WrappedText:
-    """Attributes:
-    file: A config.json for the text model alone.
-    """
+    """`file` is a config.json for the text model alone."""
 
     def __init__(self, outer: ConfigFile, wrapper: Wrapper, default_family: Family) -> None:
         self._outer = outer

@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from megatron_lite.convert.engine_weights import EMBEDDING, HEAD
 from megatron_lite.convert.huggingface.base_model import unchanged_base
 from megatron_lite.convert.huggingface.family import Values
 from megatron_lite.convert.huggingface.location import Location
@@ -18,7 +19,6 @@ from megatron_lite.convert.readers import reader_notices
 from megatron_lite.convert.stored_model import ORIGIN_KEY, StoredModel
 from megatron_lite.errors import ConfigError
 
-_EMBEDDING, _HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 _PREFIX = "base_model.model."
 _UP_TO_LAYER = re.compile(r"^.*?\.[0-9]+\.")
 
@@ -53,7 +53,7 @@ class PeftAdapter:
 
         self._weights: dict[str, dict[str, Location]] = {}
         for name in model.adapters:
-            if not (self._has_tables and name == _HEAD):  # A head that is saved whole has its adapter merged in.
+            if not (self._has_tables and name == HEAD):  # A head that is saved whole has its adapter merged in.
                 location = self._locate(name)
                 self._weights.setdefault(location.name, {})[name] = location
         for theirs, parts in self._weights.items():
@@ -95,12 +95,11 @@ class PeftAdapter:
         rows = self._model.config.vocab_size
         resize = f"call base.resize_token_embeddings({rows}) before PeftModel.from_pretrained."
         if self._base is None:
-            yield (
+            notice = (
                 "The adapter names no base model, since the run did not start from an unchanged Hugging Face model. "
                 "For the base, export the checkpoint that it started from with --format hf."
-                + f" If that has fewer than {rows:,} tokens, {resize}"
-                * self._has_tables
             )
+            yield f"{notice} If that has fewer than {rows:,} tokens, {resize}" if self._has_tables else notice
         elif self._grown:
             yield f"The vocabulary grew from {self._base_rows:,} to {rows:,} tokens, so {resize}"
         if (tokenizer := self._model.tokenizer) and len(tokenizer.stop_tokens) > 1:
@@ -171,11 +170,11 @@ class PeftAdapter:
 
     def _tables(self) -> dict[str, str]:
         """The embedding and the head, if they are saved whole. PEFT asks for both, even when they are tied."""
-        head = _HEAD if _HEAD in self._model.shapes else _EMBEDDING
-        return {self._locate(_EMBEDDING).name: _EMBEDDING, self._locate(_HEAD).name: head} if self._has_tables else {}
+        head = HEAD if HEAD in self._model.shapes else EMBEDDING
+        return {self._locate(EMBEDDING).name: EMBEDDING, self._locate(HEAD).name: head} if self._has_tables else {}
 
     def _locate(self, name: str) -> Location:
-        shapes = {_HEAD: self._model.shapes[_EMBEDDING], **self._model.shapes}
+        shapes = {HEAD: self._model.shapes[EMBEDDING], **self._model.shapes}
         *_, in_memory = self.merged.family.locations(name, shapes, self._model.config)
         return in_memory
 

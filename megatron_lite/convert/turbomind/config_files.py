@@ -117,7 +117,7 @@ def _shared_keys(config: TransformerConfig, ranks: int, dtype: str) -> dict[str,
         "vocab_size": config.vocab_size,
         "norm_eps": float(config.layernorm_epsilon),
         "attn_bias": int(has_attention_bias(config)),
-        "group_size": GROUP_SIZE * (dtype == "int4"),
+        "group_size": GROUP_SIZE if dtype == "int4" else 0,
     }
 
 

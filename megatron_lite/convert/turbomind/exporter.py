@@ -5,7 +5,6 @@ lmdeploy 0.1.0 to 0.5.3 read layout A, and 0.6.4 to 0.7.3 layout B. Linear weigh
 
 from __future__ import annotations
 
-import json
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -25,6 +24,7 @@ from megatron_lite.convert.engine_weights import (
     write_values,
 )
 from megatron_lite.convert.export_options import ExportOptions
+from megatron_lite.convert.huggingface.config_file import CONFIG_FILE, json_bytes
 from megatron_lite.convert.huggingface.target import HuggingFaceTarget
 from megatron_lite.convert.huggingface.tokenizer import write_tokenizer_files
 from megatron_lite.convert.limits import Limits
@@ -84,12 +84,12 @@ def write(model: StoredModel, target: Path, options: ExportOptions) -> None:
         (weights / "config.yaml").write_text(config_yaml(model.config, ranks, dtype))
         companions = target
     write_tokenizer_files(model, companions)
-    (companions / "config.json").write_text(json.dumps(_model_card(model), indent=2) + "\n")
+    (companions / CONFIG_FILE).write_bytes(json_bytes(_model_card(model)))
 
     writer = _Writer(model, weights, ranks, torch.float16 if dtype == "int4" else getattr(torch, dtype), layout)
     writer.vocabulary(split=layout == "B")
     for layer in range(model.config.num_layers):
-        writer.layer(f"decoder.layers.{layer}", f"layers.{layer}", model.config.is_moe_layer(layer))
+        writer.layer(f"decoder.layers.{layer}", f"layers.{layer}", sparse=model.config.is_moe_layer(layer))
     writer.save("norm.weight", writer.read("decoder.final_layernorm.weight"))
 
 
@@ -164,11 +164,8 @@ class _Writer:
     def parts(self, name: str) -> list[Tensor]:
         """A linear's `[out, in]` weight, or its int4 codes and their scales. A bias has one part too."""
         if isinstance(self.model, QuantizedModel) and name.endswith(".weight"):
-            return [
-                reorder_rope(self.model.config, name, part, True)
-                for part in self.model.quantized(name)[:2]
-                if part is not None
-            ]
+            codes, scales, _ = self.model.quantized(name)
+            return [reorder_rope(self.model.config, name, part, interleaved=True) for part in (codes, scales)]
         return [self.read(name)]
 
     def save_linear(self, stem: str, kind: str, *linears: Sequence[Tensor]) -> None:
@@ -190,7 +187,7 @@ class _Writer:
                 shard = torch.nn.functional.pad(shard, (0, missing) if dim else (0, 0, 0, missing))
             yield rank, shard
 
-    def vocabulary(self, split: bool) -> None:
+    def vocabulary(self, *, split: bool) -> None:
         table = self._padded_table(EMBEDDING)
         self._table("tok_embeddings", table, 1 if split else None)
         if HEAD in self.model.shapes:
@@ -198,7 +195,7 @@ class _Writer:
             table = self._padded_table(HEAD)
         self._table("output", table, 0 if split else None)
 
-    def layer(self, ours: str, theirs: str, sparse: bool) -> None:
+    def layer(self, ours: str, theirs: str, *, sparse: bool) -> None:
         config = self.model.config
         self.save(f"{theirs}.attention_norm.weight", self.read(f"{ours}.input_layernorm.weight"))
         self._qkv(ours, theirs, "weight")
@@ -233,15 +230,14 @@ class _Writer:
     def _qkv(self, ours: str, theirs: str, kind: str) -> None:
         """With more ranks than key-value heads, neighbouring ranks get copies of one head."""
         groups = min(self.model.config.num_query_groups, self.ranks)
-        query, key, value = (
-            list(
-                zip(
-                    *(part.chunk(runs) for part in self.parts(f"{ours}.self_attention.linear_qkv.{name}.{kind}")),
-                    strict=True,
-                )
-            )
-            for name, runs in (("query", self.ranks), ("key", groups), ("value", groups))
-        )
+
+        def cut(name: str, runs: int) -> list[tuple[Tensor, ...]]:
+            parts = self.parts(f"{ours}.self_attention.linear_qkv.{name}.{kind}")
+            return list(zip(*(part.chunk(runs) for part in parts), strict=True))
+
+        query = cut("query", self.ranks)
+        key = cut("key", groups)
+        value = cut("value", groups)
         for rank in range(self.ranks):
             group = rank * groups // self.ranks
             self.save_linear(f"{theirs}.attention.w_qkv.{rank}", kind, query[rank], key[group], value[group])

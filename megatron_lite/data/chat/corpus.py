@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from megatron_lite.data.chat.examples import Example, ExampleMaker
-from megatron_lite.data.chat.omissions import Omissions, Tally
+from megatron_lite.data.chat.omissions import OmissionCounts, Tally
 from megatron_lite.data.records import BadRecord, Place, ReadOptions, Record, read_records
 from megatron_lite.data.tokenizer import HuggingFaceTokenizer
 from megatron_lite.errors import DataError
@@ -44,7 +44,7 @@ class Corpus:
         self._lines = array("q")
         self._files: list[tuple[int, Place]] = []  # Each file's first conversation, and its place.
         self.bad, self.without_reply, self.dropped, self.truncated = Tally(), Tally(), Tally(), Tally()
-        self.omissions = Omissions()
+        self.omissions = OmissionCounts()
         self.longest, self.shortest_overlong = 0, 0
 
     def __len__(self) -> int:
@@ -168,7 +168,7 @@ class Corpus:
     def restore_account(self, account: dict[str, Any], paths: Sequence[str]) -> None:
         self.bad = Tally.from_json(account["bad"], paths)
         self.without_reply = Tally.from_json(account["without_reply"], paths)
-        self.omissions = Omissions.from_json(account["omissions"], paths)
+        self.omissions = OmissionCounts.from_json(account["omissions"], paths)
         self._files = [(first, Place(paths[file], 0, unit)) for first, file, unit in account["files"]]
 
 
@@ -222,7 +222,7 @@ def records_of(files: Sequence[str], progress: Callable[[int], object]) -> Itera
         yield from read_records(path, ReadOptions(format="json"), progress)
 
 
-def _examples(record: Record, maker: ExampleMaker, omissions: Omissions) -> list[Example] | BadRecord:
+def _examples(record: Record, maker: ExampleMaker, omissions: OmissionCounts) -> list[Example] | BadRecord:
     try:
         examples, left_out = maker.make(record)
     except DataError as error:

@@ -11,7 +11,7 @@ import numpy as np
 
 from megatron_lite.data.chat.conversation import Conversation, parse_conversation
 from megatron_lite.data.chat.dialect import Dialect, think_block
-from megatron_lite.data.chat.marks import Piece, printable_keys
+from megatron_lite.data.chat.marks import Fragment, printable_keys
 from megatron_lite.data.chat.messages import with_reasoning_apart
 from megatron_lite.data.chat.omissions import Kind, Omission
 from megatron_lite.data.chat.replies import Span, find_replies
@@ -58,12 +58,12 @@ class _Rendered(NamedTuple):
     conversation: Conversation
     text: str
     spans: list[Span]
-    left_out: list[Piece]
+    left_out: list[Fragment]
 
     @property
     def without_reasoning(self) -> set[int]:
         """The replies whose reasoning the text lacks."""
-        lost = {piece.turn for piece in self.left_out if piece.omission.kind is Kind.REASONING}
+        lost = {fragment.turn for fragment in self.left_out if fragment.omission.kind is Kind.REASONING}
         return {position for position in self.conversation.replies if position in lost}
 
 
@@ -87,10 +87,10 @@ class ExampleMaker:
         conversation = dialect.adapted(conversation)
         whole = _render(dialect, conversation)
         omissions.update(_unread(dialect, conversation, whole.text))
-        for piece in whole.left_out:
-            if piece.omission.kind is not Kind.REASONING:
-                omissions.add(piece.omission)
-            elif piece.turn not in conversation.replies:
+        for fragment in whole.left_out:
+            if fragment.omission.kind is not Kind.REASONING:
+                omissions.add(fragment.omission)
+            elif fragment.turn not in conversation.replies:
                 omissions.add(Omission(Kind.CONTEXT_REASONING))
         if _has_unended_call(dialect, whole):
             omissions.add(Omission(Kind.CALL_END))

@@ -1,6 +1,6 @@
-"""Finds where a template puts each piece of a conversation, and which pieces it leaves out.
+"""Finds where a template puts each fragment of a conversation, and which fragments it leaves out.
 
-The conversation is rendered with a numbered mark at both ends of every piece. Without its marks, that
+The conversation is rendered with a numbered mark at both ends of every fragment. Without its marks, that
 rendering must be the true one. So no text is searched for, and a message that quotes another, or the
 template's own markers, cannot mislead.
 """
@@ -25,7 +25,7 @@ _NUMBER_DIGITS = 7
 _SPOKEN_KINDS = (Kind.TEXT, Kind.REASONING, Kind.CALL)
 
 
-class Piece(NamedTuple):
+class Fragment(NamedTuple):
     """A text of the conversation. `turn` is its turn's position, or None for a tool or a document."""
 
     omission: Omission
@@ -41,7 +41,7 @@ class Piece(NamedTuple):
 class Mark(NamedTuple):
     """`repeat` counts the earlier places of the same mark, as when a result repeats the name of its call."""
 
-    piece: int
+    fragment: int
     is_end: bool
     repeat: int
 
@@ -54,20 +54,20 @@ class Rendering(NamedTuple):
 
 
 class MarkedConversation:
-    """`whole` is the true rendering, with the marks of every piece that can carry them."""
+    """`whole` is the true rendering, with the marks of every fragment that can carry them."""
 
     def __init__(self, dialect: Dialect, conversation: Conversation, text: str) -> None:
         self._dialect = dialect
         self._original = conversation
         self._prefix = next(str(prefix) for prefix in count(_FIRST_PREFIX) if str(prefix) not in text)
         self._pattern = re.compile(rf"{self._prefix}(\d{{{_NUMBER_DIGITS}}})([01])")
-        self.pieces: list[Piece] = []
+        self.fragments: list[Fragment] = []
         self._chosen: Container[int] | None = None
         self.conversation = self._marked()
         whole = self.render(self.conversation)
         if whole is None or whole.text != text:
-            # The template looks into some pieces, as for a closing "/nothink". Those go without marks.
-            self._chosen = {number for number in range(len(self.pieces)) if self._changes_nothing(number, text)}
+            # The template looks into some fragments, as for a closing "/nothink". Those go without marks.
+            self._chosen = {number for number in range(len(self.fragments)) if self._changes_nothing(number, text)}
             self.conversation = self._marked()
             whole = self.render(self.conversation)
         if whole is None or whole.text != text:
@@ -92,21 +92,23 @@ class MarkedConversation:
             position += len(text)
         return Rendering("".join(texts), marks)
 
-    def left_out(self) -> list[Piece]:
-        """The pieces that the rendering lacks, in whole or in part."""
-        return [piece for number, piece in enumerate(self.pieces) if piece.text and not self._is_shown(number)]
+    def left_out(self) -> list[Fragment]:
+        """The fragments that the rendering lacks, in whole or in part."""
+        return [
+            fragment for number, fragment in enumerate(self.fragments) if fragment.text and not self._is_shown(number)
+        ]
 
     def _is_shown(self, number: int) -> bool:
-        piece = self.pieces[number]
+        fragment = self.fragments[number]
         if self._chosen is not None and number not in self._chosen:
             # It changes the rendering, so the template reads it. Only a message has to be there word for word.
-            return piece.omission.kind not in (Kind.TEXT, Kind.REASONING) or piece.text in self.whole.text
+            return fragment.omission.kind not in (Kind.TEXT, Kind.REASONING) or fragment.text in self.whole.text
         start, end = (self.whole.marks.get(Mark(number, is_end, 0)) for is_end in (False, True))
         if start is None or end is None:
             return False
         shown = self.whole.text[start:end]
         # A template may escape characters, or change the spaces between words.
-        return shown == piece.text or len("".join(shown.split())) >= len("".join(piece.text.split()))
+        return shown == fragment.text or len("".join(shown.split())) >= len("".join(fragment.text.split()))
 
     def _changes_nothing(self, number: int, text: str) -> bool:
         self._chosen = {number}
@@ -114,7 +116,7 @@ class MarkedConversation:
         return rendering is not None and rendering.text == text
 
     def _marked(self) -> Conversation:
-        self.pieces = []
+        self.fragments = []
         turns = [self._marked_turn(turn, position) for position, turn in enumerate(self._original.turns)]
         tools = [self._marked_tool(tool) for tool in self._original.tools]
         documents = [self._marked_document(document) for document in self._original.documents]
@@ -158,8 +160,8 @@ class MarkedConversation:
         core = text.strip()
         if not (core or even_if_empty):
             return text
-        number = len(self.pieces)
-        self.pieces.append(Piece(omission, turn, core))
+        number = len(self.fragments)
+        self.fragments.append(Fragment(omission, turn, core))
         if self._chosen is not None and number not in self._chosen:
             return text
         mark = f"{self._prefix}{number:0{_NUMBER_DIGITS}}"

@@ -107,7 +107,7 @@ class Tally:
         return cls(count, place if problem is None else BadRecord(place, problem))
 
 
-class Omissions:
+class OmissionCounts:
     """Counts the records that have each kind, in bounded memory."""
 
     def __init__(self) -> None:
@@ -123,7 +123,7 @@ class Omissions:
         for kind in kinds:
             self._tallies[kind].add(place)
 
-    def merge(self, later: Omissions) -> None:
+    def merge(self, later: OmissionCounts) -> None:
         for kind, tally in later._tallies.items():
             self._tallies[kind].merge(tally)
             self._names[kind] = set(sorted(self._names[kind] | later._names[kind])[: _LISTED_NAMES + 1])
@@ -132,7 +132,7 @@ class Omissions:
         return {kind.name: [tally.to_json(paths), sorted(self._names[kind])] for kind, tally in self._tallies.items()}
 
     @classmethod
-    def from_json(cls, value: dict[str, Any], paths: Sequence[str]) -> Omissions:
+    def from_json(cls, value: dict[str, Any], paths: Sequence[str]) -> OmissionCounts:
         omissions = cls()
         for name, (tally, names) in value.items():
             omissions._tallies[Kind[name]] = Tally.from_json(tally, paths)

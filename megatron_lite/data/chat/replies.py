@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from megatron_lite.data.chat.conversation import Conversation
 from megatron_lite.data.chat.dialect import Dialect
-from megatron_lite.data.chat.marks import Mark, MarkedConversation, Piece, Rendering, printable_keys, text_omission
+from megatron_lite.data.chat.marks import Fragment, Mark, MarkedConversation, Rendering, printable_keys, text_omission
 from megatron_lite.data.chat.messages import Turn
 from megatron_lite.data.chat.omissions import Kind
 from megatron_lite.data.chat.template import PLACEHOLDER, common_length
@@ -33,8 +33,8 @@ class Span(NamedTuple):
     end: int
 
 
-def find_replies(dialect: Dialect, conversation: Conversation, text: str) -> tuple[list[Span], list[Piece]]:
-    """Each reply of `text`, from the generation prompt through its terminator, and the pieces that `text` lacks."""
+def find_replies(dialect: Dialect, conversation: Conversation, text: str) -> tuple[list[Span], list[Fragment]]:
+    """Each reply of `text`, from the generation prompt through its terminator, and the fragments that `text` lacks."""
     if _is_plain(dialect, conversation) and (found := _verbatim_replies(dialect, conversation, text)):
         return found
     marked = MarkedConversation(dialect, conversation, text)
@@ -54,7 +54,9 @@ def _is_plain(dialect: Dialect, conversation: Conversation) -> bool:
     return True
 
 
-def _verbatim_replies(dialect: Dialect, conversation: Conversation, text: str) -> tuple[list[Span], list[Piece]] | None:
+def _verbatim_replies(
+    dialect: Dialect, conversation: Conversation, text: str
+) -> tuple[list[Span], list[Fragment]] | None:
     """For the usual case that each message is copied, at most trimmed. Otherwise None."""
     turns = conversation.turns
     wanted = [position for position, turn in enumerate(turns) if turn.weight or turn.text.strip()]
@@ -81,7 +83,7 @@ def _verbatim_replies(dialect: Dialect, conversation: Conversation, text: str) -
     if start != len(text) or [span.turn for span in spans] != conversation.replies:
         return None
     missing = sorted(set(wanted) - set(shown))
-    return spans, [Piece(text_omission(turns[position]), position, turns[position].text) for position in missing]
+    return spans, [Fragment(text_omission(turns[position]), position, turns[position].text) for position in missing]
 
 
 def _after_header(dialect: Dialect, text: str, start: int) -> int:
@@ -120,10 +122,10 @@ def _own_marks(marked: MarkedConversation, position: int) -> tuple[list[Mark], l
     displaced: list[Mark] = []
     is_interrupted = False
     for mark in marked.whole.marks:
-        piece = marked.pieces[mark.piece]
-        if mark.repeat or not piece.is_spoken:
+        fragment = marked.fragments[mark.fragment]
+        if mark.repeat or not fragment.is_spoken:
             continue
-        if piece.turn == position:
+        if fragment.turn == position:
             (displaced if is_interrupted else own).append(mark)
         elif own:
             is_interrupted = True
@@ -150,7 +152,7 @@ def _end(
 ) -> int | None:
     text, places = marked.whole
     turns = marked.conversation.turns
-    if own and own[-1].is_end and marked.pieces[own[-1].piece].omission.kind is Kind.TEXT:
+    if own and own[-1].is_end and marked.fragments[own[-1].fragment].omission.kind is Kind.TEXT:
         end = _through_terminator(dialect, text, places[own[-1]])
         if text[places[own[-1]] : end].strip():
             return end
@@ -176,7 +178,7 @@ def _agreement(marked: MarkedConversation, other: Rendering, stop: int) -> tuple
     text, places = marked.whole
     ours, theirs = 0, 0
     for mark, place in reversed(other.marks.items()):
-        if place <= stop and mark in places and marked.pieces[mark.piece].is_spoken:
+        if place <= stop and mark in places and marked.fragments[mark.fragment].is_spoken:
             ours, theirs = places[mark], place
             break
     expected = other.text[theirs:stop]

@@ -30,13 +30,13 @@ class _Document:
             held = "".join(self._parts)
             matches = (cut.match(held, 0, PIECE_CHARACTERS) for cut in _CUTS)
             end = next((match.end() for match in matches if match), PIECE_CHARACTERS)
-            yield Record(self._place, {"text": held[:end]}, True, self._context)
+            yield Record(self._place, {"text": held[:end]}, continued=True, context=self._context)
             self._context = (held[:end][-_CONTEXT_CHARACTERS:].split() or [" "])[-1]
             self._place = self._place._replace(number=self._place.number + held.count("\n", 0, end))
             self._parts, self._size = [held[end:]], len(held) - end
 
     def finish(self, ending: str) -> Record:
-        return Record(self._place, {"text": "".join(self._parts).rstrip("\n") + ending}, False, self._context)
+        return Record(self._place, {"text": "".join(self._parts).rstrip("\n") + ending}, context=self._context)
 
 
 def read_text(path: str, stream: TextIO, unit: str) -> Iterator[Record | BadRecord]:

@@ -8,6 +8,7 @@ import sentencepiece
 import tokenizers
 import transformers
 
+from megatron_lite.convert.huggingface.tokenizer import tokenizer_files
 from megatron_lite.convert.importing import import_checkpoint
 from megatron_lite.data.chat.install import with_chat_template
 from megatron_lite.data.tokenizer import (
@@ -146,3 +147,10 @@ def test_a_longer_run_raises_the_tokenizers_limit_too(tmp_path):
     exported = hf.export(saved, tmp_path / "exported")
     longest = transformers.AutoConfig.from_pretrained(exported).max_position_embeddings
     assert transformers.AutoTokenizer.from_pretrained(exported).model_max_length == longest > 4
+
+
+def test_a_byte_order_mark_stays_out_of_an_export(tmp_path):
+    marked = HuggingFaceTokenizer({"tokenizer.json": trained_bpe().to_str().encode("utf-8-sig")}, "test")
+    for name, content in tokenizer_files(marked).items():
+        (tmp_path / name).write_bytes(content)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).encode(TEXTS[0]) == marked.encode(TEXTS[0])

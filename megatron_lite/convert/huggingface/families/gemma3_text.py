@@ -7,10 +7,7 @@ from megatron_lite.convert.huggingface.layer_rope import RopeByLayerType
 
 
 def _has_window(file: ConfigFile, layer: int) -> bool:
-    period = file.get("sliding_window_pattern", int, 6)
-    if period == 0:
-        file.refuse("sliding_window_pattern", "It must be at least 1.")
-    return bool((layer + 1) % period)
+    return (layer + 1) % file.count("sliding_window_pattern", 6) != 0
 
 
 _ROPE = RopeByLayerType(default_base=1e6, default_window_base=1e4, window_base_key="rope_local_base_freq")

@@ -5,7 +5,7 @@ from megatron_lite.convert.huggingface import decoder
 from megatron_lite.convert.huggingface.config_file import ConfigFile
 from megatron_lite.convert.huggingface.decoder import OURS, THEIRS
 from megatron_lite.convert.huggingface.family import Family, Only, Values, Weight
-from megatron_lite.convert.huggingface.rope import Rope
+from megatron_lite.convert.huggingface.rope import Rope, rope_key
 
 _LENGTH = "original_max_position_embeddings"
 _FACTORS = {"short_factor": "longrope_short_factors", "long_factor": "longrope_long_factors"}
@@ -17,7 +17,7 @@ class LongRope:
     """Plain RoPE or LongRoPE, which older files of this family call su or yarn. It has no other scaling."""
 
     def read(self, file: ConfigFile, ours: Values) -> Values:
-        key = "rope_scaling" if file.values.get("rope_scaling") else "rope_parameters"
+        key = rope_key(file)
         rope = file.inside(key)
         type_key = "rope_type" if "rope_type" in rope.values else "type"
         kind = rope.get(type_key, str, "default")

@@ -13,10 +13,7 @@ def _lacks_rope(file: ConfigFile, layer: int) -> bool:
         if layer >= len(listed) or listed[layer] not in (0, 1):
             file.refuse("no_rope_layers", "It must have a 0 or a 1 for each layer.")
         return not listed[layer]
-    period = file.get("no_rope_layer_interval", int, 4)
-    if period == 0:
-        file.refuse("no_rope_layer_interval", "It must be at least 1.")
-    return bool((layer + 1) % period == 0)
+    return (layer + 1) % file.count("no_rope_layer_interval", 4) == 0
 
 
 class RopeLayers:

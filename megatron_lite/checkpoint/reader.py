@@ -109,10 +109,16 @@ class Checkpoint:
             )
 
     def read(self, name: str, box: Box | None = None, *, out: Tensor | None = None) -> Tensor:
-        """A region of a tensor (by default all of it), with the checksum of each chunk in it checked.
+        """A region of a tensor, with the checksum of each chunk in it checked.
 
-        `out` must have the box's shape, and may have any dtype, device and strides. After an error
-        its contents are undefined. Without it, the result is a new CPU tensor of the stored dtype.
+        Args:
+            name: One of `tensors`.
+            box: The region. Default: all of it.
+            out: Has the box's shape, and any dtype, device and strides. After an error its contents are undefined.
+                Default: a new CPU tensor of the stored dtype.
+
+        Example:
+            Checkpoint("runs/first").read("embedding.word_embeddings.weight")
         """
         if (info := self.tensors.get(name)) is None:
             raise CheckpointError(f"{self.path} has no tensor {name}. Check that it is for this model.")

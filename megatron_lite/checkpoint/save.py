@@ -201,5 +201,15 @@ def save_checkpoint(
     *,
     extras: Extras = None,
 ) -> Location:
-    """Write `root/iter_NNNNNNN`, replacing any checkpoint there. See `Save`."""
+    """Write `root/iter_NNNNNNN`, in place of any checkpoint there, and return that path. All ranks call this together.
+
+    Args:
+        root: A folder that every rank can reach, or a URL.
+        iteration: The same on every rank.
+        shards: This rank's. Between them the ranks must give each element of each tensor exactly once. Iterating
+            over them must not communicate, since a rank that fails stops early.
+        metadata: JSON values. Only rank 0's are stored.
+        group: The ranks that save.
+        extras: Rank 0 calls it with an empty folder, whose files join the checkpoint.
+    """
     return Save(root, iteration, metadata, group, extras).write(shards)

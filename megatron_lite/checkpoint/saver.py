@@ -59,7 +59,11 @@ class Saver:
         extras: Extras = None,
         background: bool = False,
     ) -> Location:
-        """In the `background`, this returns once the shards are copied to host memory."""
+        """As `save_checkpoint`, after any save in flight has finished.
+
+        Args:
+            background: Return once the shards are copied to host memory. `finish` waits for the rest.
+        """
         self.finish()
         if not background:
             return Save(root, iteration, metadata, self._group, extras).write(shards)

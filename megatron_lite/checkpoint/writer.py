@@ -34,8 +34,11 @@ class CheckpointWriter:
                 writer.write_file(rank, shards_of(rank))
             path = writer.commit(metadata)
 
-    `root` is a folder or a URL. Another process joins a save by passing the first writer's `token`, and calls only
-    `write_file`.
+    Args:
+        root: A folder or a URL.
+        iteration: Names the checkpoint, as `root/iter_NNNNNNN`.
+        token: Another process joins a save by passing the first writer's `token`, and calls only `write_file`.
+        chunk_bytes: The most that one checksum covers. A reader fetches a whole chunk to use any of it.
     """
 
     def __init__(

@@ -10,12 +10,18 @@ from megatron_lite.errors import ConfigError
 def chunk_weight(
     weight: Tensor, parallel_mode: str, tp_size: int = 1, ep_size: int = 1, *, gated: bool = False
 ) -> Tensor:
-    """Every rank's shard, stacked. With `gated`, the outputs are `[gate|up]`, and so are each shard's.
+    """Every rank's shard, stacked.
 
     | Input           | "column"                    | "row"                       |
     |-----------------|-----------------------------|-----------------------------|
     | `[out, in]`     | `[tp, out/tp, in]`          | `[tp, out, in/tp]`          |
     | `[E, out, in]`  | `[ep, tp, E/ep, out/tp, in]`| `[ep, tp, E/ep, out, in/tp]`|
+
+    Args:
+        weight: A linear layer's, or those of `E` experts.
+        parallel_mode: "column" splits the outputs, and "row" the inputs.
+        tp_size, ep_size: The tensor- and expert-parallel ranks.
+        gated: The outputs are `[gate|up]`, and so are each shard's.
     """
     _check(parallel_mode, tp_size, ep_size)
     if weight.dim() not in (2, 3):

@@ -56,10 +56,18 @@ def export_checkpoint(
     progress: bool = False,
     leave_out: Sequence[str] = (),
 ) -> Location:
-    """Write the checkpoint `source` in another format. `dest` appears whole, or not at all.
+    """Write a checkpoint's model in another program's format. What the user must know about the result is a warning.
 
-    What the user must know about the result is a warning. Stored tensors that the model has no place for, such as
-    a custom head, are refused unless they match a glob of `leave_out`, such as "head.*".
+    Args:
+        source: A --save folder (its newest checkpoint) or one iter_* folder, as a path or a URL.
+        dest: A new or empty folder, or for GGUF a new file. It appears whole, or not at all.
+        format: "hf", "peft", "turbomind", "gguf" or "megatron".
+        options: The dtype and other choices. A format refuses those that it has no use for.
+        progress: Show a bar.
+        leave_out: Globs such as "head.*". A stored tensor that the model has no place for must match one.
+
+    Example:
+        export_checkpoint("runs/first", "exported", "hf", ExportOptions(dtype="bfloat16"))
     """
     options = options or ExportOptions()
     if not isinstance(options, ExportOptions):

@@ -13,7 +13,9 @@ class ExportOptions:
 
     Attributes:
         dtype: float32, float16 or bfloat16; for GGUF also q8_0.
-        turbomind_layout: A or B.
+        tensor_model_parallel_size: For TurboMind, the ranks to split the weights for. Default: 1.
+        turbomind_layout: "A" (the default) or "B".
+        max_shard_bytes: For Hugging Face, the most weights in one file. Default: 5 GB.
     """
 
     dtype: str | None = None

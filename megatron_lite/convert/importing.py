@@ -78,11 +78,18 @@ def import_checkpoint(
     progress: bool = False,
     leave_out: Sequence[str] = (),
 ) -> Location:
-    """Write `source` as `dest/iter_0000000`, and return that path. Weights keep their dtype.
+    """Write another framework's model as `dest/iter_0000000`, and return that path. Weights keep their dtype.
 
-    `tokenizer` is what --tokenizer-model takes, and replaces the source's own. `settings` is a YAML
-    file of flags, for what a Megatron-LM checkpoint does not record. The source's tensors and settings that
-    the model has no place for are refused, unless they match a glob of `leave_out`.
+    Args:
+        source: A name on the Hugging Face hub, a model's folder, or a folder that Megatron-LM saved.
+        dest: A new or empty folder, as a path or a URL.
+        tokenizer: What --tokenizer-model takes. It replaces the source's own.
+        settings: A YAML file of flags, for what a Megatron-LM checkpoint does not record.
+        progress: Show a bar.
+        leave_out: Globs. A tensor or a setting of the source that the model has no place for must match one.
+
+    Example:
+        import_checkpoint("HuggingFaceTB/SmolLM2-135M", "checkpoints/smol")
     """
     check_destination(dest)
     given = None if tokenizer is None else build_tokenizer(DataConfig(tokenizer_model=tokenizer), None)

@@ -50,7 +50,12 @@ def describe_checkpoint(path: StrLocation) -> dict[str, Any]:
 
 
 def verify_checkpoint(path: StrLocation, *, progress: bool = False) -> Checkpoint:
-    """Check every byte of the newest checkpoint. Raises `DamagedCheckpointError` whatever older ones are whole."""
+    """Check every byte of the newest checkpoint. Raises `DamagedCheckpointError` whatever older ones are whole.
+
+    Args:
+        path: A --save folder or one iter_* folder, as a path or a URL.
+        progress: Show a bar.
+    """
     folder = locate(path)
     broken = _newest_in_store(folder) if isinstance(folder, Url) else _newest_without_manifest(folder)
     if broken is not None:

@@ -42,7 +42,16 @@ def reshard_checkpoint(
     """Write `dest/iter_NNNNNNN` with one file per rank, and return that path. No stored value changes.
 
     Tensors that the model has no place for, such as a custom head, come along whole.
-    Only the layout settings of `target` count. `world_size` defaults to as few ranks as will do.
+
+    Args:
+        source: A --save folder (its newest checkpoint) or one iter_* folder, as a path or a URL.
+        dest: A new or empty folder.
+        target: A job, of which only the layout settings count.
+        world_size: The ranks, data parallelism included. Default: as few as will do.
+        progress: Show a bar.
+
+    Example:
+        reshard_checkpoint("runs/first", "runs/tp2", parse_job(["--tensor-model-parallel-size", "2"]).job)
     """
     check_destination(dest)
     checkpoint = Checkpoint(source)

@@ -85,8 +85,20 @@ def build_datasets(
 ) -> Splits:
     """Open and check the data. Every rank gets the same datasets, or the same error, with no traffic.
 
-    Conversations need the `tokenizer`. `notify` is told what was used, dropped or cut.
-    `scores_last_token` marks pairs for a reward model. With `mock_pairs`, each sample of mock data is a pair.
+    Args:
+        config: The data flags.
+        seq_length: The tokens in a sample.
+        vocab_size: The model's. A token beyond it is refused.
+        eod: The id that ends a document, if there is one.
+        seed: Sets the order of the samples.
+        tokenizer: Conversations and pairs need one.
+        notify: Is told what was used, dropped or cut. Without it, records that are left out give a warning.
+        scores_last_token: Mark pairs for a reward model.
+        mock_pairs: Each sample of mock data is a pair.
+
+    Example:
+        splits = build_datasets(DataConfig(mock_data=True), seq_length=128, vocab_size=257, eod=256, seed=1)
+        splits.train[0]["tokens"]
     """
     settle_values(config, "data")
     config.validate()

@@ -224,9 +224,12 @@ class IndexedDatasetWriter:
         with IndexedDatasetWriter("corpus_text_document", vocab_size=257) as writer:
             writer.add_document([104, 105, 256])
 
-    The files appear, in place of any older ones, only when the block ends without an error. Without
-    a `dtype`, tokens take 16 bits if the vocabulary is below 65,500 and otherwise 32, as in Megatron-LM.
-    For a URL they are written to a temporary folder, and uploaded at the end.
+    The files appear, in place of any older ones, only when the block ends without an error.
+
+    Args:
+        prefix: A path or a URL. For a URL the files are written to a temporary folder, and uploaded at the end.
+        vocab_size: A token beyond it is refused.
+        dtype: Default: 16 bits if the vocabulary is below 65,500 and otherwise 32, as in Megatron-LM.
     """
 
     def __init__(self, prefix: str | os.PathLike[str], vocab_size: int, dtype: DTypeLike | None = None) -> None:

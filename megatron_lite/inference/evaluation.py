@@ -53,9 +53,17 @@ def evaluate(
     micro_batch_size: int | None = None,
     progress: Callable[[int], object] | None = None,
 ) -> Evaluation:
-    """Data-parallel ranks share out the windows, and every rank gets the result.
+    """The loss on a text. Data-parallel ranks share out its windows, and every rank gets the result.
 
-    `progress` is given the number of windows in each round.
+    Args:
+        model: This rank's.
+        tokens: The text's ids. A last, partial window is left out.
+        seq_length: The tokens that each window predicts.
+        micro_batch_size: Windows in one pass. Default: by their length.
+        progress: Is given the number of windows in each round.
+
+    Example:
+        evaluate(InferenceModel("runs/first"), tokenizer.encode(text), 1024).perplexity
     """
     context, layout = model.context, model.context.layout
     if micro_batch_size:

@@ -76,7 +76,20 @@ def generate(
     stop_tokens: Container[int] = (),
     vocab_size: int | None = None,
 ) -> Iterator[int]:
-    """The new tokens, on every rank. A stop token ends them, and is the last. None reaches `vocab_size`."""
+    """Yield the tokens that follow a prompt, on every rank.
+
+    Args:
+        model: This rank's.
+        prompt: At least one id.
+        max_new_tokens: There are fewer if a stop token comes, or a learned position table ends.
+        sampling: Default: greedy.
+        stop_tokens: One of these ends the text, and is its last token.
+        vocab_size: Only lower ids are chosen. Give the tokenizer's, if the model has more rows.
+
+    Example:
+        new = generate(InferenceModel("runs/first"), tokenizer.encode("High tide is at"), 20, Sampling(0.8))
+        print(tokenizer.decode(new))
+    """
     context, sampling = model.context, sampling or Sampling()
     if not isinstance(stop_tokens, Container):
         raise ConfigError(f"stop_tokens is {stop_tokens!r}, but it must be a list or a set of ids.")

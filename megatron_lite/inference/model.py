@@ -61,12 +61,16 @@ def check_tokens(tokens: Sequence[int], config: TransformerConfig) -> None:
 
 
 class InferenceModel:
-    """Every rank builds one, and uses it together with the others on the same input.
+    """A checkpoint's model, for `evaluate` and `generate`. The layers of multi-token prediction are not loaded.
 
-    Without `context` it takes `parallel_state`'s, which with nothing initialised is one rank. `dtype`
-    defaults to float32 on a CPU, and on a GPU to what the model was trained in. `progress` is given
-    the number of weights read so far by this rank, and their total. Stored tensors that the model has no place
-    for are refused, unless they match a glob of `leave_out`. The layers of multi-token prediction are not loaded.
+    Every rank builds one, and uses it together with the others on the same input.
+
+    Args:
+        source: A --save folder (its newest checkpoint) or one iter_* folder, as a path or a URL.
+        context: Any layout without CP. Default: `parallel_state`'s, which with nothing initialised is one rank.
+        dtype: Such as "bfloat16". Default: float32 on a CPU, and on a GPU what the model was trained in.
+        progress: Is given the number of weights that this rank has read so far, and their total.
+        leave_out: Globs such as "head.*". A stored tensor that the model has no place for must match one.
     """
 
     def __init__(

@@ -14,7 +14,13 @@ from megatron_lite.errors import ConfigError
 
 @dataclass(frozen=True)
 class Sampling:
-    """A temperature of 0 is greedy. `top_p` keeps the fewest likeliest tokens that have that much probability."""
+    """How a token is chosen.
+
+    Attributes:
+        temperature: Divides the logits. 0 is greedy.
+        top_p: Keep the fewest likeliest tokens that have this much probability.
+        seed: One seed gives one text, under any layout.
+    """
 
     temperature: float = 0.0
     top_p: float = 1.0

@@ -52,7 +52,17 @@ _SMOOTHING_ERROR = 1e-6
 
 @dataclass(frozen=True)
 class QuantizeOptions:
-    """`dtype` is that of scales and unquantised tensors. Default: the model's, and the largest `group_size`."""
+    """The choices of `megatron-lite quantize`.
+
+    Attributes:
+        scheme: "w8a8", "w8a8-static", "w4a16" or "fp8".
+        shift: Move offsets from the activations into biases, where the model has them.
+        smooth: Move scales from the activations into the weights.
+        group_size: For w4a16: 128, 64 or 32. Default: the largest that divides the model.
+        dtype: Of scales and of all that is not quantised. Default: the model's.
+        seq_length: Tokens in a window. Default: 512, or the model's length if that is less.
+        calibration_tokens, eval_tokens: How much of the text to calibrate on, and to score for the report.
+    """
 
     scheme: str
     shift: bool = True
@@ -173,11 +183,23 @@ def quantize_checkpoint(
     progress: bool = False,
     leave_out: Sequence[str] = (),
 ) -> Report:
-    """Every rank calls this, and rank 0 writes `dest`, which appears whole or not at all.
+    """Write a compressed-tensors folder. Every rank calls this, and rank 0 writes.
 
-    Without `eval_tokens`, the report's perplexities are of the end of `tokens`, which calibration then leaves out.
-    Stored tensors that the model has no place for are refused, unless they match a glob of `leave_out`. The report's
-    notes name each reader that will compute something else.
+    The report's notes name each reader that will compute something else.
+
+    Args:
+        source: A --save folder (its newest checkpoint) or one iter_* folder, as a path or a URL.
+        dest: A new or empty folder. It appears whole, or not at all.
+        tokens: The ids of the calibration text.
+        options: The scheme and other choices.
+        eval_tokens: For the report's perplexities. Default: the end of `tokens`, which calibration then leaves out.
+        context: Ranks that split each layer by tensor parallelism alone. Default: `parallel_state`'s.
+        progress: Show a bar.
+        leave_out: Globs such as "head.*". A stored tensor that the model has no place for must match one.
+
+    Example:
+        report = quantize_checkpoint("runs/first", "first-int8", tokenizer.encode(text), QuantizeOptions("w8a8"))
+        print(report.as_text())
     """
     if not isinstance(options, QuantizeOptions):
         raise ConfigError(f"`options` is a {type(options).__name__}. Give a QuantizeOptions.")
@@ -231,9 +253,12 @@ def quantize_checkpoint(
 
 @torch.no_grad()
 def shift_and_smooth(model: GPTModel, ids: Tensor, scheme: str = "w8a8") -> list[SiteReport]:
-    """Fold shifts and scales for `scheme` into a model in memory, calibrated on ids `[b, s]`. Nothing is rounded.
+    """Fold shifts and scales into a model in memory. Nothing is rounded, so it computes what it did.
 
-    The model must be in evaluation mode, whole but for tensor and sequence parallelism, and without adapters.
+    Args:
+        model: In evaluation mode, without adapters, and whole but for tensor and sequence parallelism.
+        ids: The calibration text, `[b, s]`.
+        scheme: The one of `QuantizeOptions` whose rounding the scales should suit.
     """
     formats = _scheme_named(scheme)
     layout = model.scope.context.layout

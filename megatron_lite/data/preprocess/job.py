@@ -76,9 +76,22 @@ def preprocess(
 ) -> Summary:
     """Write `PREFIX_KEY_document.bin` and `.idx` for each key, or nothing at all.
 
-    A record that is skipped is skipped for every key, so the datasets' documents stay aligned. With
-    `prepend_bos` each document starts with the tokenizer's start token. With `special_tokens` it gets whatever the
-    tokenizer's own library puts around a text.
+    Args:
+        files: Paths or URLs, in order. `find_files` makes them from folders and globs.
+        prefix: A path or a URL.
+        tokenizer: It is sent to each worker.
+        keys: The fields that hold text. Each gets a dataset.
+        options: The files' format, and what one document of plain text is.
+        append_eod: End each document with the tokenizer's `eod`.
+        prepend_bos: Start each document with the tokenizer's start token.
+        special_tokens: Give each document whatever the tokenizer's own library puts around a text.
+        workers: Processes that tokenize. The output is the same for any number.
+        skip_bad_lines: Skip and count a broken record. It is skipped for every key, so the datasets stay aligned.
+        overwrite: Replace datasets that exist.
+        progress: Is given the size of each run of bytes that is read.
+
+    Example:
+        preprocess(["corpus.jsonl"], "data/web", ByteTokenizer(), append_eod=True)
     """
     if append_eod and tokenizer.eod is None:
         raise ConfigError(

@@ -27,7 +27,15 @@ _RESTORE = "Restore the folder from a copy, or give the tokenizer as --tokenizer
 
 
 def build_tokenizer(config: DataConfig, vocab_size: int | None) -> Tokenizer | None:
-    """The tokenizer of the flags, or None if they name none. Only NullTokenizer reads `vocab_size`."""
+    """The tokenizer that the flags name, or None if they name none.
+
+    Args:
+        config: Its `tokenizer_model`, `tokenizer_type`, `vocab_file` and `merge_file` count.
+        vocab_size: Only NullTokenizer reads it.
+
+    Example:
+        build_tokenizer(DataConfig(tokenizer_model="bytes"), None)
+    """
     config.validate()
     kind, model = config.tokenizer_type, _on_this_machine(config.tokenizer_model)
     if kind is None and model:

@@ -105,7 +105,8 @@ class Saver:
             save.close(_PATIENCE_SECONDS)
 
     def _copy_to_host(self, shards: Sequence[Shard]) -> list[Shard]:
-        sizes, copies = self.reserve(shards), []
+        sizes = self.reserve(shards)
+        copies = []
         for shard, room in zip(shards, self._staging[: sum(sizes)].split(sizes), strict=False):
             copy = room[: shard.tensor.nbytes].view(shard.tensor.dtype).view(shard.tensor.shape)
             copies.append(replace(shard, tensor=copy.copy_(shard.tensor.detach(), non_blocking=True)))

@@ -231,7 +231,9 @@ class CheckpointWriter:
 
 
 def _check_shard(shard: Shard) -> None:
-    name, box, tensor = shard.name, shard.box, shard.tensor
+    name = shard.name
+    box = shard.box
+    tensor = shard.tensor
     manifest.check_name(name)
     manifest.check_shape(name, shard.shape)
     if not is_inside(box, shard.shape):

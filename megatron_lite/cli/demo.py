@@ -42,7 +42,9 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
 
     import torch
 
-    corpus, metrics, checkpoints = folder / "stdlib", folder / "metrics.jsonl", folder / "checkpoints"
+    corpus = folder / "stdlib"
+    metrics = folder / "metrics.jsonl"
+    checkpoints = folder / "checkpoints"
     notify(f"Wrote {_write_corpus(corpus):,} bytes of Python's library as tokens to {corpus}.bin.")
     flags = [*_FLAGS.split(), "--data-path", str(corpus), "--metrics-file", str(metrics)]
     flags += ["--tensorboard-dir", str(folder / "tensorboard"), "--save", str(checkpoints), "--load", str(checkpoints)]
@@ -84,7 +86,8 @@ def _load_with_transformers(folder: Path) -> None:
 def _suggest(folder: Path, iteration: int) -> None:
     tools = Path(sys.executable).parent
     tools = tools.relative_to(Path.cwd()) if tools.is_relative_to(Path.cwd()) else tools
-    command, run = shlex.quote(str(tools / "megatron-lite")), shlex.quote(str(folder))
+    command = shlex.quote(str(tools / "megatron-lite"))
+    run = shlex.quote(str(folder))
     print(
         f"\nSee the curves:\n  {shlex.quote(str(tools / 'tensorboard'))} --logdir {run}/tensorboard\n"
         "Resume this run under another layout:\n"

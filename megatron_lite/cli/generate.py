@@ -48,7 +48,8 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
         stored = StoredModel(checkpoint, leave_out=job.checkpoint.leave_out)
     stored.tokenizer = tokenizer = choose_tokenizer(stored.checkpoint, job.data)
     prompt = encode_prompt(tokenizer, args.prompt, special_tokens=not args.no_special_tokens)
-    room, stops = room_after(prompt, args.max_new_tokens, stored.config), set(SpecialTokens.of(stored).stops)
+    room = room_after(prompt, args.max_new_tokens, stored.config)
+    stops = set(SpecialTokens.of(stored).stops)
     tokens: list[int] = []
 
     def before_stop(new: Iterable[int]) -> Iterator[int]:

@@ -75,7 +75,8 @@ def _dispatch(argv: Sequence[str]) -> int:
         raise ConfigError(f"There is no command {name!r}. {hint}")
     module = f"{name}_" if keyword.iskeyword(name) else name
     command = import_module(f"megatron_lite.cli.{module}")
-    parser, words = Parser(prog=f"megatron-lite {name}", description=command.__doc__), argv[1:]
+    parser = Parser(prog=f"megatron-lite {name}", description=command.__doc__)
+    words = argv[1:]
     if name in _READ_A_MODEL:
         parser.add_argument("--plugin", nargs="+", metavar="FILE|MODULE", help=PLUGIN_HELP)
         words = take_plugins(words)

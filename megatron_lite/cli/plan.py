@@ -49,7 +49,8 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     from megatron_lite.resolution.globs import check_globs
     from megatron_lite.resolution.resolve import resolve_model
 
-    hardware, parsed.job.training.dry_run = load_hardware(parsed.job.training.hardware), True
+    hardware = load_hardware(parsed.job.training.hardware)
+    parsed.job.training.dry_run = True
     setup = resolve_model(parsed)
     parsed = replace(parsed, job=setup.job)
     idle_groups = check_globs(setup.job, head=())  # The command that it prints has no custom head.

@@ -58,7 +58,8 @@ def run(parser: Parser, argv: Sequence[str]) -> int:
     from megatron_lite.resolution.resolve import resolve_model
 
     setup = resolve_model(parse_job(arguments.job_flags))
-    tokenizer, notices = setup.tokenizer, list(setup.notices)
+    tokenizer = setup.tokenizer
+    notices = list(setup.notices)
     if job.data.mock_data and not setup.job.model.vocab_size:
         raise ConfigError("--mock-data needs a vocabulary. Give --vocab-size or --tokenizer-model.")
     splits = build_datasets(

@@ -105,7 +105,8 @@ def _step_lines(facts: dict[str, Any]) -> list[str]:
 
 
 def _overview(reader: RunReader) -> dict[str, Any]:
-    timeline, order = reader.history.timeline, reader.history.order
+    timeline = reader.history.timeline
+    order = reader.history.order
     phases = []
     for mix in order.mixes:
         total = sum(mix.weights.values())

@@ -58,7 +58,8 @@ def _check(parallel_mode: str, tp_size: int, ep_size: int) -> None:
 
 def _split(tensor: Tensor, dim: int, ranks: int, name: str, what: str, *, gated: bool = False) -> Tensor:
     """Cut `dim` into one run for each rank, or one of each half if `gated`. The ranks become dimension 0."""
-    parts, length = 2 if gated else 1, tensor.shape[dim]
+    parts = 2 if gated else 1
+    length = tensor.shape[dim]
     if length % (parts * ranks):
         halves = ", half gate and half up," if gated else ""
         raise ConfigError(f"{length} {what}{halves} cannot be split evenly by {name}={ranks}. Choose a divisor.")

@@ -23,7 +23,8 @@ _ITERATION_FOLDER = re.compile(r"iter_([0-9]{7,})")
 def describe_checkpoint(path: StrLocation) -> dict[str, Any]:
     """A JSON value, from the manifest and the tokenizer. It reads no tensor."""
     checkpoint = Checkpoint(path)
-    metadata, tokenizer = Metadata.of(checkpoint), stored_tokenizer(checkpoint)
+    metadata = Metadata.of(checkpoint)
+    tokenizer = stored_tokenizer(checkpoint)
     config = metadata.model()
     layout_flags = [setting.flag for setting in all_settings() if setting.details.kind == "layout"]
     return {

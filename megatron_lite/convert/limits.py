@@ -71,7 +71,8 @@ class Limits:
 
     def require_plain_attention(self) -> None:
         self.require(apply_residual_connection_post_layernorm=(False,))
-        window, length = self.config.window_size, self.config.max_position_embeddings
+        window = self.config.window_size
+        length = self.config.max_position_embeddings
         if window and not (length and window[0] + 1 >= length):
             self.refuse("window_size", "each token would attend to all earlier ones")
 

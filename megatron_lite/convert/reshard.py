@@ -125,7 +125,8 @@ class _RegionReader:
     """
 
     def __init__(self, checkpoint: Checkpoint, advance: Callable[[int], object]) -> None:
-        self._checkpoint, self._advance = checkpoint, advance
+        self._checkpoint = checkpoint
+        self._advance = advance
         self._tensors = dict(checkpoint.tensors)  # Each then reads its list of chunks once.
         size = min(max(info.nbytes for info in self._tensors.values()), max(_READ_BYTES, MAX_CHUNK_BYTES))
         # Only the pages that a read touches take memory.

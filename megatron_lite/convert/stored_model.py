@@ -133,7 +133,8 @@ class StoredModel:
         return out
 
     def _merge(self, name: str, box: Box, out: Tensor) -> None:
-        dtype, (rows, columns) = self.dtype_of(name), box.slices
+        dtype = self.dtype_of(name)
+        (rows, columns) = box.slices
         a, b = (self.checkpoint.read(factor).to(dtype) for factor in self.adapters[name])
         wide = out if out.dtype == dtype else torch.empty(box.shape, dtype=dtype)
         self.checkpoint.read(name, box, out=wide)

@@ -209,7 +209,8 @@ def check_training_length(parts: list[Part], config: DataConfig, seq_length: int
     if not short or (len(short) < len(parts) and short[0].weight is None):
         return
     source, tokens, _ = short[0]
-    origin, advice = "", "Add text, or lower --seq-length."
+    origin = ""
+    advice = "Add text, or lower --seq-length."
     if len(tokens) < source.num_tokens:
         origin = f" (of {source.num_tokens:,}, under --split {config.split or DEFAULT_SPLIT})"
         advice = "Add text, lower --seq-length, or give training more of --split."

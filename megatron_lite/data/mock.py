@@ -28,7 +28,8 @@ class MockDataset:
         self.key = key
 
     def __getitem__(self, index: int) -> Sample:
-        length, eod = self.form.seq_length + 1, self.form.eod
+        length = self.form.seq_length + 1
+        eod = self.form.eod
         ordinary_ids = self.form.vocab_size - (eod is not None)
         # numpy fixes the raw stream of a bit generator across releases, but not its distributions.
         bits = np.random.PCG64(derive_key(self.key, sample_index(index))).random_raw((4, length))

@@ -39,7 +39,8 @@ class Preview(NamedTuple):
 def preview_sample(dataset: Dataset, index: int, tokenizer: Tokenizer | None) -> Preview:
     """Without a tokenizer, a run's text is its ids."""
     sample = dataset[index]
-    tokens, labels = sample["tokens"], sample["labels"]
+    tokens = sample["tokens"]
+    labels = sample["labels"]
     mask = sample.get("loss_mask", np.ones(len(tokens), np.float32))
     changes = np.flatnonzero(np.diff(sample.get("document_ids", np.zeros(len(tokens))))) + 1
     bounds = [0, *changes.tolist(), len(tokens)]

@@ -55,7 +55,8 @@ class KeyValueCache:
         self, layer: str, q: Tensor, k: Tensor, v: Tensor, scale: float, *, window: int | None = None, **changes: Any
     ) -> Tensor:
         """Store the new keys and values, and attend. `changes` are `attention`'s `softcap` and `sinks`."""
-        count, rows = len(self.positions), len(q)
+        count = len(self.positions)
+        rows = len(q)
         window = self.window if window is None else window
         q, k, v = q[:count], k[:count], v[:count]
         keys = self._store(f"{layer} keys", k, window)

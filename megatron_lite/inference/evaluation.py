@@ -65,7 +65,8 @@ def evaluate(
     Example:
         evaluate(InferenceModel("runs/first"), tokenizer.encode(text), 1024).perplexity
     """
-    context, layout = model.context, model.context.layout
+    context = model.context
+    layout = model.context.layout
     if micro_batch_size:
         check_count(micro_batch_size, "--micro-batch-size", least=1)
     tokens = as_list(tokens)
@@ -97,7 +98,8 @@ def evaluate(
 
 def _summed_loss(model: InferenceModel, windows: Tensor, counts: Tensor) -> Tensor | int:
     """`windows` is `[m, b, s + 1]`, and `counts` is `[m, b]`. The sum is 0 before the last stage."""
-    windows, counts = windows.to(model.context.device), counts.to(model.context.device)
+    windows = windows.to(model.context.device)
+    counts = counts.to(model.context.device)
 
     def head(microbatch: int, output_layer: OutputLayer, hidden: Tensor) -> Tensor:
         labels = windows[microbatch, :, 1:].t().contiguous()

@@ -90,7 +90,8 @@ def generate(
         new = generate(InferenceModel("runs/first"), tokenizer.encode("High tide is at"), 20, Sampling(0.8))
         print(tokenizer.decode(new))
     """
-    context, sampling = model.context, sampling or Sampling()
+    context = model.context
+    sampling = sampling or Sampling()
     if not isinstance(stop_tokens, Container):
         raise ConfigError(f"stop_tokens is {stop_tokens!r}, but it must be a list or a set of ids.")
     if vocab_size is not None:
@@ -116,7 +117,9 @@ def generate(
 
 
 def _check_cache_fits(model: InferenceModel, tokens: int) -> None:
-    config, layout, device = model.config, model.context.layout, model.context.device
+    config = model.config
+    layout = model.context.layout
+    device = model.context.device
     by_layer = [layer.mixer.sublayer.cache_elements(layout, tokens) for layer in model_spec(config).layers]
     elements = max(sum(by_layer[stage.start : stage.stop]) for stage in plan_pipeline(config, layout.pp).stages)
     needed = elements * getattr(torch, config.dtype_name).itemsize

@@ -107,7 +107,8 @@ class InferenceModel:
             for spec, tensor in sharded_tensors(self.chunk)
             for piece in place(spec, self.context.layout, self.context.rank)
         ]
-        done, total = 0, sum(piece.box.numel for piece, _ in pieces)
+        done = 0
+        total = sum(piece.box.numel for piece, _ in pieces)
         for piece, tensor in pieces:
             self.checkpoint.read(piece.part.name, piece.box, out=tensor[piece.local.slices].view(piece.box.shape))
             done += piece.box.numel
@@ -145,7 +146,8 @@ class ForwardPasses:
         self.results: list[Tensor] = []
 
         padding = -self._length % self._context.layout.tp if chunk.config.num_moe_experts else 0
-        self._ids, rows = F.pad(ids, (0, padding)), self._length + padding
+        self._ids = F.pad(ids, (0, padding))
+        rows = self._length + padding
         start = 0 if cache is None else cache.positions.start
         positions = torch.arange(start, start + rows, device=ids.device).clamp_(max=start + self._length - 1)
         self._frame = Frame(
@@ -162,7 +164,8 @@ class ForwardPasses:
         )
 
     def new_buffer(self) -> Tensor:
-        frame, config = self._frame, self._config
+        frame = self._frame
+        config = self._config
         shape = (frame.seq_length, frame.batch_size, config.hidden_size)
         return torch.empty(shape, dtype=residual_dtype(config), device=frame.device)
 

@@ -80,6 +80,7 @@ def stream_text(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterable[in
         pending.append(token)
         if (text := added()) and not text.endswith(_INCOMPLETE):
             yield text
-            before, pending = pending, []
+            before = pending
+            pending = []
     if text := added():
         yield text

@@ -39,8 +39,10 @@ class LayerQuantizer:
     """All tensor-parallel ranks call its methods together. `statistics` follow every change of the layer."""
 
     def __init__(self, layer: ParallelTransformerLayer, statistics: dict[str, Statistics], scheme: Scheme) -> None:
-        self.layer, self.weights = layer, Weights(layer, layer.scope.context)
-        self._statistics, self._scheme = statistics, scheme
+        self.layer = layer
+        self.weights = Weights(layer, layer.scope.context)
+        self._statistics = statistics
+        self._scheme = scheme
         self._input_scales: dict[str, Tensor] = {}
 
     def _scheme_of(self, name: str) -> Scheme:
@@ -90,7 +92,8 @@ class LayerQuantizer:
         for name, statistics in self._statistics.items():
             if statistics.gram is None:
                 continue
-            scheme, parts = self._scheme_of(name), linears_under(name, self.weights)
+            scheme = self._scheme_of(name)
+            parts = linears_under(name, self.weights)
             group = self.weights.group
             found = quantize_weight(self._stacked(parts), statistics.take_gram(), scheme.weights, dtype, group)
             if scheme.activations and scheme.activations.strategy == "tensor":
@@ -116,7 +119,8 @@ class LayerQuantizer:
             return [self.layer(hidden) for hidden in batches]
 
     def _round_input(self, module: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        x, grid = arguments[0], self._scheme.activations
+        x = arguments[0]
+        grid = self._scheme.activations
         if grid is None:
             return arguments
         if (scale := self._input_scales.get(module.scope.name)) is None:

@@ -26,7 +26,9 @@ class Output(ExitStack):
 
     def __init__(self, dest: StrLocation, writer: CompressedWriter, context: ParallelContext) -> None:
         super().__init__()
-        self._dest, self._writer, self._world = locate(dest), writer, context.world
+        self._dest = locate(dest)
+        self._writer = writer
+        self._world = context.world
         self._on_rank_0(self._make_folder)
 
     def _make_folder(self) -> None:

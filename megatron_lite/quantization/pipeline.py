@@ -46,7 +46,8 @@ Module = TypeVar("Module", bound=nn.Module)
 
 # The sizes that inference engines have kernels for.
 GROUP_SIZES = (128, 64, 32)
-_WINDOW, _BATCH_TOKENS = 512, 1024
+_WINDOW = 512
+_BATCH_TOKENS = 1024
 _SMOOTHING_ERROR = 1e-6
 
 
@@ -122,9 +123,12 @@ class _Model:
         layout = context.layout
         if layout.world_size != layout.tp or layout.etp != layout.tp:
             raise ConfigError(f"Quantisation splits layers by tensor parallelism alone, but the layout is {layout}.")
-        self._stored, self._scope, self.config = stored, Scope(context, seed=0), copy.copy(stored.config)
+        self._stored = stored
+        self._scope = Scope(context, seed=0)
+        self.config = copy.copy(stored.config)
         self.config.set_layout(layout)
-        self.config.params_dtype, self.config.perform_initialization = "float64", False
+        self.config.params_dtype = "float64"
+        self.config.perform_initialization = False
         validate_model(self.config, layout)
         check_quantizable(model_spec(self.config).distinct_layers)
 
@@ -147,7 +151,8 @@ class _Model:
         return [[embedding(ids[:, :-1]) for ids in self._batches(windows)] for windows in texts]
 
     def perplexities(self, windows: Tensor, *streams: list[Tensor]) -> list[float]:
-        end, found = self._end(first=False), []
+        end = self._end(first=False)
+        found = []
         assert end.output_layer is not None, "the last part has the head"
         for stream in streams:
             total = 0.0
@@ -217,7 +222,8 @@ def quantize_checkpoint(
         stored = stored.without_mtp()
     model = _Model(stored, context)
     scheme = choose_scheme(options, stored.shapes)
-    writer, length = CompressedWriter(stored, scheme, options.dtype), _window(options, model.config, context)
+    writer = CompressedWriter(stored, scheme, options.dtype)
+    length = _window(options, model.config, context)
     check_tokens([*tokens, *(eval_tokens or ())], model.config)
     seen, scored = cut_windows(tokens, eval_tokens, length, options.calibration_tokens, options.eval_tokens)
     notes = writer.notices()
@@ -236,7 +242,8 @@ def quantize_checkpoint(
             statistics, calibration = calibrate(layer, calibration)
             if not all(hidden.isfinite().all() for hidden in calibration):
                 raise CheckpointError(f"Layer {index} gives values that are not finite. Try an earlier checkpoint.")
-            probe, exact = exact[:1], [layer(hidden) for hidden in exact]
+            probe = exact[:1]
+            exact = [layer(hidden) for hidden in exact]
             quantizer = LayerQuantizer(layer, statistics, scheme)
             sites = quantizer.smooth(writer.names, shift=options.shift, smooth=options.smooth)
             _check_unchanged(layer, probe[0], exact[0])
@@ -265,7 +272,8 @@ def shift_and_smooth(model: GPTModel, ids: Tensor, scheme: str = "w8a8") -> list
     if model.training or model.embedding is None or model.config.lora_rank or layout.pp * layout.cp * layout.ep > 1:
         raise ConfigError("shift_and_smooth needs a model in eval() mode, with no LoRA, PP, CP or EP.")
     check_quantizable(model_spec(model.config).distinct_layers)
-    batches, reports = [model.embedding(ids, model.new_frame(ids.shape[1], len(ids), ids.device))], []
+    batches = [model.embedding(ids, model.new_frame(ids.shape[1], len(ids), ids.device))]
+    reports = []
     for index in range(len(model.decoder.layers)):
         layer = model.decoder._get_layer(index)
         statistics, batches = calibrate(layer, batches, with_gram=False)

@@ -13,7 +13,8 @@ from megatron_lite.display import format_table
 from megatron_lite.extras import new_figure
 from megatron_lite.quantization.layer import SiteReport
 
-REPORT_FILE, PLOT_FILE = "quantization_report.json", "channel_ranges.png"
+REPORT_FILE = "quantization_report.json"
+PLOT_FILE = "channel_ranges.png"
 _PLOTTED = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
 
 

@@ -69,7 +69,8 @@ def quantize_weight(weight: Tensor, gram: Tensor, grid: Grid, dtype: torch.dtype
     spread = spread.flip(0, 1)
     spread /= spread.diagonal().clone().unsqueeze(1)
 
-    columns, steps = rows.t()[order], scales.t()[order // (grid.group_size or len(order))]
+    columns = rows.t()[order]
+    steps = scales.t()[order // (grid.group_size or len(order))]
     codes = torch.empty_like(columns)
     for start in range(0, len(order), _BLOCK):
         stop = min(start + _BLOCK, len(order))

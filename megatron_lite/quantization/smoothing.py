@@ -82,7 +82,8 @@ def _better(best: Smoothing, other: Smoothing) -> Smoothing:
 def _search(
     site: Site, statistics: Statistics, weight: Tensor, scheme: Scheme, shift: Tensor, smooth: bool
 ) -> Smoothing:
-    ranges, mean_squares = statistics.ranges(shift), statistics.mean_squares(shift)
+    ranges = statistics.ranges(shift)
+    mean_squares = statistics.mean_squares(shift)
     importance = statistics.sample_importance / statistics.sample_importance.sum()
     tensors = (weight, statistics.sample - shift, importance, ranges, mean_squares)
     objective = _Objective(scheme, *(tensor.float() for tensor in tensors))

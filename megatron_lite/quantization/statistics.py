@@ -25,12 +25,17 @@ class Statistics:
     """
 
     def __init__(self, like: Tensor, group: Group, with_gram: bool) -> None:
-        width, self._group = like.shape[-1], group
+        width = like.shape[-1]
+        self._group = group
         self._own = slice(*(width * rank // group.size() for rank in (group.rank(), group.rank() + 1)))
-        self.mass, self.sums, self.squares = 0.0, like.new_zeros(width), like.new_zeros(width)
-        self.low, self.high = like.new_full((width,), torch.inf), like.new_full((width,), -torch.inf)
+        self.mass = 0.0
+        self.sums = like.new_zeros(width)
+        self.squares = like.new_zeros(width)
+        self.low = like.new_full((width,), torch.inf)
+        self.high = like.new_full((width,), -torch.inf)
         self.gram = like.new_zeros(len(self.sums[self._own]), width) if with_gram else None
-        self.sample, self.sample_importance = like.new_empty(0, width), like.new_empty(0)
+        self.sample = like.new_empty(0, width)
+        self.sample_importance = like.new_empty(0)
 
     def add(self, rows: Tensor, importance: Tensor) -> None:
         if not len(rows):
@@ -39,7 +44,8 @@ class Statistics:
         self.mass += float(importance.sum())
         self.sums += weighted.sum(0)
         self.squares += (weighted * rows).sum(0)
-        self.low, self.high = torch.minimum(self.low, rows.amin(0)), torch.maximum(self.high, rows.amax(0))
+        self.low = torch.minimum(self.low, rows.amin(0))
+        self.high = torch.maximum(self.high, rows.amax(0))
         if self.gram is not None:
             self.gram.addmm_(weighted[:, self._own].t(), rows)
         if (room := _SAMPLE_TOKENS - len(self.sample)) > 0:
@@ -77,7 +83,9 @@ class Statistics:
 
 def _inputs(module: Any, arguments: tuple[Any, ...]) -> Iterator[tuple[str, Tensor]]:
     """A module's whole input as rows, under its name; for grouped experts, each one's."""
-    x, name, group = arguments[0], module.scope.name, module.scope.context.group("tp")
+    x = arguments[0]
+    name = module.scope.name
+    group = module.scope.context.group("tp")
     if isinstance(module, RowParallelLinear | GroupedLinear) and module.specs["weight"].split_dim == 1:
         x = autograd.gather_from(x, group, dim=-1)
     elif getattr(module, "sequence_parallel", False):
@@ -100,7 +108,8 @@ def calibrate(
     """
     seen: dict[str, Tensor] = {}
     found: dict[str, Statistics] = {}
-    outputs, group = [], layer.scope.context.group("tp")
+    outputs = []
+    group = layer.scope.context.group("tp")
     with hooked(layer, lambda module, arguments: seen.update(_inputs(module, arguments)), MoELayer, GroupedLinear):
         for hidden in batches:
             outputs.append(layer(hidden))

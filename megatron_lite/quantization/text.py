@@ -29,7 +29,8 @@ def cut_windows(
             f"The calibration text has {len(tokens):,} token(s), too few to show a model's ranges. Give "
             f"--calibration-text at least {least:,}; {calibration_tokens:,} is better."
         )
-    windows, wanted = _windows(tokens, length), max(evaluation_tokens // length, 1)
+    windows = _windows(tokens, length)
+    wanted = max(evaluation_tokens // length, 1)
     if evaluation is None:
         count = min(wanted, max(len(windows) // _HELD_OUT, 1), len(windows) - fewest)
         windows, scored = windows[:-count], windows[-count:]

@@ -15,7 +15,8 @@ class Weights:
     """Vectors and matrices that come in or go out are whole, and the same on all tensor-parallel ranks."""
 
     def __init__(self, module: nn.Module, context: ParallelContext) -> None:
-        self.group, self.shapes = context.group("tp"), dict[str, tuple[int, ...]]()
+        self.group = context.group("tp")
+        self.shapes = dict[str, tuple[int, ...]]()
         self._pieces: dict[str, tuple[Box, Tensor]] = {}
         for spec, tensor in sharded_tensors(module):
             for piece in place(spec, context.layout, context.rank):

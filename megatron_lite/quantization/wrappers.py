@@ -56,7 +56,8 @@ class ShiftSmoothLinear(nn.Module):
         An argument that is None keeps its last value. For a row-parallel layer each is the whole vector or this
         rank's part, and all ranks of its group call this together.
         """
-        shift, scale = self._fitted("shift_bias", shift_bias), self._fitted("smooth_weight", smooth_weight)
+        shift = self._fitted("shift_bias", shift_bias)
+        scale = self._fitted("smooth_weight", smooth_weight)
         if scale is not None and not scale.all():
             raise ValueError("smooth_weight holds a zero, and the input is divided by it. Use 1 for an idle channel.")
         if shift is not None:
@@ -81,7 +82,8 @@ class ShiftSmoothLinear(nn.Module):
         if vector is None:
             return None
         vector = torch.as_tensor(vector).detach().to(self.shift_bias).flatten()
-        local, ranks = self.weight.shape[1], self._group.size() if self._group else 1
+        local = self.weight.shape[1]
+        ranks = self._group.size() if self._group else 1
         if len(vector) not in (local, local * ranks) or not vector.isfinite().all():
             raise ValueError(f"{name} needs {local * ranks} finite values, one for each input channel.")
         if self._group is not None and len(vector) < len(self.shift_bias):

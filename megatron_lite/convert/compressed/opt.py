@@ -12,7 +12,8 @@ from typing import Any
 from megatron_lite.config import TransformerConfig
 from megatron_lite.errors import ConfigError
 
-POSITIONS, POSITION_OFFSET = "embedding.position_embeddings.weight", 2
+POSITIONS = "embedding.position_embeddings.weight"
+POSITION_OFFSET = 2
 
 _MODULES = {
     "embedding.word_embeddings": "embed_tokens",

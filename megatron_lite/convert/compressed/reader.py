@@ -98,8 +98,12 @@ class _PackedSource(HuggingFaceSource):
 class QuantizedModel(StoredModel):
     def __init__(self, path: StrLocation, *, leave_out: Sequence[str] = ()) -> None:
         self._source = source = _PackedSource(locate(path), leave_out=leave_out)
-        self.group_size, self.config, self.shapes = source.group_size, source.config, source.shapes
-        self.stored_config, self.stored_shapes, self.adapters = self.config, self.shapes, {}
+        self.group_size = source.group_size
+        self.config = source.config
+        self.shapes = source.shapes
+        self.stored_config = self.config
+        self.stored_shapes = self.shapes
+        self.adapters = {}
         self.metadata = Metadata(self.config.architecture(), params_dtype=source.dtype, origin=source.origin)
         self.on_read = lambda _: None
 

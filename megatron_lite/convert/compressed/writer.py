@@ -38,12 +38,16 @@ class CompressedWriter:
     """
 
     def __init__(self, model: StoredModel, scheme: Scheme, dtype: str | None) -> None:
-        self._model, self._scheme, self._target = model, scheme, HuggingFaceTarget(model, dtype)
-        self._config, self.as_opt = self._target.config(), self._target.family.model_type == "gpt2"
+        self._model = model
+        self._scheme = scheme
+        self._target = HuggingFaceTarget(model, dtype)
+        self._config = self._target.config()
+        self.as_opt = self._target.family.model_type == "gpt2"
         self.dtype: torch.dtype = getattr(torch, self._config["dtype"])
         self.names = {ours: theirs for theirs, parts in self._target.tensors.items() for ours in parts}
         if self.as_opt:
-            self._config, self.names = opt_config(self._config, model.config), {n: opt_name(n) for n in self.names}
+            self._config = opt_config(self._config, model.config)
+            self.names = {n: opt_name(n) for n in self.names}
         else:
             self._refuse_rearranged_tensors()
         self._missing = dict.fromkeys(self.names)
@@ -96,7 +100,8 @@ class CompressedWriter:
                 return
             tensor = _joined([(location, self._waiting.pop(part)) for part, location in siblings.items()])
         codes, scales, _ = tensor
-        parts, bits = {f"{theirs}_scale": scales.to(self.dtype)}, scheme.weights.bits
+        parts = {f"{theirs}_scale": scales.to(self.dtype)}
+        bits = scheme.weights.bits
         if scheme.format == "pack-quantized":
             parts[f"{theirs}_packed"] = pack(codes + 2 ** (bits - 1), bits)
             parts[f"{theirs}_shape"] = torch.tensor(codes.shape)
@@ -125,7 +130,8 @@ class CompressedWriter:
         (folder / GENERATION_FILE).write_bytes(json_bytes(self._target.generation_config()))
 
     def _quantization(self) -> dict[str, Any]:
-        groups, ignored = {"group_0": self._scheme.as_json(["Linear"])}, ["lm_head"]
+        groups = {"group_0": self._scheme.as_json(["Linear"])}
+        ignored = ["lm_head"]
         if self._model.config.num_moe_experts:
             ignored.append(r"re:.*\.gate$")  # The routers.
             if self._model.config.moe_shared_expert_gate:

@@ -71,7 +71,8 @@ def architecture_of(config: TransformerConfig) -> str:
 
 
 def check_architecture(model: StoredModel) -> None:
-    config, architecture = model.config, architecture_of(model.config)
+    config = model.config
+    architecture = architecture_of(model.config)
     limits = Limits(f"GGUF's {architecture} architecture", config)
     limits.require_known(OWN_SETTINGS.get(architecture, ()))
     if architecture == "gpt2":

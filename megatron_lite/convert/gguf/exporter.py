@@ -67,7 +67,8 @@ def write(model: StoredModel, target: Path, options: ExportOptions) -> None:
     for notice in reader_notices("gguf", Exported(model.config, text_steps=text_steps(model.tokenizer))):
         warnings.warn(notice, stacklevel=2)
     file_type = _file_type(model, options)
-    writer, entries = _header(model, file_type), _entries(model, file_type)
+    writer = _header(model, file_type)
+    entries = _entries(model, file_type)
     for entry in entries:
         raw = GGMLQuantizationType[entry.type]
         block, block_bytes = GGML_QUANT_SIZES[raw]
@@ -105,7 +106,8 @@ def _header(model: StoredModel, file_type: str) -> GGUFWriter:
 
 
 def _entries(model: StoredModel, file_type: str) -> list[_Entry]:
-    config, architecture = model.config, architecture_of(model.config)
+    config = model.config
+    architecture = architecture_of(model.config)
     entries = []
     if config.rotary_channels and config.rope_scaling_type == "llama3":
         divisors = torch.tensor(rope_divisors(config), dtype=torch.float32)

@@ -22,7 +22,8 @@ _STOP_KEYS = 3
 
 
 def add_tokenizer(writer: GGUFWriter, model: StoredModel) -> None:
-    tokenizer, rows = model.tokenizer, model.config.vocab_size
+    tokenizer = model.tokenizer
+    rows = model.config.vocab_size
     vocabulary = vocabulary_of(tokenizer)
     if tokenizer is None or vocabulary is None:
         writer.add_tokenizer_model("none")

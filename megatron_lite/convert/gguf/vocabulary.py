@@ -84,7 +84,8 @@ def refuse_tokenizer(reason: str) -> NoReturn:
 def _from_sentencepiece(content: bytes) -> Vocabulary:
     model = import_extra("sentencepiece.sentencepiece_model_pb2", "A SentencePiece tokenizer").ModelProto()
     model.ParseFromString(content)
-    trainer, normalizer = model.trainer_spec, model.normalizer_spec
+    trainer = model.trainer_spec
+    normalizer = model.normalizer_spec
     if trainer.treat_whitespace_as_suffix:
         refuse_tokenizer("it sets treat_whitespace_as_suffix")
     if trainer.model_type == trainer.BPE:
@@ -115,11 +116,13 @@ def _from_pipeline(text: str) -> Vocabulary:
     tokens = {i: (token, Kind.NORMAL) for token, i in model["vocab"].items()}
     for added in pipeline["added_tokens"]:
         tokens[added["id"]] = (added["content"], Kind.CONTROL if added["special"] else Kind.USER_DEFINED)
-    normalizers, splitters = steps_of(pipeline["normalizer"]), steps_of(pipeline["pre_tokenizer"])
+    normalizers = steps_of(pipeline["normalizer"])
+    splitters = steps_of(pipeline["pre_tokenizer"])
     build = _with_byte_fallback if model["byte_fallback"] else _byte_level
     vocabulary = build(model, tokens, normalizers, splitters)
     marks = backend.encode("a").special_tokens_mask or [0]
-    vocabulary.adds_start, vocabulary.adds_end = bool(marks[0]), bool(marks[-1])
+    vocabulary.adds_start = bool(marks[0])
+    vocabulary.adds_end = bool(marks[-1])
     return vocabulary
 
 

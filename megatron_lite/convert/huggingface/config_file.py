@@ -42,7 +42,9 @@ class ConfigFile:
     """`name` says where the values came from, and `prefix` which object inside that file holds them."""
 
     def __init__(self, values: Mapping[str, Any], name: str, prefix: str = "") -> None:
-        self.values, self.name, self._prefix = values, name, prefix
+        self.values = values
+        self.name = name
+        self._prefix = prefix
 
     def get(self, key: str, kind: type, default: Any = None, *, nullable: bool = False) -> Any:
         """An absent key gives `default`. So does null, unless it has a meaning of its own."""

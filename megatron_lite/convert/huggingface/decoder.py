@@ -199,7 +199,8 @@ class ExpertLayers:
         return {"decoder_sparse_step": 1, "mlp_only_layers": dense}
 
 
-OURS, THEIRS = "decoder.layers.{}", "model.layers.{}"
+OURS = "decoder.layers.{}"
+THEIRS = "model.layers.{}"
 WEIGHTS = (
     Weight("embedding.word_embeddings.weight", "model.embed_tokens.weight"),
     Weight(f"{OURS}.input_layernorm.weight", f"{THEIRS}.input_layernorm.weight"),
@@ -234,7 +235,9 @@ def weights_with(*rows: Weight) -> tuple[Weight, ...]:
 
 def expert_weights(block: str, gate: str, up: str, down: str) -> tuple[Weight, ...]:
     """One tensor for each expert, as published; or the stacked ones that transformers 5 holds in memory."""
-    ours, theirs, stacked = f"{OURS}.mlp.experts.{{}}", f"{THEIRS}.{block}.experts.{{}}", f"{THEIRS}.mlp.experts"
+    ours = f"{OURS}.mlp.experts.{{}}"
+    theirs = f"{THEIRS}.{block}.experts.{{}}"
+    stacked = f"{THEIRS}.mlp.experts"
     return (
         Weight(f"{OURS}.mlp.router.weight", f"{THEIRS}.{block}.gate.weight"),
         Weight(f"{ours}.linear_fc1.gate.weight", f"{theirs}.{gate}.weight"),

@@ -135,7 +135,8 @@ class LatentRope:
             file.refuse(key, "Latent attention takes plain RoPE or yarn.")
         rope = file.inside(key)
         factor = usual.pop("rope_scaling_factor")
-        mscale, all_dim = rope.get("mscale", float, 0.0), rope.get("mscale_all_dim", float, 0.0)
+        mscale = rope.get("mscale", float, 0.0)
+        all_dim = rope.get("mscale_all_dim", float, 0.0)
         gain = rope.get("attention_factor", float)
         if not (mscale and all_dim):  # `transformers` then takes neither for the gain.
             mscale = 1.0
@@ -147,7 +148,8 @@ class LatentRope:
 
     def write(self, config: TransformerConfig) -> Values:
         factor = config.setting("rotary_scaling_factor")
-        mscale, all_dim = float(config.setting("mscale")), float(config.setting("mscale_all_dim"))
+        mscale = float(config.setting("mscale"))
+        all_dim = float(config.setting("mscale_all_dim"))
         is_stretched = config.rope_type != "rope" and (factor > 1 or config.yarn_attention_factor is not None)
         usual = TransformerConfig(
             rotary_base=config.rotary_base,
@@ -207,7 +209,8 @@ def latent_settings(*, query_rank: int, content: int, value: int) -> list[Settin
     ]
 
 
-_SHARED, _THEIR_SHARED = f"{OURS}.mlp.shared_experts", f"{THEIRS}.mlp.shared_experts"
+_SHARED = f"{OURS}.mlp.shared_experts"
+_THEIR_SHARED = f"{THEIRS}.mlp.shared_experts"
 EXPERT_WEIGHTS = (
     *decoder.expert_weights("mlp", gate="gate_proj", up="up_proj", down="down_proj"),
     Weight(f"{OURS}.mlp.router.expert_bias", f"{THEIRS}.mlp.gate.e_score_correction_bias"),
@@ -216,7 +219,8 @@ EXPERT_WEIGHTS = (
     Weight(f"{_SHARED}.linear_fc2.weight", f"{_THEIR_SHARED}.down_proj.weight"),
 )
 
-_MIXER, _THEIR_MIXER = f"{OURS}.self_attention", f"{THEIRS}.self_attn"
+_MIXER = f"{OURS}.self_attention"
+_THEIR_MIXER = f"{THEIRS}.self_attn"
 LATENT_WEIGHTS = decoder.weights_with(
     *with_bias(f"{_MIXER}.linear_qkv_down_proj.query", f"{_THEIR_MIXER}.q_a_proj"),
     *with_bias(f"{_MIXER}.linear_qkv_down_proj.key_value", f"{_THEIR_MIXER}.kv_a_proj_with_mqa"),

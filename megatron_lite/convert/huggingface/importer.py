@@ -55,7 +55,8 @@ class HuggingFaceSource:
     def __init__(self, source: StrLocation, *, leave_out: Sequence[str] = (), warn_of_idle_globs: bool = True) -> None:
         self._omissions = Omissions(leave_out)
         folder = ModelFolder(source)
-        self.name, self.path = folder.name, folder.path
+        self.name = folder.name
+        self.path = folder.path
         file = ConfigFile(read_json(self.path / CONFIG_FILE), f"The {CONFIG_FILE} of {self.name}")
         families = all_families()
         wrapped = find_wrapped_text(file, families)
@@ -203,7 +204,8 @@ class HuggingFaceSource:
         return copies
 
     def _match(self, found: dict[str, FileTensor], wanted: list[str]) -> dict[str, tuple[FileTensor, Location]]:
-        family, places = self._family, {}
+        family = self._family
+        places = {}
         found = {name: tensor for name, tensor in found.items() if not re.search(family.buffers, name)}
         head = self._table_location(HEAD)
         if not any(name.startswith(family.prefix) for name in found):

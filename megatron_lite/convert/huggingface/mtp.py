@@ -60,7 +60,9 @@ class MTPTable:
         """Of our tensor `name` of some depth. `locate` gives those of a tensor of the model's own layers."""
         parsed = _OURS.fullmatch(name)
         assert parsed, "this is a tensor of multi-token prediction"
-        place, module, rest = int(parsed[1]), parsed[2], parsed[3]
+        place = int(parsed[1])
+        module = parsed[2]
+        rest = parsed[3]
         if module != "transformer_layer":
             theirs = f"{self._name(self.modules[module], place, config)}.{rest}"
             yield Location(name=theirs, our_shape=shape, first_row=0, own_rows=shape[0], group_rows=shape[0])

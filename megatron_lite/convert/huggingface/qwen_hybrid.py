@@ -98,7 +98,8 @@ def input_weights(theirs: str, *parts: str, by_key_head: bool = False) -> list[W
     ]
 
 
-_OURS, _THEIRS = f"{OURS}.self_attention", f"{THEIRS}.linear_attn"
+_OURS = f"{OURS}.self_attention"
+_THEIRS = f"{THEIRS}.linear_attn"
 WEIGHTS = decoder.weights_with(
     *(
         Weight(

@@ -46,7 +46,8 @@ class HuggingFaceTarget:
     """
 
     def __init__(self, model: StoredModel, dtype: str | None = None, *, may_rewrite: bool = False) -> None:
-        self._model, self._brought = model, model.metadata.origin.get(ORIGIN_KEY, {})
+        self._model = model
+        self._brought = model.metadata.origin.get(ORIGIN_KEY, {})
         self._dtype = dtype or model.metadata.params_dtype
         self._keep_dtypes = dtype is None and bool(self._brought) and not model.metadata.settings
         self._biases = self._needed_biases()
@@ -170,7 +171,8 @@ class HuggingFaceTarget:
 
     def _token_ids(self) -> Values:
         """Null where there is none, since an absent key would mean the id of the family's first model."""
-        original, tokenizer = self._brought.get("config", {}), self._model.tokenizer
+        original = self._brought.get("config", {})
+        tokenizer = self._model.tokenizer
         ids = {key: original.get(key) for key in _TOKEN_IDS}
         if tokenizer and ids["eos_token_id"] is None:
             ids["eos_token_id"] = tokenizer.eod
@@ -181,7 +183,8 @@ class HuggingFaceTarget:
 
     def _with_stop_tokens(self, values: Values) -> Values:
         """A chat template's terminator comes with the tokenizer, and the imported files know nothing of it."""
-        tokenizer, stated = self._model.tokenizer, values.get("eos_token_id")
+        tokenizer = self._model.tokenizer
+        stated = values.get("eos_token_id")
         if not isinstance(stated, list):
             stated = [] if stated is None else [stated]
         stops = [token for token in (tokenizer.stop_tokens if tokenizer else ()) if token not in stated] + stated
@@ -240,7 +243,8 @@ class HuggingFaceTarget:
 
     def _needed_biases(self) -> set[str]:
         """The groups that the model has, less those that its import made up and that are still zero."""
-        model, absent = self._model, self._brought.get("absent_biases", ())
+        model = self._model
+        absent = self._brought.get("absent_biases", ())
         return {
             group
             for name in model.shapes

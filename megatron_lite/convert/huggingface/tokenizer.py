@@ -94,7 +94,9 @@ def _sentencepiece(tokenizer: SentencePieceTokenizer) -> tuple[Any, dict[str, st
     library = import_extra("tokenizers", "Exporting a tokenizer")
     proto = import_extra("sentencepiece.sentencepiece_model_pb2", "Exporting a SentencePiece tokenizer").ModelProto()
     proto.ParseFromString(tokenizer.files[MODEL_FILE])
-    trained, rules, pieces = proto.trainer_spec, proto.normalizer_spec, proto.pieces
+    trained = proto.trainer_spec
+    rules = proto.normalizer_spec
+    pieces = proto.pieces
     if trained.model_type == trained.WORD or trained.treat_whitespace_as_suffix or not rules.escape_whitespaces:
         raise DataError(
             f"A SentencePiece model of whole words, or with its spaces unescaped or last, has no {PIPELINE_FILE} "
@@ -105,7 +107,8 @@ def _sentencepiece(tokenizer: SentencePieceTokenizer) -> tuple[Any, dict[str, st
         pattern = library.Regex("|".join(map(re.escape, symbols)))
         pipeline.pre_tokenizer = library.pre_tokenizers.Split(pattern, "isolated")
 
-    normalizers, decoders = library.normalizers, library.decoders
+    normalizers = library.normalizers
+    decoders = library.decoders
     inward = [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
     outward = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if rules.remove_extra_whitespaces:
@@ -120,7 +123,8 @@ def _sentencepiece(tokenizer: SentencePieceTokenizer) -> tuple[Any, dict[str, st
 
 
 def _sentencepiece_model(library: Any, proto: Any) -> Any:
-    trained, pieces = proto.trainer_spec, proto.pieces
+    trained = proto.trainer_spec
+    pieces = proto.pieces
     scores = {p.piece: p.score for p in pieces if p.type in (p.NORMAL, p.USER_DEFINED)}
     if trained.model_type == trained.UNIGRAM:
         # In SentencePiece, text never spells a control or byte piece. Here only a low score keeps them out.

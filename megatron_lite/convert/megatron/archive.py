@@ -109,7 +109,8 @@ class DiskTensor:
 
     def read_into(self, out: Tensor) -> None:
         """Through a small buffer, and not a mapping, whose pages would stay resident."""
-        itemsize, by_column = self.dtype.itemsize, len(self.shape) == 2 and self.strides[0] < self.strides[1]
+        itemsize = self.dtype.itemsize
+        by_column = len(self.shape) == 2 and self.strides[0] < self.strides[1]
         if by_column:
             return replace(self, shape=self.shape[::-1], strides=self.strides[::-1]).read_into(out.t())
         step = max(1, _BLOCK_BYTES // (max(self.strides[0], 1) * itemsize))
@@ -128,7 +129,10 @@ class _Window(io.RawIOBase):
     """Part of a file, as a file."""
 
     def __init__(self, file: BinaryIO, start: int, size: int) -> None:
-        self._file, self._start, self._size, self._position = file, start, size, 0
+        self._file = file
+        self._start = start
+        self._size = size
+        self._position = 0
 
     def seekable(self) -> bool:
         return True

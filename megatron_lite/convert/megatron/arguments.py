@@ -151,7 +151,8 @@ class Arguments:
         """The architecture but for the vocabulary, which `args` may not know."""
         if self.get("position_embedding_type", str, "none") not in ("learned_absolute", "rope", "none"):
             raise self._refuse("position_embedding_type", "Megatron's form of these positions")
-        get, config = self.get, TransformerConfig()
+        get = self.get
+        config = TransformerConfig()
         for field, kind, names in _SHARED:
             values = [value for name in names or [field] if (value := get(name, kind)) is not None]
             if values:
@@ -256,7 +257,8 @@ class Arguments:
         if (factor := self.get("rotary_seq_len_interpolation_factor", float, 1.0)) != 1:
             if config.rope_scaling_type != "none":
                 raise self._refuse("rotary_seq_len_interpolation_factor", "linear and llama3 scaling at once")
-            config.rope_scaling_type, config.rope_scaling_factor = "linear", factor
+            config.rope_scaling_type = "linear"
+            config.rope_scaling_factor = factor
 
 
 def _is_object(value: Any) -> bool:
@@ -266,7 +268,8 @@ def _is_object(value: Any) -> bool:
 
 def inexpressible(config: TransformerConfig) -> str | None:
     """The first setting that the export does not write, if there is one. Megatron-LM itself has some of them."""
-    activation, gated = config.activation, config.gated_linear_unit
+    activation = config.activation
+    gated = config.gated_linear_unit
     if activation not in (("silu",) if gated else ("gelu", "gelu_tanh", "squared_relu")):
         return f"--activation-func {activation} {'with' if gated else 'without'} --gated-linear-unit"
     if activation == "gelu_tanh" and (config.num_moe_experts or not config.add_bias_linear):
@@ -308,7 +311,8 @@ def unrestored_flags(config: TransformerConfig) -> list[str]:
         flags.append("--moe-shared-expert-gate")
     if config.activation == "gelu" and config.add_bias_linear:
         flags.append("--no-bias-gelu-fusion")
-    scaling, factor = config.rope_scaling_type, config.rope_scaling_factor
+    scaling = config.rope_scaling_type
+    factor = config.rope_scaling_factor
     if config.rotary_channels and scaling == "llama3":
         flags.append(f"--use-rope-scaling --rope-scaling-factor {factor}")
     if config.rotary_channels and scaling == "linear" and factor == int(factor):

@@ -11,7 +11,8 @@ import yaml
 from megatron_lite.errors import CheckpointError
 
 RUN_CONFIG_FILE = "run_config.yaml"
-MAX_BYTES, MAX_DEPTH = 4 << 20, 32
+MAX_BYTES = 4 << 20
+MAX_DEPTH = 32
 
 # Other classes change the model in code, as Gemma's scales its embedding.
 _PLAIN_MODELS = re.compile(

@@ -28,7 +28,8 @@ class DistFormat:
     name = "torch_dist"
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._index = folder, folder / INDEX_FILE
+        self._folder = folder
+        self._index = folder / INDEX_FILE
         with reading(self._index):
             if self._index.stat().st_size > MAX_PICKLE_BYTES:
                 raise ValueError(f"it exceeds the limit of {MAX_PICKLE_BYTES:,} bytes")
@@ -36,7 +37,8 @@ class DistFormat:
             self._entries = fields_of(metadata["state_dict_metadata"])
             self._places: dict[tuple[str, tuple[int, ...]], dict[str, Any]] = {}
             for index, place in metadata["storage_data"].items():
-                key, offset = fields_of(index)["fqn"], fields_of(index).get("offset")
+                key = fields_of(index)["fqn"]
+                offset = fields_of(index).get("offset")
                 if isinstance(key, str):
                     self._places[key, naturals(offset or ())] = fields_of(place)
             self.packed = _COMMON_ENTRY in self._entries
@@ -62,7 +64,8 @@ class DistFormat:
                     continue
                 size = naturals(fields_of(entry)["size"])
                 for chunk in map(fields_of, fields_of(entry)["chunks"]):
-                    start, shape = naturals(chunk["offsets"]), naturals(chunk["sizes"])
+                    start = naturals(chunk["offsets"])
+                    shape = naturals(chunk["sizes"])
                     if 0 in shape:
                         continue
                     archive = self._open(key, start)

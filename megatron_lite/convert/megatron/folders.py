@@ -7,8 +7,11 @@ from pathlib import Path
 
 from megatron_lite.errors import CheckpointError
 
-TRACKER_FILE, RELEASE = "latest_checkpointed_iteration.txt", "release"
-INDEX_FILE, COMMON_FILE, BACKENDS_FILE = ".metadata", "common.pt", "metadata.json"
+TRACKER_FILE = "latest_checkpointed_iteration.txt"
+RELEASE = "release"
+INDEX_FILE = ".metadata"
+COMMON_FILE = "common.pt"
+BACKENDS_FILE = "metadata.json"
 TOKENIZER_FOLDER = "tokenizer"
 
 

@@ -14,7 +14,8 @@ from megatron_lite.convert.megatron.archive import DiskTensor
 from megatron_lite.layout import Box
 from megatron_lite.models import logical_tensors
 
-EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
+EMBEDDING = "embedding.word_embeddings.weight"
+HEAD = "output_layer.weight"
 
 SHARED_GATE = ".shared_expert_gate.weight"
 THEIR_SHARED_GATE = ".shared_experts.gate_weight"
@@ -103,7 +104,8 @@ class Weight:
         """Where a part's rows lie: (first row in the part, first row in the weight, count)."""
         shares = [shape[0] // self.groups for shape in self.parts.values()]
         index = list(self.parts).index(part)
-        before, count = sum(shares[:index]), shares[index]
+        before = sum(shares[:index])
+        count = shares[index]
         return [(group * count, group * sum(shares) + before, count) for group in range(self.groups)]
 
 

@@ -55,7 +55,8 @@ class TorchFormat:
             for index, axis in enumerate(("tensor", "pipeline", "expert"))
         )
         self._check_present(set(ranks), tp, pp, ep)
-        etp, local_experts = self._sizes["expert_tensor"] or tp, (config.num_moe_experts or 0) // ep
+        etp = self._sizes["expert_tensor"] or tp
+        local_experts = (config.num_moe_experts or 0) // ep
         stages: dict[tuple[int, int], list[tuple[_Rank, str, DiskTensor]]] = {}
         for rank, folder in ranks.items():
             archive = _open(folder)

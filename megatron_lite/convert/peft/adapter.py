@@ -40,7 +40,8 @@ class PeftAdapter:
             )
         if model.config.reward_head:
             raise ConfigError("--format peft does not write a reward model's head. Merge it all with --format hf.")
-        self._model, self.merged = model, HuggingFaceTarget(model, dtype)
+        self._model = model
+        self.merged = HuggingFaceTarget(model, dtype)
         self._dtype = getattr(torch, dtype or "float32")
         self._table_dtype = getattr(torch, dtype or model.metadata.params_dtype)
         brought = model.metadata.origin.get(ORIGIN_KEY, {})
@@ -66,7 +67,8 @@ class PeftAdapter:
 
     def config(self) -> Values:
         """adapter_config.json. Keys that only a recent PEFT knows appear only where they are needed."""
-        stored, alpha = self._model.stored_config, self._model.stored_config.lora_alpha
+        stored = self._model.stored_config
+        alpha = self._model.stored_config.lora_alpha
         targets = {theirs: _UP_TO_LAYER.sub("", theirs) for theirs in self._weights}
         parameters = {target for theirs, target in targets.items() if self._is_parameter(theirs)}
         # PEFT finds out for itself which way stacked experts lie.

@@ -67,7 +67,8 @@ def config_ini(config: TransformerConfig, special: SpecialTokens, ranks: int, dt
 
 def config_yaml(config: TransformerConfig, ranks: int, dtype: str) -> str:
     sparse = [config.is_moe_layer(layer) for layer in range(config.num_layers)]
-    experts, yarn = any(sparse), config.rope_scaling_type == "yarn"
+    experts = any(sparse)
+    yarn = config.rope_scaling_type == "yarn"
     model = {
         **_shared_keys(config, ranks, dtype),
         "chat_template": _CHAT_TEMPLATE,
@@ -122,7 +123,8 @@ def _shared_keys(config: TransformerConfig, ranks: int, dtype: str) -> dict[str,
 
 
 def _rope_keys(config: TransformerConfig) -> dict[str, Any]:
-    scaled, llama3 = config.rope_scaling_type != "none", config.rope_scaling_type == "llama3"
+    scaled = config.rope_scaling_type != "none"
+    llama3 = config.rope_scaling_type == "llama3"
     return {
         "rotary_embedding": config.kv_channels,
         "rope_theta": float(config.rotary_base),

@@ -102,7 +102,8 @@ def _choices(model: StoredModel, options: ExportOptions) -> tuple[str, int, str]
 
 def _check_ranks(model: StoredModel, layout: str, ranks: int) -> None:
     config = model.config
-    heads, groups = config.num_attention_heads, config.num_query_groups
+    heads = config.num_attention_heads
+    groups = config.num_query_groups
     divisors = [size for size in range(1, heads + 1) if heads % size == 0]
     in_b = [size for size in divisors if 0 in (groups % size, size % groups) and config.hidden_size % size == 0]
     allowed = in_b if layout == "B" else [size for size in divisors if groups % size == 0]

@@ -16,7 +16,8 @@ _ZERO_OFFSET = 64
 
 def int4_files(codes: Tensor, scales: Tensor, layout: str) -> dict[str, Tensor]:
     """By suffix, from signed codes `[in, out]` and scales `[in / 128, out]`."""
-    unsigned, scales = codes + _ZERO, scales.to(torch.float16)
+    unsigned = codes + _ZERO
+    scales = scales.to(torch.float16)
     if layout == "B":
         return {"qweight": pack(unsigned, 4), "scales": scales, "zeros": torch.full_like(scales, _ZERO)}
     # The order in which a warp's threads feed a tile to the tensor cores.

@@ -81,9 +81,11 @@ def parse_tools(value: Any, name: str) -> list[dict[str, Any]]:
 
 def _tool(entry: dict[str, Any], name: str) -> dict[str, Any]:
     if functions := objects(entry.get("function"), name):
-        outer, function = entry, functions[0]
+        outer = entry
+        function = functions[0]
     elif "name" in entry and entry.get("type") in (None, "function"):
-        outer, function = {}, {key: value for key, value in entry.items() if key != "type"}
+        outer = {}
+        function = {key: value for key, value in entry.items() if key != "type"}
     else:
         return entry  # A tool that is built into the model, such as {"type": "code_interpreter"}.
     function = {"parameters" if key == "input_schema" else key: value for key, value in function.items()}

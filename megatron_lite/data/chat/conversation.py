@@ -73,7 +73,8 @@ def _messages(fields: dict[str, Any], record: Mapping[str, Any]) -> tuple[list[A
         question = {"role": "user", "content": "\n\n".join(part for part in parts if part)}
         return [*_history(fields), question, *_side(fields, answer, "assistant")], range(0)
     if answer and (key := _first(fields, "prompt", "query")):
-        history, prompt = _history(fields), _side(fields, key, "user")
+        history = _history(fields)
+        prompt = _side(fields, key, "user")
         context = range(len(history), len(history) + len(prompt))
         return [*history, *prompt, *_side(fields, answer, "assistant")], context
     nulls = [repr(key) for key in record if key not in fields]

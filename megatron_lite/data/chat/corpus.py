@@ -43,9 +43,13 @@ class Corpus:
         self._record_starts = array("q")
         self._lines = array("q")
         self._files: list[tuple[int, Place]] = []  # Each file's first conversation, and its place.
-        self.bad, self.without_reply, self.dropped, self.truncated = Tally(), Tally(), Tally(), Tally()
+        self.bad = Tally()
+        self.without_reply = Tally()
+        self.dropped = Tally()
+        self.truncated = Tally()
         self.omissions = OmissionCounts()
-        self.longest, self.shortest_overlong = 0, 0
+        self.longest = 0
+        self.shortest_overlong = 0
 
     def __len__(self) -> int:
         return len(self._targets)

@@ -309,7 +309,8 @@ class Dialect:
         return after_reply, after_call or after_reply
 
     def _opener(self, shorter: str, longer: str, word: str = _ANSWER["content"]) -> str | None:
-        ending, onward = shorter.partition(word)[2], longer.partition(word)[2]
+        ending = shorter.partition(word)[2]
+        onward = longer.partition(word)[2]
         return self.template.leading_token(onward[common_length(ending, onward) :].lstrip())
 
 

@@ -110,7 +110,8 @@ class ExampleMaker:
         return self._dialects[key]
 
     def _example(self, dialect: Dialect, rendered: _Rendered) -> Example:
-        text, turns = rendered.text, rendered.conversation.turns
+        text = rendered.text
+        turns = rendered.conversation.turns
         targets = []
         for position, start, end in rendered.spans:
             if openers := dialect.turn_openers:

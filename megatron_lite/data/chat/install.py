@@ -106,7 +106,8 @@ def _with_special_tokens(tokenizer: HuggingFaceTokenizer, tokens: Sequence[str])
 
 
 def _with_stop_tokens(tokenizer: HuggingFaceTokenizer, template: ChatTemplate) -> HuggingFaceTokenizer:
-    token, dialect = template.frame.stop_token, Dialect(template, {})
+    token = template.frame.stop_token
+    dialect = Dialect(template, {})
     tokens = (token, dialect.call_terminator) if token else dialect.turn_openers or ()
     ids = [tokenizer.added_tokens[name] for name in tokens if name]
     if set(ids) <= set(tokenizer.stop_tokens):

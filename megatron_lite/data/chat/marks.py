@@ -82,7 +82,8 @@ class MarkedConversation:
             first, *rest = self._pattern.split(self._dialect.render(conversation))
         except DataError:
             return None
-        texts, position = [first], len(first)
+        texts = [first]
+        position = len(first)
         marks: dict[Mark, int] = {}
         repeats: dict[tuple[str, str], int] = {}
         for number, side, text in zip(rest[::3], rest[1::3], rest[2::3], strict=True):

@@ -30,7 +30,9 @@ def pack(sizes: np.ndarray, capacity: int) -> np.ndarray:
     for item, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
         position = bisect.bisect_left(rooms, size)
         if position == len(rooms):
-            chosen, room, count = count, capacity, count + 1
+            chosen = count
+            room = capacity
+            count += 1
         else:
             room = rooms[position]
             chosen = with_room[room].pop()
@@ -77,7 +79,10 @@ class PackedDataset:
     def __init__(
         self, corpus: Corpus, numbers: np.ndarray | Packing, seq_length: int, pad: int, key: int, *, together: int = 1
     ) -> None:
-        self._corpus, self._seq_length, self._pad, self._key = corpus, seq_length, pad, key
+        self._corpus = corpus
+        self._seq_length = seq_length
+        self._pad = pad
+        self._key = key
         if not isinstance(numbers, Packing):
             numbers = Packing.of(corpus, numbers, seq_length, key, together=together)
         self._members, self._first_members, self.num_tokens, self.num_targets = numbers
@@ -102,7 +107,9 @@ class PackedDataset:
         for number in members:
             ids, weights = self._corpus[number]
             span = slice(bounds[-1], bounds[-1] + len(ids) - 1)
-            tokens[span], labels[span], loss_mask[span] = ids[:-1], ids[1:], weights[1:]
+            tokens[span] = ids[:-1]
+            labels[span] = ids[1:]
+            loss_mask[span] = weights[1:]
             bounds.append(span.stop)
         sizes = np.diff([*bounds, self._seq_length])  # The padding is the last document.
         return {

@@ -70,7 +70,8 @@ def _verbatim_replies(
     shown = [int(number) for number in rest[::2]]
     if not text.startswith(first) or not set(shown) <= set(wanted):
         return None
-    spans, start = [], len(first)
+    spans = []
+    start = len(first)
     for position, gap in zip(shown, rest[1::2], strict=True):
         content = turns[position].text
         copy = next((form for form in (content, content.strip()) if text.startswith(form + gap, start)), None)

@@ -101,7 +101,8 @@ class ChatTemplate:
     def frame_with(self, variables: Mapping[str, Any]) -> ReplyFrame:
         """Learned by rendering short conversations whose replies are placeholders."""
         render = partial(self.render, variables=variables)
-        question, reply = {"role": "user", "content": _QUESTION}, {"role": "assistant", "content": PLACEHOLDER}
+        question = {"role": "user", "content": _QUESTION}
+        reply = {"role": "assistant", "content": PLACEHOLDER}
         before, found, after = render([question, reply]).rpartition(PLACEHOLDER)
         if not found:
             raise DataError(

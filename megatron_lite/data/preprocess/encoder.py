@@ -72,7 +72,8 @@ class Encoder:
     def _encode_key(self, items: list[Item], key: int) -> tuple[Sequences, int]:
         encoded = iter(self.tokenizer.encode_batch([item.context + text for item in items for text in item.texts[key]]))
         sequences: list[list[int]] = []
-        document_ends, empty = [], 0
+        document_ends = []
+        empty = 0
         ending = self.after if self.eod is None else (*self.after, self.eod)
         for item in items:
             own = list(islice(encoded, len(item.texts[key])))

@@ -125,7 +125,8 @@ def preprocess(
         for name, writer, output in zip(keys, writers, summary.outputs, strict=True):
             if not writer.num_tokens:
                 raise _nothing_found(files, name, summary)
-            output.documents, output.sequences = writer.num_documents, writer.num_sequences
+            output.documents = writer.num_documents
+            output.sequences = writer.num_sequences
             output.tokens = writer.num_tokens
     return summary
 

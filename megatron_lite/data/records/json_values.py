@@ -112,8 +112,12 @@ class _Scanner:
     """Holds one value at a time. A syntax error is final, since nothing marks where the next record starts."""
 
     def __init__(self, path: str, stream: TextIO) -> None:
-        self._path, self._stream = path, stream
-        self._buffer, self._position, self._line, self._exhausted = "", 0, 1, False
+        self._path = path
+        self._stream = stream
+        self._buffer = ""
+        self._position = 0
+        self._line = 1
+        self._exhausted = False
 
     def records(self) -> Iterator[Record | BadRecord]:
         while character := self._next_character():
@@ -172,7 +176,9 @@ class _Scanner:
         # Doubling keeps the repeated attempts at a long record linear in its length.
         rest = self._buffer[self._position :]
         block = self._stream.read(max(_BLOCK, min(len(rest), MAX_CHARACTERS - len(rest))))
-        self._buffer, self._position, self._exhausted = rest + block, 0, not block
+        self._buffer = rest + block
+        self._position = 0
+        self._exhausted = not block
 
     def _fault(self, problem: str) -> DataError:
         return DataError(str(BadRecord(Place(self._path, self._line), problem)))

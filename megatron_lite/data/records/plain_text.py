@@ -33,7 +33,8 @@ class _Document:
             yield Record(self._place, {"text": held[:end]}, continued=True, context=self._context)
             self._context = (held[:end][-_CONTEXT_CHARACTERS:].split() or [" "])[-1]
             self._place = self._place._replace(number=self._place.number + held.count("\n", 0, end))
-            self._parts, self._size = [held[end:]], len(held) - end
+            self._parts = [held[end:]]
+            self._size = len(held) - end
 
     def finish(self, ending: str) -> Record:
         return Record(self._place, {"text": "".join(self._parts).rstrip("\n") + ending}, context=self._context)
@@ -44,7 +45,8 @@ def read_text(path: str, stream: TextIO, unit: str) -> Iterator[Record | BadReco
     ending = "\n" if unit == "file" else ""
     document: _Document | None = None
     blank_lines: list[str] = []
-    number, whole = 0, True
+    number = 0
+    whole = True
     while line := stream.readline(PIECE_CHARACTERS):
         starts_line, whole = whole, line.endswith("\n")
         number += starts_line

@@ -48,7 +48,8 @@ def read_records(
 
     `progress` is told of each run of bytes that is taken from the file.
     """
-    options, suffix = options or ReadOptions(), format_suffix(path)
+    options = options or ReadOptions()
+    suffix = format_suffix(path)
     # A Parquet file is opened again, so bytes count only once the format is known to be a stream.
     unreported: list[int] = []
     with open_bytes(path, unreported.append) as content:

@@ -45,7 +45,8 @@ class _Blocks(io.RawIOBase):
                 self._rest = memoryview(block)
             part = self._rest[: len(buffer) - filled]
             buffer[filled : filled + len(part)] = part
-            self._rest, filled = self._rest[len(part) :], filled + len(part)
+            self._rest = self._rest[len(part) :]
+            filled += len(part)
         return filled
 
 
@@ -67,13 +68,15 @@ def _zstd_blocks(file: io.BufferedReader, path: str) -> Iterator[bytes]:
     frame: Any = None
     rest = b""
     while data := rest or file.read(_ZSTD_FEED_BYTES):
-        frame, rest = frame or decompressor.decompressobj(), b""
+        frame = frame or decompressor.decompressobj()
+        rest = b""
         try:
             yield frame.decompress(data)
         except zstandard.ZstdError as error:
             raise OSError(str(error)) from error
         if frame.eof:
-            rest, frame = frame.unused_data, None
+            rest = frame.unused_data
+            frame = None
     if frame is not None:
         raise EOFError("it ends in the middle of a zstd frame")
 

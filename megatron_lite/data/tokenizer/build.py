@@ -37,7 +37,8 @@ def build_tokenizer(config: DataConfig, vocab_size: int | None) -> Tokenizer | N
         build_tokenizer(DataConfig(tokenizer_model="bytes"), None)
     """
     config.validate()
-    kind, model = config.tokenizer_type, _on_this_machine(config.tokenizer_model)
+    kind = config.tokenizer_type
+    model = _on_this_machine(config.tokenizer_model)
     if kind is None and model:
         folder = Path(model).expanduser()
         if os.path.isfile(folder / DESCRIPTION_FILE):

@@ -2,7 +2,8 @@
 
 from megatron_lite.convert.huggingface.family import BIAS_GROUPS, Activation, Family, Only, Same, Weight, with_bias
 
-_OURS, _THEIRS = "decoder.layers.{}", "transformer.h.{}"
+_OURS = "decoder.layers.{}"
+_THEIRS = "transformer.h.{}"
 _QKV = f"{_OURS}.self_attention.linear_qkv"
 
 FAMILY = Family(

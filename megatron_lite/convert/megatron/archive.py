@@ -1,4 +1,8 @@
-"""What `torch.save` wrote, opened without torch's loader. Tensors stay on disk until their rows are read."""
+"""What `torch.save` wrote, opened without torch's loader. Tensors stay on disk until their rows are read.
+
+`torch.load(weights_only=True, mmap=True)` refuses Megatron's enums among `args`, cannot open an archive that lies
+inside a .distcp file, and checks no tensor's checksum.
+"""
 
 from __future__ import annotations
 

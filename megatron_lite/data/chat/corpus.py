@@ -12,6 +12,7 @@ import numpy as np
 
 from megatron_lite.data.chat.examples import Example, ExampleMaker
 from megatron_lite.data.chat.omissions import OmissionCounts, Tally
+from megatron_lite.data.chat.template import ChatTemplate
 from megatron_lite.data.records import BadRecord, Place, ReadOptions, Record, read_records
 from megatron_lite.data.tokenizer import HuggingFaceTokenizer
 from megatron_lite.errors import DataError
@@ -190,10 +191,12 @@ def read_into(
     corpus: Corpus,
     files: Sequence[str],
     tokenizer: HuggingFaceTokenizer,
-    maker: ExampleMaker,
+    template: ChatTemplate,
     skip_bad_lines: bool,
     progress: Callable[[int], object],
 ) -> None:
+    """Add the files' conversations in this process, with no cache."""
+    maker = ExampleMaker(template, reasoning_per_reply=False, mask_empty_reasoning=False)
     add_records(corpus, records_of(files, progress), tokenizer, maker, skip_bad_lines)
 
 

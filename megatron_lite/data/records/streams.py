@@ -1,4 +1,7 @@
-"""Opens a file as bytes or text, whatever its compression and encoding. Nothing seeks, so a pipe works."""
+"""Opens a file as bytes or text, whatever its compression and encoding. Nothing seeks, so a pipe works.
+
+fsspec's own decompression goes by the file's name, which a pipe lacks, and takes a truncated .zst for a whole one.
+"""
 
 from __future__ import annotations
 

@@ -75,7 +75,7 @@ def test_the_cached_corpus_is_the_one_that_is_cut_as_it_is_read(tmp_path_factory
     tokenizer, _ = with_chat_template(ByteTokenizer(), "chatml")
     encoder = tokenizing.ChatEncoder(tokenizer, DataConfig(sft_skip_bad_lines=True))
     expected = Corpus(tokenizer.vocab_size, max_tokens, truncate)
-    read_into(expected, files, tokenizer, encoder._maker, True, lambda size: None)
+    read_into(expected, files, tokenizer, encoder.template(), True, lambda size: None)
     store = cache.Cache(folder / "cache", pytest.fail)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tokenizing, "_BATCH_RECORDS", 3)

@@ -30,6 +30,7 @@ class Exported:
     text_steps: frozenset[str] = frozenset()
     fp8: bool = False
     adapts_experts: bool = False
+    adapts_dense_mlp: bool = False
     saves_embeddings: bool = False
     base_length: int | None = None
     common: bool = field(default=True, kw_only=True)
@@ -241,6 +242,14 @@ LIMITS = (
         way_out=_MERGE,
     ),
     ReaderLimit(
+        formats=("peft",),
+        reader="PEFT before 0.22",
+        effect="may mistake for the routed experts'",
+        model="an adapter of a dense MLP or a shared expert in an MoE model",
+        applies=lambda export: export.experts and export.adapts_dense_mlp,
+        way_out="Load it with PEFT 0.22 or later.",
+    ),
+    Limit(
         formats=("peft",),
         reader="vLLM",
         effect="refuses",

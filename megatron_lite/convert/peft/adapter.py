@@ -112,6 +112,7 @@ class PeftAdapter:
         exported = replace(
             self.merged.exported(),
             adapts_experts=any(map(self._is_parameter, self._weights)),
+            adapts_dense_mlp=any(".mlp." in theirs and not self._is_parameter(theirs) for theirs in self._weights),
             saves_embeddings=self._has_tables,
             base_length=self._base_length,
         )

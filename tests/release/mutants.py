@@ -1,12 +1,15 @@
 """Plants plausible bugs in a copy of the package, one at a time, and checks that the tests catch each.
 
-python -m tests.release.mutants [WORD]
+python -m tests.release.mutants [--check] [WORD...]
 """
 
+import argparse
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
+from importlib.util import cache_from_source
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -16,6 +19,19 @@ GPT_OSS = "models/test_gpt_oss.py"
 MLA, DEEPSEEK = "transformer/test_latent_attention.py", "convert/huggingface/test_deepseek.py"
 MTP = "models/test_mtp.py"
 DELTA_NET = "transformer/test_gated_delta_net.py"
+SHARDING = "training/test_sharding.py"
+OFFLOAD = "training/test_offload.py"
+MUON = "optim/test_muon.py"
+CP_TYPES = "transformer/test_cp_comm_type.py"
+PHASES = "release/test_frozen_kinds.py"
+JOINED = "training/test_phases.py::test_joined_samples_keep_true_labels_and_whole_windows_are_one_stretch"
+SPIKES = "training/test_spike_guard.py"
+OBJECTIVE = "training/test_objective.py"
+PACKING = "training/test_rollouts.py::test_packed_samples_score_as_they_do_alone"
+INDEX = "checkpoint/test_index.py"
+LEASE = "storage/test_lease.py"
+CHAT_CACHE = "data/chat/test_cache.py"
+FP8 = "kernels/test_fp8_operands.py"
 
 # By name: the file, the right code, the wrong code, and the tests that should fail.
 MUTANTS = {
@@ -254,34 +270,276 @@ MUTANTS = {
         "tensor",
         "planner/test_module.py",
     ),
+    "ZeRO-2: a later micro-batch replaces the sum": (
+        "optim/layer_bucket.py",
+        "self.owned_gradients.add_(arrival)",
+        "self.owned_gradients.copy_(arrival)",
+        SHARDING,
+    ),
+    "ZeRO-2: a step begins with the last one's sum": (
+        "optim/layer_bucket.py",
+        "        self.finish_reduction()\n        self._has_sum = False\n",
+        "        self.finish_reduction()\n",
+        SHARDING,
+    ),
+    "ZeRO-3: no wait for a layer's weights": (
+        "optim/residency.py",
+        "if other not in wanted)])\n        unit.wait()\n",
+        "if other not in wanted)])\n",
+        SHARDING,
+    ),
+    "ZeRO-3: recomputed layers stay whole": (
+        "optim/residency.py",
+        "if unit is not self._differentiating]",
+        "]",
+        f"{SHARDING}::test_two_layers_are_whole_at_a_time_and_none_between_steps",
+    ),
+    "ZeRO-3: the masters have 16 bits": (
+        "optim/layer_bucket.py",
+        "self.gradient_dtype if self.trains and self._holds_masters else self.kind.dtype",
+        "self.kind.dtype",
+        f"{SHARDING}::test_16_bits_give_the_bits_of_zero_1_in_one_micro_batch",
+    ),
+    "offload: the weights miss their update": ("optim/offload.py", "piece.weights.copy_(master)", "pass", OFFLOAD),
+    "offload: no wait for the last piece to leave": ("optim/offload.py", "        leaving.wait()\n", "", OFFLOAD),
+    "offload: a view comes back at its storage's start": (
+        "transformer/offload.py",
+        "tensor.storage_offset(), tensor.shape",
+        "0, tensor.shape",
+        f"{OFFLOAD}::test_offloaded_activations_match_one_process",
+    ),
+    "Muon: the scale takes inputs for outputs": (
+        "optim/rules/muon.py",
+        "max(1, outputs / inputs)",
+        "max(1, inputs / outputs)",
+        MUON,
+    ),
+    "Muon: steps beyond the table repeat its last row": (
+        "optim/rules/muon.py",
+        "index % len(table)",
+        "min(index, len(table) - 1)",
+        MUON,
+    ),
+    "Muon: other instances miss the direction": (
+        "optim/matrices.py",
+        "        bucket.replicas.broadcast(share)\n",
+        "",
+        MUON,
+    ),
+    "Muon: an idle expert divides by zero": ("optim/rules/muon.py", "norms.clamp_(min=_SMALLEST_NORM)", "norms", MUON),
+    "V schedule: the last weight passes are lost": (
+        "schedule/orders.py",
+        "[weight_up] * rank + [weight_down] * rank",
+        "[weight_up] * rank",
+        "schedule/test_generators.py",
+    ),
+    "V schedule: evaluation runs a stage at a time": (
+        "schedule/placement.py",
+        "action.stage + 2 * action.microbatch",
+        "action.stage",
+        "schedule/test_generators.py",
+    ),
+    "ring CP: the shards go round the other way": (
+        "transformer/context_parallel.py",
+        "(self.rank + 1) % self.ranks)]\n        receives = [(received, (self.rank - 1)",
+        "(self.rank - 1) % self.ranks)]\n        receives = [(received, (self.rank + 1)",
+        CP_TYPES,
+    ),
+    "ring CP: a window's edge has its logsumexp unflipped": (
+        "kernels/attention/ring.py",
+        "tile_lse.flip(2) if tile.is_edge else tile_lse",
+        "tile_lse",
+        CP_TYPES,
+    ),
+    "ring CP: gradients travel in 16 bits": (
+        "kernels/attention/ring.py",
+        "v.numel(), dtype=precise)",
+        "v.numel())",
+        f"{CP_TYPES}::test_a_layer_makes_only_its_own_type_s_calls",
+    ),
+    "all-to-all CP: every rank takes the first sinks": (
+        "transformer/context_parallel.py",
+        "sinks.chunk(ranks)[self.group.rank()]",
+        "sinks.chunk(ranks)[0]",
+        CP_TYPES,
+    ),
+    "all-to-all CP: dropout counts one TP rank's heads": (
+        "transformer/context_parallel.py",
+        "dropout.rows.shape[1] * frame.context.layout.tp",
+        "dropout.rows.shape[1]",
+        f"{CP_TYPES}::test_layers_of_each_type_train_as_one_process_does",
+    ),
+    "phases: a dataset starts again in each": (
+        "data/order.py",
+        "positions.get(number, Position()).advance(",
+        "Position().advance(",
+        PHASES,
+    ),
+    "phases: joined windows share a document": (
+        "data/phased.py",
+        'before["document_ids"][-1] + 1',
+        'before["document_ids"][-1]',
+        JOINED,
+    ),
+    "phases: a checkpoint forgets whole windows": (
+        "resolution/history.py",
+        "_words(sorted(mix.restarts))",
+        "_words([])",
+        JOINED,
+    ),
+    "spike guard: spikes stay out of the window": (
+        "engine/spike_guard.py",
+        "torch.where(counts, ",
+        "torch.where(counts & ~is_spike, ",
+        SPIKES,
+    ),
+    "spike guard: a shorter window takes the oldest norms": (
+        "engine/spike_guard.py",
+        "norms[-len(self._norms) :]",
+        "norms[: len(self._norms)]",
+        SPIKES,
+    ),
+    "objectives: each DP rank divides by its own count": (
+        "engine/objective_passes.py",
+        '        self._context.group("dp").all_reduce(total)\n',
+        "",
+        OBJECTIVE,
+    ),
+    "objectives: the loss misses the loss scale": (
+        "engine/objective_passes.py",
+        "self._loss_scale / torch.where",
+        "1 / torch.where",
+        OBJECTIVE,
+    ),
+    "objectives: DPO counts texts for pairs": (
+        "engine/preferences.py",
+        "sum(count // 2 for count in counts)",
+        "sum(counts)",
+        "training/test_post_training.py",
+    ),
+    "packing: a loss weight is a token early": (
+        "data/chat/packing.py",
+        "ids[1:], weights[1:]",
+        "ids[1:], weights[:-1]",
+        "data/chat/test_datasets.py",
+    ),
+    "packing: padding joins the first sample": (
+        "engine/token_budget.py",
+        "np.full((len(rows), length), len(arrays))",
+        "np.full((len(rows), length), 0)",
+        PACKING,
+    ),
+    "format 2: a table may leave a hole": (
+        "checkpoint/lookup.py",
+        "if find_tiling_fault(box.shape, shared):",
+        "if False:",
+        INDEX,
+    ),
+    "format 2: no checksum of the catalog": (
+        "checkpoint/lookup.py",
+        "if checksum(data) != part.page_checksum:",
+        "if False:",
+        f"{INDEX} checkpoint/test_damage.py",
+    ),
+    "stores: listings are kept": (
+        "storage/client.py",
+        "use_listings_cache=False",
+        "use_listings_cache=True",
+        "storage/test_operations.py",
+    ),
+    "lease: a renewal changes nothing": ("storage/lease.py", "self._renewals += 1", "pass", LEASE),
+    "lease: another machine's process is looked up here": (
+        "storage/lease.py",
+        ' or record.get("machine") != _machine()',
+        "",
+        LEASE,
+    ),
+    "chat cache: one entry for any length": (
+        "data/chat/cached_corpus.py",
+        "[key, max_tokens, truncate]",
+        "[key, truncate]",
+        CHAT_CACHE,
+    ),
+    "chat cache: one entry for any masking of reasoning": (
+        "data/chat/tokenizing.py",
+        ", self.config.sft_mask_empty_reasoning]",
+        "]",
+        CHAT_CACHE,
+    ),
+    "FP8: all experts share the first one's copy": (
+        "kernels/fp8/weights.py",
+        "weight.stride(), expert)",
+        "weight.stride())",
+        FP8,
+    ),
+    "FP8: hybrid gradients have the range of e4m3": (
+        "kernels/fp8/products.py",
+        'torch.float8_e5m2 if fp8_format == "hybrid" else _VALUES',
+        "_VALUES",
+        "kernels/test_fp8.py",
+    ),
 }
 
 
-def survives(copy, file, right, wrong, tests):
+def is_stale(file, right, _wrong, tests):
+    path = ROOT / "megatron_lite" / file
+    if not path.exists() or path.read_text().count(right) != 1:
+        return True
+    for test in tests.split():
+        name, _, function = test.partition("::")
+        path = ROOT / "tests" / name
+        if not path.exists() or (function and f"def {function}(" not in path.read_text()):
+            return True
+    return False
+
+
+def rewrite(path, source):
+    path.write_text(source)
+    # Python would take bytecode for current after a change of the same size within the same second.
+    Path(cache_from_source(path)).unlink(missing_ok=True)
+
+
+def first_failure(copy, file, right, wrong, tests):
+    """The test that catches the bug, or None."""
     path = copy / "megatron_lite" / file
     source = path.read_text()
-    assert source.count(right) == 1, f"{file} no longer has this once: {right}"
-    path.write_text(source.replace(right, wrong))
-    command = [sys.executable, "-B", "-m", "pytest", "-xq", *(f"tests/{name}" for name in tests.split())]
-    code = subprocess.run(command, cwd=copy, capture_output=True).returncode
-    path.write_text(source)
-    assert code in (0, 1), f"pytest could not run {tests}"
-    return code == 0
+    rewrite(path, source.replace(right, wrong))
+    command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", *(f"tests/{name}" for name in tests.split())]
+    done = subprocess.run(command, cwd=copy, capture_output=True, text=True)
+    rewrite(path, source)
+    if done.returncode == 0:
+        return None
+    failure = re.search(r"^FAILED \S+::(\w+)", done.stdout, re.MULTILINE)
+    assert failure, f"pytest could not run {tests}:\n{done.stdout[-2000:]}{done.stderr[-2000:]}"
+    return failure[1]
 
 
-def main(word=""):
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("words", nargs="*", default=[""], help="Only the bugs with one of these in their name.")
+    parser.add_argument("--check", action="store_true", help="Only check that their code and tests still exist.")
+    arguments = parser.parse_args()
+    chosen = {name: mutant for name, mutant in MUTANTS.items() if any(word in name for word in arguments.words)}
+    if not chosen:
+        parser.error("no bug has one of these words in its name")
+    if stale := [name for name, mutant in chosen.items() if is_stale(*mutant)]:
+        sys.exit("The code or the tests of these have changed:\n" + "\n".join(stale))
+    if arguments.check:
+        print(f"All {len(chosen)} bugs can be planted.")
+        return 0
     survivors = 0
     with tempfile.TemporaryDirectory() as folder:
-        for name in ("megatron_lite", "tests", "benchmarks"):
+        for name in ("megatron_lite", "tests", "benchmarks", "examples", "docs"):
             shutil.copytree(ROOT / name, Path(folder, name), ignore=shutil.ignore_patterns("__pycache__"))
         shutil.copy(ROOT / "pyproject.toml", folder)
-        for name, mutant in MUTANTS.items():
-            if word in name:
-                survived = survives(Path(folder), *mutant)
-                survivors += survived
-                print(f"{'SURVIVED' if survived else 'caught':<8}  {name}", flush=True)
+        for name, mutant in chosen.items():
+            if test := first_failure(Path(folder), *mutant):
+                print(f"caught    {name}  ({test})", flush=True)
+            else:
+                survivors += 1
+                print(f"SURVIVED  {name}", flush=True)
     return survivors
 
 
 if __name__ == "__main__":
-    sys.exit(bool(main(*sys.argv[1:])))
+    sys.exit(bool(main()))

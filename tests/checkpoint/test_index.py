@@ -151,6 +151,14 @@ def test_an_invalid_catalog_is_refused_on_opening(tmp_path, save, changes, cause
         Checkpoint(folder)
 
 
+def test_a_catalog_that_is_well_formed_but_not_the_manifests_is_refused(tmp_path, save):
+    catalog = save(tmp_path) / "catalog.bin"
+    # This marks another level of compression, which zlib's own checksum does not cover.
+    catalog.write_bytes(b"\x78\x01" + catalog.read_bytes()[2:])
+    with pytest.raises(DamagedCheckpointError, match="page 0 fails its checksum"):
+        Checkpoint(tmp_path)
+
+
 def test_a_catalog_that_inflates_without_end_is_refused(tmp_path, save, monkeypatch):
     FirstPart(folder := save(tmp_path)).rewrite(page=b" " * 100_000)
     monkeypatch.setattr(index, "MAX_CATALOG_BYTES", 10_000)

@@ -61,6 +61,7 @@ def test_transposing_a_weight_rounds_nothing_again(scaling):
     assert torch.equal(widened(transpose_fp8(weight), torch.float32), widened(weight, torch.float32).t())
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.11 has no scaled_mm on a CPU")
 def test_the_product_on_a_cpu_is_torchs_scaled_one():
     left = cast_to_fp8(torch.randn(32, 48), dtype=E5M2, scaling=Fp8Scaling.TENSOR)
     right = cast_to_fp8(torch.randn(16, 48), dtype=E4M3, scaling=Fp8Scaling.TENSOR)
@@ -115,9 +116,11 @@ def test_gradients_are_near_16_bit_ones_and_each_weight_is_cast_once_a_step(fp8,
         return torch.cat([gradient.flatten() for gradient in engine.gradients().values()])
 
     casts = Counter()
+    dtypes = Counter()
 
     def counting(matrix, **options):
         casts["rows" if len(matrix) == 8 else "weight"] += 1
+        dtypes[options["dtype"]] += 1
         return cast_to_fp8(matrix, **options)
 
     monkeypatch.setattr(torch_backend, "cast_to_fp8", counting)
@@ -125,6 +128,7 @@ def test_gradients_are_near_16_bit_ones_and_each_weight_is_cast_once_a_step(fp8,
     assert 0.01 < (ours - plain).norm() / plain.norm() < 0.15
     steps, linears, microbatches = 2, 8, 4
     assert casts == {"weight": steps * linears, "rows": steps * linears * microbatches * 2}
+    assert dtypes[E5M2] == (steps * linears * microbatches if "hybrid" in fp8 else 0)
 
 
 @pytest.mark.parametrize(

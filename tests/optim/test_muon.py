@@ -9,6 +9,7 @@ from megatron_lite.convert import reshard_checkpoint
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.layout import Part
 from megatron_lite.optim import matrices
+from megatron_lite.optim.rules.muon import Muon
 from megatron_lite.testing import assert_matches_single_process
 from megatron_lite.training import Engine
 from tests import jobs
@@ -104,6 +105,16 @@ def test_muon_is_near_torchs():
 def test_muon_is_the_same_in_any_layout_and_in_many_rounds(flags, ranks, monkeypatch):
     monkeypatch.setattr(matrices, "STACK_SIZE", 300)
     assert_matches_single_process(f"{flags} {MUON}", ranks, steps=2)
+
+
+def test_a_matrix_with_no_gradient_stays_and_further_steps_start_the_table_again():
+    rule = Muon(jobs.job(GPT, MUON, "--muon-num-ns-steps 7").optimizer)
+    gradients = torch.randn(2, 4, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    gradients[1] = 0
+    expected = 2 * through_singular_values(gradients[0], QUINTIC + QUINTIC[:2])
+    used, idle = rule.direction(gradients, {"muon_momentum": torch.zeros_like(gradients)}, torch.tensor(1))
+    torch.testing.assert_close(used, expected)
+    assert not idle.any()
 
 
 def test_each_matrix_has_one_owner_and_the_ranks_share_the_work():

@@ -4,6 +4,7 @@ python -m tests.release.mutants [--check] [WORD...]
 """
 
 import argparse
+import os
 import re
 import shutil
 import subprocess
@@ -27,7 +28,7 @@ PHASES = "release/test_frozen_kinds.py"
 JOINED = "training/test_phases.py::test_joined_samples_keep_true_labels_and_whole_windows_are_one_stretch"
 SPIKES = "training/test_spike_guard.py"
 OBJECTIVE = "training/test_objective.py"
-PACKING = "training/test_rollouts.py::test_packed_samples_score_as_they_do_alone"
+PACKING = "training/test_rollouts.py::test_packing_keeps_each_sample_whole_in_rows_that_are_even_and_within_the_budget"
 INDEX = "checkpoint/test_index.py"
 LEASE = "storage/test_lease.py"
 CHAT_CACHE = "data/chat/test_cache.py"
@@ -37,11 +38,11 @@ FP8 = "kernels/test_fp8_operands.py"
 MUTANTS = {
     "no TP sum of partial gradients": (
         "layout/spec.py",
-        "(self.tensor_axis,) * self.partial + data",
-        "data",
+        "axes = (self.tensor_axis, *axes)",
+        "pass",
         GRADIENTS,
     ),
-    "no sum of tied gradients": ("layout/spec.py", ' + ("ends",) * self.tied', "", GRADIENTS),
+    "no sum of tied gradients": ("layout/spec.py", 'axes = (*axes, "ends")', "pass", GRADIENTS),
     "no wait for the input gradient": ("tensor_parallel/matmul.py", "        reducing.wait()\n", "", LAYERS),
     "no wait for a pipeline receive": ("pipeline/executor.py", "        work.wait()\n", "", GRADIENTS),
     "no wait for gathered weights": ("engine/rank.py", "optimizer.wait_for(params))", "None)", GRADIENTS),
@@ -294,11 +295,11 @@ MUTANTS = {
         "]",
         f"{SHARDING}::test_two_layers_are_whole_at_a_time_and_none_between_steps",
     ),
-    "ZeRO-3: the masters have 16 bits": (
+    "ZeRO-3: a 16-bit share is kept beside the masters": (
         "optim/layer_bucket.py",
         "self.gradient_dtype if self.trains and self._holds_masters else self.kind.dtype",
         "self.kind.dtype",
-        f"{SHARDING}::test_16_bits_give_the_bits_of_zero_1_in_one_micro_batch",
+        f"{SHARDING}::test_a_share_of_16_bit_weights_is_its_own_master_copy",
     ),
     "offload: the weights miss their update": ("optim/offload.py", "piece.weights.copy_(master)", "pass", OFFLOAD),
     "offload: no wait for the last piece to leave": ("optim/offload.py", "        leaving.wait()\n", "", OFFLOAD),
@@ -318,7 +319,7 @@ MUTANTS = {
         "optim/rules/muon.py",
         "index % len(table)",
         "min(index, len(table) - 1)",
-        MUON,
+        f"{MUON}::test_a_matrix_with_no_gradient_stays_and_further_steps_start_the_table_again",
     ),
     "Muon: other instances miss the direction": (
         "optim/matrices.py",
@@ -326,7 +327,12 @@ MUTANTS = {
         "",
         MUON,
     ),
-    "Muon: an idle expert divides by zero": ("optim/rules/muon.py", "norms.clamp_(min=_SMALLEST_NORM)", "norms", MUON),
+    "Muon: an idle expert divides by zero": (
+        "optim/rules/muon.py",
+        "norms.clamp_(min=_SMALLEST_NORM)",
+        "norms",
+        f"{MUON}::test_a_matrix_with_no_gradient_stays_and_further_steps_start_the_table_again",
+    ),
     "V schedule: the last weight passes are lost": (
         "schedule/orders.py",
         "[weight_up] * rank + [weight_down] * rank",
@@ -337,7 +343,7 @@ MUTANTS = {
         "schedule/placement.py",
         "action.stage + 2 * action.microbatch",
         "action.stage",
-        "schedule/test_generators.py",
+        "schedule/test_generators.py::test_an_evaluation_on_the_v_has_no_more_microbatches_under_way_than_ranks",
     ),
     "ring CP: the shards go round the other way": (
         "transformer/context_parallel.py",
@@ -409,7 +415,7 @@ MUTANTS = {
         "engine/objective_passes.py",
         "self._loss_scale / torch.where",
         "1 / torch.where",
-        OBJECTIVE,
+        f"{OBJECTIVE}::test_the_loss_scale_does_not_reach_an_objectives_gradient",
     ),
     "objectives: DPO counts texts for pairs": (
         "engine/preferences.py",
@@ -439,20 +445,20 @@ MUTANTS = {
         "checkpoint/lookup.py",
         "if checksum(data) != part.page_checksum:",
         "if False:",
-        f"{INDEX} checkpoint/test_damage.py",
+        INDEX,
     ),
     "stores: listings are kept": (
         "storage/client.py",
         "use_listings_cache=False",
         "use_listings_cache=True",
-        "storage/test_operations.py",
+        "storage/test_operations.py::test_a_listing_shows_what_another_process_has_just_written",
     ),
     "lease: a renewal changes nothing": ("storage/lease.py", "self._renewals += 1", "pass", LEASE),
     "lease: another machine's process is looked up here": (
         "storage/lease.py",
         ' or record.get("machine") != _machine()',
         "",
-        LEASE,
+        f"{LEASE}::test_a_live_job_on_another_machine_is_not_looked_up_by_its_process_id",
     ),
     "chat cache: one entry for any length": (
         "data/chat/cached_corpus.py",
@@ -464,7 +470,7 @@ MUTANTS = {
         "data/chat/tokenizing.py",
         ", self.config.sft_mask_empty_reasoning]",
         "]",
-        CHAT_CACHE,
+        f"{CHAT_CACHE}::test_each_setting_for_reasoning_has_an_entry_of_its_own",
     ),
     "FP8: all experts share the first one's copy": (
         "kernels/fp8/weights.py",
@@ -476,7 +482,7 @@ MUTANTS = {
         "kernels/fp8/products.py",
         'torch.float8_e5m2 if fp8_format == "hybrid" else _VALUES',
         "_VALUES",
-        "kernels/test_fp8.py",
+        "kernels/test_fp8.py::test_gradients_are_near_16_bit_ones_and_each_weight_is_cast_once_a_step",
     ),
 }
 
@@ -499,19 +505,25 @@ def rewrite(path, source):
     Path(cache_from_source(path)).unlink(missing_ok=True)
 
 
-def first_failure(copy, file, right, wrong, tests):
-    """The test that catches the bug, or None."""
+def first_failure(copy, tests):
+    """The id of a test, or None."""
+    command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", *tests]
+    # A test's own processes must import the copy too.
+    done = subprocess.run(command, cwd=copy, env=os.environ | {"PYTHONPATH": str(copy)}, capture_output=True, text=True)
+    if done.returncode == 0:
+        return None
+    failure = re.search(r"^FAILED (\S+::\w+)", done.stdout, re.MULTILINE)
+    assert failure, f"pytest could not run {tests}:\n{done.stdout[-2000:]}{done.stderr[-2000:]}"
+    return failure[1]
+
+
+def failure_with_bug(copy, file, right, wrong, tests):
     path = copy / "megatron_lite" / file
     source = path.read_text()
     rewrite(path, source.replace(right, wrong))
-    command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", *(f"tests/{name}" for name in tests.split())]
-    done = subprocess.run(command, cwd=copy, capture_output=True, text=True)
+    test = first_failure(copy, [f"tests/{name}" for name in tests.split()])
     rewrite(path, source)
-    if done.returncode == 0:
-        return None
-    failure = re.search(r"^FAILED \S+::(\w+)", done.stdout, re.MULTILINE)
-    assert failure, f"pytest could not run {tests}:\n{done.stdout[-2000:]}{done.stderr[-2000:]}"
-    return failure[1]
+    return test
 
 
 def main():
@@ -528,16 +540,20 @@ def main():
         print(f"All {len(chosen)} bugs can be planted.")
         return 0
     survivors = 0
+    catchers = set()
     with tempfile.TemporaryDirectory() as folder:
         for name in ("megatron_lite", "tests", "benchmarks", "examples", "docs"):
             shutil.copytree(ROOT / name, Path(folder, name), ignore=shutil.ignore_patterns("__pycache__"))
         shutil.copy(ROOT / "pyproject.toml", folder)
         for name, mutant in chosen.items():
-            if test := first_failure(Path(folder), *mutant):
-                print(f"caught    {name}  ({test})", flush=True)
+            if test := failure_with_bug(Path(folder), *mutant):
+                catchers.add(test)
+                print(f"caught    {name}  ({test.partition('::')[2]})", flush=True)
             else:
                 survivors += 1
                 print(f"SURVIVED  {name}", flush=True)
+        if catchers and (test := first_failure(Path(folder), sorted(catchers))):
+            sys.exit(f"{test} fails without a bug too, so it has caught none.")
     return survivors
 
 

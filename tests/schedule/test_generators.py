@@ -1,3 +1,4 @@
+from itertools import accumulate
 from types import SimpleNamespace
 
 import pytest
@@ -62,6 +63,13 @@ def test_the_v_idles_only_for_the_fill_in_the_memory_of_1f1b(pp):
         assert set(timeline.idle) == {pp - 1}
         # A chunk is half of a rank's layers.
         assert max(timeline.peak_activations) / 2 == max(simulate(generate("1f1b", pp, microbatches)).peak_activations)
+
+
+@pytest.mark.parametrize("pp", [2, 5])
+def test_an_evaluation_on_the_v_has_no_more_microbatches_under_way_than_ranks(pp):
+    first_rank = simulate(generate("zero-bubble-v", pp, 20, 2, forward_only=True)).spans[0]
+    under_way = accumulate(1 if span.action.stage == 0 else -1 for span in first_rank)
+    assert max(under_way) == pp
 
 
 @given(st.integers(2, 16), st.integers(1, 30))

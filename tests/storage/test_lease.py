@@ -74,6 +74,20 @@ def test_a_job_that_died_on_this_machine_is_not_waited_for(bucket, capsys):
     assert "Waiting" not in capsys.readouterr().err
 
 
+def test_a_live_job_on_another_machine_is_not_looked_up_by_its_process_id(monkeypatch):
+    record = Lease._record
+    root = storage.locate("memory://two-machines")
+    monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.02)
+    monkeypatch.setattr(lease, "_machine", lambda: "here")
+    monkeypatch.setattr(Lease, "_record", lambda self: record(self).replace(b'"here"', b'"there"'))
+    holder = Lease(root)
+    try:
+        with pytest.raises(LeaseHeldError):
+            Lease(root)
+    finally:
+        holder.release()
+
+
 def test_a_claim_whose_reply_was_lost_still_counts(relay, root):
     verdicts = iter(["lose reply"])
     relay.verdict = lambda method, path: next(verdicts, None) if method == "PUT" else None

@@ -8,6 +8,7 @@ import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
+import fsspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -72,6 +73,15 @@ def test_any_file_system_of_fsspec_is_a_store():
 
 def test_a_bucket_is_a_store(bucket):
     behaves_as_a_store(locate(bucket))
+
+
+def test_a_listing_shows_what_another_process_has_just_written(bucket):
+    folder = locate(bucket) / "run"
+    storage.put(folder / "first", b"1")
+    assert storage.names(folder) == ["first"]
+    other = fsspec.filesystem("s3", skip_instance_cache=True)
+    other.pipe_file(str(folder / "second"), b"2")
+    assert sorted(storage.names(folder)) == ["first", "second"]
 
 
 @given(st.lists(st.text("ab.-_ é", min_size=1).filter(lambda name: name.strip(".")), min_size=2, max_size=4))

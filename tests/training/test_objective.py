@@ -94,6 +94,14 @@ def test_an_objective_is_the_same_in_every_layout(flags, world_size):
     assert_matches_single_process(f"{flags} --micro-batch-size 2", world_size, batches=batches, objective=Everything())
 
 
+def test_the_loss_scale_does_not_reach_an_objectives_gradient():
+    def norm(scale):
+        job = jobs.job(CAPPED, f"--num-layers 1 --fp16 --loss-scale {scale}", dtype=None)
+        return Engine(job, objective=Everything()).train_step(batch_with_fields()).grad_norm
+
+    assert norm(8) == pytest.approx(norm(1), rel=1e-2)
+
+
 def test_a_batch_that_does_not_divide_is_evaluated_and_scored_once_on_every_rank():
     batch = batch_with_fields(size=6) | {"loss_mask": np.arange(6 * 16).reshape(6, 16) % 3 > 0}
 

@@ -239,6 +239,7 @@ def test_joined_samples_keep_true_labels_and_whole_windows_are_one_stretch(monke
     assert joined["position_ids"] == [*range(8), *range(8)]
     assert batches[1].documents == [((0, 8, 16),), ((0, 16),)]
     assert np.diff(whole["tokens"]).tolist() == [1] * 15
+    assert inputs("run", [2]) == [joined["tokens"], whole["tokens"]]
     assert "join up the unread windows of a," in capsys.readouterr().err
 
 

@@ -235,6 +235,8 @@ def test_packing_keeps_each_sample_whole_in_rows_that_are_even_and_within_the_bu
         assert all(
             (part == sample[key]).all() for part, sample in zip(packed.unpack(packed[key]), samples, strict=True)
         )
+    for number, ids in enumerate(packed.unpack(packed["document_ids"])):
+        assert (packed["document_ids"] == ids[0]).sum() == len(samples[number]["tokens"])
     loads = (packed["labels"] >= 0).sum(1)
     assert loads.sum() == together * sum(lengths) and np.ptp(loads) <= together * max(lengths)
     row_of = [part[0] for part in packed.unpack(np.indices((rows, length))[0])]

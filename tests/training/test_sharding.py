@@ -173,6 +173,14 @@ def test_16_bits_give_the_bits_of_zero_1_in_one_micro_batch(precision):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+def test_a_share_of_16_bit_weights_is_its_own_master_copy():
+    def dtypes(engine):
+        return {bucket.owned_weights.dtype for bucket in engine.state.buckets if isinstance(bucket, GatheredBucket)}
+
+    job = jobs.job(LLAMA, ZERO_3, "--bf16 --num-layers 1", dtype=None)
+    assert on_engines(job, dtypes, 2) == [{torch.float32}] * 2
+
+
 def test_a_checkpoint_moves_between_any_two_levels(tmp_path):
     levels = ["", ZERO, ZERO_2, ZERO_3]
     # Each ordered pair of levels is once in this walk.

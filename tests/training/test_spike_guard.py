@@ -43,6 +43,12 @@ def test_one_spike_hides_no_other_and_a_norm_that_has_moved_is_soon_accepted():
     assert len(verdicts([1] * 20 + [100, 1, 1, 1] * 30)) == 3
 
 
+def test_a_shorter_window_takes_over_the_newest_norms():
+    guard = SpikeGuard(3.0, 2, torch.device("cpu"))
+    assert guard.restore([9.0, 1.0, 2.0]) == 0
+    assert guard.to_json() == [1.0, 2.0]
+
+
 def loss_with_a_gain(logits, batch):
     return logits.logsumexp(-1) * batch["gain"]
 

@@ -117,6 +117,13 @@ def test_other_settings_give_what_a_cold_cache_gives(chats, tmp_path, builds, ch
     assert before != after == start(chats, tmp_path / "cold", **change)
 
 
+@pytest.mark.parametrize("setting", ["sft_mask_empty_reasoning", "sft_reasoning_per_reply"])
+def test_each_setting_for_reasoning_has_an_entry_of_its_own(setting):
+    tokenizer, _ = with_chat_template(ByteTokenizer(), "chatml")
+    off, on = (tokenizing.ChatEncoder(tokenizer, DataConfig(**{setting: value})).key() for value in (False, True))
+    assert off != on
+
+
 @pytest.mark.parametrize("remembers_digests", [False, True])
 def test_a_file_rewritten_with_its_size_and_date_is_read_again(chats, tmp_path, monkeypatch, remembers_digests):
     if remembers_digests:

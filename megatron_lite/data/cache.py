@@ -124,7 +124,7 @@ class Cache:
 
 def _digest(path: str) -> str:
     with _reading(path), storage.open_stream(storage.locate(path)) as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 @contextmanager

@@ -249,7 +249,7 @@ LIMITS = (
         applies=lambda export: export.experts and export.adapts_dense_mlp,
         way_out="Load it with PEFT 0.22 or later.",
     ),
-    Limit(
+    ReaderLimit(
         formats=("peft",),
         reader="vLLM",
         effect="refuses",

@@ -51,7 +51,10 @@ def is_faster(x: Tensor, right: Tensor, *, with_copy: bool) -> bool:
 
 def product(x: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ right + bias`, for any leading dimensions."""
-    return torch.ops.mkldnn._linear_pointwise(x, right.t(), bias, "none", [], "")
+    if bias is not None:
+        bias = bias.contiguous()  # The operator ignores its strides.
+    # With leading dimensions it returns a view, and autograd forbids writing to one that a custom function returns.
+    return torch.ops.mkldnn._linear_pointwise(x, right.t(), bias, "none", [], "").data
 
 
 def write_product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> None:

@@ -22,7 +22,10 @@ def widen(x: Tensor) -> Tensor:
 def _cpu_multiplies_bf16() -> bool:
     capabilities = torch.cpu.get_capabilities()
     has_instructions = any(capabilities.get(name) for name in _BF16_INSTRUCTIONS)
-    return has_instructions and torch.backends.mkldnn.is_available()
+    if not has_instructions or not torch.backends.mkldnn.is_available():
+        return False
+    # ONEDNN_MAX_CPU_ISA may keep oneDNN from them, and it then refuses the product.
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def is_emulated(x: Tensor) -> bool:

@@ -1,9 +1,14 @@
 """The products that oneDNN computes on AMD's processors, forced on here whatever the processor."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
 from megatron_lite.kernels import accumulate_weight_grad, linear, linear_input_grad, onednn
+from megatron_lite.tensor_parallel.matmul import parallel_matmul
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 
@@ -50,3 +55,30 @@ def test_bf16_products_are_rounded_once_and_a_weights_gradient_never(rows):
     target = torch.ones(60, 70)
     accumulate_weight_grad(target, grad, x)
     assert torch.equal(target, 1 + grad.float().T @ x.float())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_bias_may_have_any_strides(dtype):
+    x = torch.ones(5, 4, dtype=dtype)
+    weight = torch.ones(3, 4, dtype=dtype)
+    numbers = torch.arange(6, dtype=dtype)
+    for bias in (numbers[::2], numbers[1:2].expand(3)):
+        assert torch.equal(linear(x, weight, bias), 4 + bias.expand(5, 3))
+        assert torch.equal(linear(x, weight, bias, out=x.new_empty(5, 3)), 4 + bias.expand(5, 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_layers_output_may_be_changed_in_place(dtype):
+    x = torch.ones(5, 2, 4, dtype=dtype, requires_grad=True)
+    parallel_matmul(x, torch.ones(3, 4, dtype=dtype)).mul_(2).sum().backward()
+    assert torch.equal(x.grad, torch.full_like(x, 6))
+
+
+def test_bf16_is_widened_where_onednn_is_kept_from_its_instructions():
+    program = """
+import torch
+from megatron_lite.kernels import linear
+ones = torch.ones(256, 256, dtype=torch.bfloat16)
+assert (linear(ones, ones) == 256).all()
+"""
+    subprocess.run([sys.executable, "-c", program], env={**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2"}, check=True)

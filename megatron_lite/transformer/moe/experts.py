@@ -140,8 +140,23 @@ class Experts(ShardedModule):
         self.linear_fc1 = GroupedLinear(config, hidden, spec.input_parts, 0, init, each.child("linear_fc1"))
         self.linear_fc2 = GroupedLinear(config, width, {"": hidden}, 1, output_init(config), each.child("linear_fc2"))
 
-    def forward(self, rows: Tensor, groups: RowGroups, postponed: PostponedGradient | None = None) -> Tensor:
+    def forward(self, rows: Tensor, groups: RowGroups, *, postponed: PostponedGradient | None = None) -> Tensor:
         """`postponed` is for the first layer's weight."""
-        wide = self.linear_fc1(rows, groups, postponed=postponed)
+        if postponed is None:
+            wide = self.linear_fc1(rows, groups)
+        else:
+            wide = self.linear_fc1(rows, groups, postponed=postponed)
         again = call_again(self.activation, wide) if self.recompute_activation else None
         return self.linear_fc2(self.activation(wide), groups, again)
+
+
+_EXPERTS_FORWARD = Experts.forward
+_LINEAR_FORWARD = GroupedLinear.forward
+
+
+def takes_postponed_gradient(experts: Experts) -> bool:
+    """Not if a script has replaced or wrapped them or their first layer, or computes that layer's weight."""
+    if getattr(experts.forward, "__func__", None) is not _EXPERTS_FORWARD:
+        return False
+    first = experts.linear_fc1
+    return getattr(first.forward, "__func__", None) is _LINEAR_FORWARD and isinstance(first.weight, nn.Parameter)

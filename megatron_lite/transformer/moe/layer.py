@@ -19,7 +19,7 @@ from megatron_lite.tensor_parallel.module import init_rule
 from megatron_lite.transformer.frame import Frame
 from megatron_lite.transformer.mlp import MLP
 from megatron_lite.transformer.moe.dispatch import Dispatch
-from megatron_lite.transformer.moe.experts import Experts
+from megatron_lite.transformer.moe.experts import Experts, takes_postponed_gradient
 from megatron_lite.transformer.moe.postponed import postpone_gradient
 from megatron_lite.transformer.moe.router import Router
 from megatron_lite.transformer.recompute import maybe_recompute
@@ -88,8 +88,7 @@ class MoELayer(Sublayer):
         mine = x if self.sequence_parallel else autograd.scatter_to(x, context.group("tp"))
         weights, experts = self.router(mine, frame)
         route = Dispatch(mine.flatten(0, 1), experts.flatten(0, 1), self.router.num_experts, context)
-        postponed = postpone_gradient(self.experts.linear_fc1.weight) if route.crosses_ranks else None
-        route.send_back(self.experts(route.arrived(), route.groups, postponed))
+        route.send_back(self._run_experts(route))
         shared = None
         bias = None
         if self.shared_experts is not None:
@@ -99,6 +98,12 @@ class MoELayer(Sublayer):
         if not self.sequence_parallel:
             output = autograd.gather_from(output, context.group("tp"))
         return output if shared is None else output + shared, bias
+
+    def _run_experts(self, route: Dispatch) -> Tensor:
+        if not (route.crosses_ranks and takes_postponed_gradient(self.experts)):
+            return self.experts(route.arrived(), route.groups)
+        postponed = postpone_gradient(self.experts.linear_fc1.weight)
+        return self.experts(route.arrived(), route.groups, postponed=postponed)
 
     def _run_shared(self, x: Tensor, recompute: Recompute | None) -> tuple[Tensor, Tensor | None]:
         assert self.shared_experts is not None

@@ -116,6 +116,7 @@ def test_sinks_and_narrow_values_stay_on_the_fused_kernels():
         ]
     table.append(({"sizes": (192, 128), "dtype": torch.float32}, {"efficient"}, None))
     table.append(({"softcap": 50.0, "probability": 0.1}, set(), "caps attention's scores"))
+    table.append(({"softcap": 50.0, "backend": "fused"}, set(), "asks for cuDNN"))
     assert_kernels(table)
 
 

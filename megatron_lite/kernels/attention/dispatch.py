@@ -157,6 +157,8 @@ def attention(
     if not fused or mask is not None or (dropout is not None and dropout_is_hashed(q.device)):
         kernel = Unfused(pattern, scale, mask, dropout, softcap=softcap, for_sinks=sinks is not None)
     elif softcap is not None:
+        if backend == "fused" and q.is_cuda:
+            warn_once(NOT_CUDNN)
         kernel = _fit_values(_capped_kernel(q, pattern, scale, dropout, softcap), k, v)
     elif deterministic and q.is_cuda and not fused_kernels_repeat():
         warn_once(_DETERMINISM_IS_SLOW)

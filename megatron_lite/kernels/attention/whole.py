@@ -22,9 +22,9 @@ aten = torch.ops.aten
 
 NOT_CUDNN = (
     "--attention-backend fused asks for cuDNN, but another kernel runs. cuDNN needs 16 bits and a head size that it "
-    "supports, and takes no packed documents, window or deterministic mode. Its dropout must be a multiple of 1/16, "
-    "without context parallelism. The length must be a multiple of 256 x --context-parallel-size if that is above 1, "
-    "and of 128 if attention is not causal. Use --attention-backend auto."
+    "supports, and takes no packed documents, window, soft cap or deterministic mode. Its dropout must be a multiple "
+    "of 1/16, without context parallelism. The length must be a multiple of 256 x --context-parallel-size if that is "
+    "above 1, and of 128 if attention is not causal. Use --attention-backend auto."
 )
 
 

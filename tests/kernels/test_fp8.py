@@ -16,6 +16,7 @@ from megatron_lite.kernels.fp8.products import scaled_product, widened
 from megatron_lite.kernels.operands import Fp8Scaling
 from megatron_lite.kernels.torch_backend import cast_to_fp8, transpose_fp8
 from megatron_lite.planner import predict
+from megatron_lite.tensor_parallel import ColumnParallelLinear
 from megatron_lite.testing import assert_matches_single_process
 from megatron_lite.training import Engine
 from tests import jobs
@@ -138,6 +139,14 @@ def test_gradients_are_near_16_bit_ones_and_each_weight_is_cast_once_a_step(fp8,
 def test_a_recipe_that_cannot_apply_is_refused(flags, message):
     with pytest.raises(ConfigError, match=message):
         validate_job(jobs.job(jobs.LLAMA, FP8_TILED, flags), 1)
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(32, 1), (32, 24), (24, 32)])
+def test_a_layer_of_ones_own_is_refused_if_a_width_would_be_padded(inputs, outputs):
+    config = jobs.job(jobs.LLAMA, FP8_TILED, BLOCKWISE).model
+    layer = ColumnParallelLinear(inputs, outputs, config=config, bias=False)
+    with pytest.raises(ConfigError, match=f"{inputs} inputs and {outputs} outputs"):
+        layer(torch.ones(4, 1, inputs, dtype=torch.float64))
 
 
 def test_the_planner_counts_faster_products_and_their_casts():

@@ -25,6 +25,7 @@ from megatron_lite.kernels.precision import compute_dtype
 from megatron_lite.kernels.unrecorded import unrecorded
 
 _VALUES = torch.float8_e4m3fn
+_SIDE_MULTIPLE = 16
 
 
 @cache
@@ -95,6 +96,13 @@ class _Products:
         return out
 
     def _weight(self, weight: Tensor, expert: int | None) -> Fp8Matrix:
+        # The config's checks know only the built-in layers. Here the rows of zeros would become further outputs.
+        outputs, inputs = weight.shape[-2:]
+        if outputs % _SIDE_MULTIPLE or inputs % _SIDE_MULTIPLE:
+            raise ConfigError(
+                f"--fp8-format needs each rank's widths in multiples of {_SIDE_MULTIPLE}, but a linear layer has "
+                f"{inputs} inputs and {outputs} outputs. Change them, or drop --fp8-format."
+            )
         cast = partial(backend_for(weight).cast_to_fp8, dtype=_VALUES, scaling=self.weights)
         return weights.quantized(weight, expert, cast)
 

@@ -10,13 +10,13 @@ import errno
 import fcntl
 import os
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from megatron_lite.checkpoint.folders import IN_DATA_FOLDER, write_error
 from megatron_lite.errors import CheckpointError
-from megatron_lite.notices import notify
 from megatron_lite.storage import CHECK_THE_STORE, Location, Url, remote
 from megatron_lite.storage.lease import Lease, LeaseHeldError
 
@@ -122,7 +122,7 @@ def _try_to_lock(descriptor: int, root: Path) -> bool:
     except OSError as error:
         if error.errno in (errno.EAGAIN, errno.EACCES):
             return False
-        notify(f"{root} has no file locks ({error.strerror}), so a second job would go unnoticed.")
+        warnings.warn(f"{root} has no file locks ({error.strerror}), so a second job would go unnoticed.", stacklevel=2)
     return True
 
 

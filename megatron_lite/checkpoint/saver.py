@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -16,7 +17,6 @@ from megatron_lite.checkpoint.manifest import JSON
 from megatron_lite.checkpoint.save import Extras, Save
 from megatron_lite.comm import Group
 from megatron_lite.errors import CheckpointError
-from megatron_lite.notices import notify
 from megatron_lite.storage import Location, StrLocation
 
 _ALIGNMENT = 64
@@ -91,7 +91,7 @@ class Saver:
                 confirm(storage.locate(root))
                 prune_checkpoints(storage.locate(root), keep, spares=spares)
             except (OSError, CheckpointError) as error:
-                notify(f"Could not delete an old checkpoint in {root}: {error}")
+                warnings.warn(f"Could not delete an old checkpoint in {root}: {error}", stacklevel=1)
 
         self.finish()
         if self._group.rank() == 0:

@@ -104,7 +104,7 @@ def resolve_job(
     except DataError as error:
         if not job.training.dry_run:
             raise
-        notices.append(f"To train here, this is still to mend: {error}")
+        notices.append(f"Before this job can train here, fix this: {error}")
     return replace(start, job=job, splits=splits, course=course, digests=tuple(digests), notices=tuple(notices))
 
 

@@ -45,7 +45,7 @@ def settle_vocabulary(
             raise
         job.model.vocab_size = usual
         tokenizer = None
-        notices.append(f"Assuming the usual {usual:,} token ids. To train here, this is still to mend: {error}")
+        notices.append(f"Assuming the usual {usual:,} token ids. Before this job can train here, fix this: {error}")
     if source and tokenizer and (own or job.data.tokenizer_model or job.data.vocab_file):
         notices += _compare_tokenizers(tokenizer, source)
     # Pairs of strings end with the tokenizer's own end of text, which a template that nobody asked for could change.

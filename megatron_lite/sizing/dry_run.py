@@ -176,11 +176,11 @@ def _try_to_open_data(job: JobConfig, tokenizer: Tokenizer | None, notices: list
     try:
         validate_run(job)
     except UserError as error:
-        notices.append(f"To train here, this is still to mend: {error}")
+        notices.append(f"Before this job can train here, fix this: {error}")
     try:
         return open_named_data(job, tokenizer, notices)
     except UserError as error:
-        notices.append(f"To train here, this is still to mend: {error}")
+        notices.append(f"Before this job can train here, fix this: {error}")
         return None
 
 

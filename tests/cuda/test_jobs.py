@@ -49,7 +49,7 @@ def test_a_job_runs_within_its_budgets(name, subtests):
 
     if model.context_parallel_size == 1 and not job.config.data.reset_attention_mask:
         with subtests.test("the kernel of plain attention"):
-            assert attention_kernels(step) == expected_attention(model)
+            assert attention_kernels(step) == expected_attention(job.config)
 
     with subtests.test("reserved memory is what the planner predicts"):
         predicted = sum(plan.memory[stage]) / GIB
@@ -71,12 +71,15 @@ def attention_kernels(events):
     return {library for part, library in ATTENTION.items() if any(part in name for name in names)}
 
 
-def expected_attention(model):
+def expected_attention(config):
+    model = config.model
     if model.attn_logit_softcapping:
         return set()
     if model.dtype_name == "float32":
         return {"memory-efficient"}
     # Some of cuDNN's kernels resolve a dropout rate only to 1/16.
     if model.attention_dropout:
+        return {"FlashAttention"}
+    if config.objective.reads_pairs:  # A pair is two packed documents.
         return {"FlashAttention"}
     return {"cuDNN" if model.window_of(layer) is None else "FlashAttention" for layer in range(model.num_layers)}

@@ -80,6 +80,11 @@ def _remarks(parsed: ParsedJob, best: Plan, gpus: int) -> list[str]:
         remarks.append(f"Without --global-batch-size, these plans are for {best.job.training.global_batch_size:,}.")
     if best.hardware.device == "cuda" and "16" not in parsed.job.model.dtype_name:
         remarks.append("These plans are for fp32. Add --bf16 to plan for mixed precision.")
+    if best.hardware.device == "cuda" and parsed.job.model.fp8 and not best.hardware.fp8_tflops:
+        remarks.append(
+            f"{best.hardware.name} has no FP8 speed, so its products count as 16-bit ones. A GPU before Ada refuses "
+            "--fp8-format: drop it, or give fp8_tflops in a hardware file."
+        )
     if not best.fits:
         enough = gpus_that_would_do(parsed, gpus, best.hardware)
         advice = f"{enough:,} GPUs would do." if enough else "More GPUs would not do, with these flags and this batch."

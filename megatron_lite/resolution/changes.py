@@ -44,6 +44,8 @@ def changed_settings(job: JobConfig, metadata: Metadata, *, with_data: bool = Tr
     records = (DATASETS, PHASES, SECOND_MODEL)
     for key in (*records, *(() if with_data else _data_keys(job)), *({_FINGERPRINT} - now.keys())):
         stored.pop(key, None)
+    if not job.model.fp8:
+        stored.pop("--fp8-recipe", None)  # Its return to the default means nothing once FP8 is off.
     return [
         f"{flag[:_VALUE_LENGTH]}: {_describe_change(old, now.get(flag, 'no setting of this release'))}"
         for flag, old in stored.items()

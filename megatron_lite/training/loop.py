@@ -205,8 +205,9 @@ class Loop:
         model = self._job.model
         frozen = self._job.optimizer.freeze
         some = f"{sum(trained_sizes(model, frozen).values()):,} of " if model.lora_rank or frozen else ""
+        precision = f"{model.dtype_name} with {model.fp8_recipe} FP8" if model.fp8 else model.dtype_name
         say(
-            f"Training {some}{count_parameters(model):,} parameters in {self._job.model.dtype_name} on "
+            f"Training {some}{count_parameters(model):,} parameters in {precision} on "
             f"{layout.world_size} {'GPU' if engine.context.device.type == 'cuda' else 'CPU'} rank(s)"
             + (f": {axes}." if axes else ".")
         )

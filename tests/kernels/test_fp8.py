@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from megatron_lite.cli import main
 from megatron_lite.comm import ParallelContext
 from megatron_lite.config import validate_job
 from megatron_lite.errors import ConfigError
@@ -156,3 +157,20 @@ def test_the_planner_counts_faster_products_and_their_casts():
 
     assert seconds(BLOCKWISE, "h100-sxm") < seconds("--fp8-format e4m3", "h100-sxm") < seconds("", "h100-sxm")
     assert seconds(BLOCKWISE, "a100-80gb") > seconds("", "a100-80gb")
+
+
+def test_a_plan_for_a_gpu_without_fp8_says_so(capsys):
+    for hardware, says_so in [("a100-80gb", True), ("h100-sxm", False)]:
+        assert main(f"plan --preset gpt2 --bf16 --fp8-format e4m3 --gpus 1 --hardware {hardware}".split()) == 0
+        assert ("has no FP8 speed" in capsys.readouterr().err) == says_so
+
+
+def test_a_run_says_that_it_is_in_fp8_and_resumes_without(tmp_path, capsys):
+    run = f"""train --preset llama-tiny --num-layers 1 --seq-length 16 --mock-data --vocab-size 256 --lr 1e-3 --bf16
+        --peak-tflops 1 --train-iters 2 --save {tmp_path} --load {tmp_path}"""
+    assert main(f"{run} --fp8-format e4m3 --fp8-recipe blockwise --exit-interval 1".split()) == 0
+    assert "in bfloat16 with blockwise FP8" in "".join(capsys.readouterr())
+    assert main(run.split()) == 0
+    said = "".join(capsys.readouterr())
+    assert "Changed since the checkpoint: --fp8-format: e4m3" in said
+    assert "--fp8-recipe" not in said

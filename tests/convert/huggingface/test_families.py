@@ -86,6 +86,9 @@ def test_heads_gates_and_moments_survive_hops_from_tp1_to_tp4_to_tp2(tmp_path):
 GEMMA3_4 = {"rope_theta": 300, "rope_local_base_freq": 40, "rope_scaling": {"rope_type": "linear", "factor": 3}}
 PHI3_4 = {"rope_scaling": {"type": "su", "short_factor": [1.1, 1.5, 2], "long_factor": [1.7, 4, 9.5]}}
 PHI3_4 |= {"auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}, "attention_bias": False}
+NEEDS_SU = pytest.mark.skipif(
+    transformers.__version__.startswith("5.21."), reason="This transformers cannot itself read the RoPE type 'su'."
+)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +96,7 @@ PHI3_4 |= {"auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}
     [
         ("gemma3_text", GEMMA3_4 | {"sliding_window_pattern": 3, "attn_logit_softcapping": 0.5}, "not apply"),
         ("olmo3", {"rope_theta": 70.0, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "only to the full"),
-        ("phi3 longrope", PHI3_4, "own code, which is never run"),
+        pytest.param("phi3 longrope", PHI3_4, "own code, which is never run", marks=NEEDS_SU),
         ("smollm3", {"no_rope_layers": None, "no_rope_layer_interval": 2, "max_window_layers": 28}, "max_window"),
         ("qwen2_moe", {"max_window_layers": 3, "qkv_bias": None, "mlp_bias": True}, "mlp_bias"),
     ],

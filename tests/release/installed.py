@@ -151,7 +151,8 @@ def git(*words):
 
 
 def git_url():
-    return f"git+{ROOT.as_uri()}@{git('rev-parse', 'HEAD')[0]}"
+    """With a host, which pip 23 needs after a package's name."""
+    return f"git+{ROOT.as_uri().replace('://', '://localhost')}@{git('rev-parse', 'HEAD')[0]}"
 
 
 def install(environment):

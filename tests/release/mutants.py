@@ -425,8 +425,8 @@ MUTANTS = {
     ),
     "packing: a loss weight is a token early": (
         "data/chat/packing.py",
-        "ids[1:], weights[1:]",
-        "ids[1:], weights[:-1]",
+        "loss_mask[span] = weights[1:]",
+        "loss_mask[span] = weights[:-1]",
         "data/chat/test_datasets.py",
     ),
     "packing: padding joins the first sample": (

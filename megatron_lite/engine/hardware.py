@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 
+import numpy as np
 import torch
 
 from megatron_lite import kernels
@@ -71,6 +72,8 @@ def use_expandable_segments() -> None:
 
 def tune_process(deterministic: bool, *, bf16_partial_sums: bool = True) -> None:
     """Process-wide settings, which the commands make and the library does not."""
+    for dtype in ("float32", "float64"):
+        np.finfo(dtype)  # numpy works these out once, and warns if subnormals are flushed by then.
     torch.set_flush_denormal(True)  # Subnormal floats make a CPU about twenty times slower.
     if not torch.cuda.is_available():
         keep_large_blocks()

@@ -115,7 +115,7 @@ class RowGroups:
 
 FP8_TILE = 128
 # cuBLAS reads rows in groups, and each row of a weight's scales from a boundary of 16 bytes.
-_FP8_ROWS = 16
+FP8_ROWS = 16
 _FP8_SCALES_IN_A_ROW = 4
 
 
@@ -142,7 +142,7 @@ class Fp8Matrix(NamedTuple):
     @classmethod
     def empty(cls, like: Tensor, dtype: torch.dtype, scaling: Fp8Scaling) -> "Fp8Matrix":
         rows, width = like.shape
-        rows += -rows % _FP8_ROWS
+        rows += -rows % FP8_ROWS
         across = math.ceil(width / FP8_TILE)
         if scaling is Fp8Scaling.TENSOR:
             scales = like.new_empty((1, 1), dtype=torch.float32)

@@ -20,12 +20,11 @@ from megatron_lite.kernels import gemm
 from megatron_lite.kernels.backend import backend_for
 from megatron_lite.kernels.fp8 import weights
 from megatron_lite.kernels.library import Library
-from megatron_lite.kernels.operands import FP8_TILE, Fp8Matrix, Fp8Scaling, RowGroups
+from megatron_lite.kernels.operands import FP8_ROWS, FP8_TILE, Fp8Matrix, Fp8Scaling, RowGroups
 from megatron_lite.kernels.precision import compute_dtype
 from megatron_lite.kernels.unrecorded import unrecorded
 
 _VALUES = torch.float8_e4m3fn
-_SIDE_MULTIPLE = 16
 
 
 @cache
@@ -98,9 +97,9 @@ class _Products:
     def _weight(self, weight: Tensor, expert: int | None) -> Fp8Matrix:
         # The config's checks know only the built-in layers. Here the rows of zeros would become further outputs.
         outputs, inputs = weight.shape[-2:]
-        if outputs % _SIDE_MULTIPLE or inputs % _SIDE_MULTIPLE:
+        if outputs % FP8_ROWS or inputs % FP8_ROWS:
             raise ConfigError(
-                f"--fp8-format needs each rank's widths in multiples of {_SIDE_MULTIPLE}, but a linear layer has "
+                f"--fp8-format needs each rank's widths in multiples of {FP8_ROWS}, but a linear layer has "
                 f"{inputs} inputs and {outputs} outputs. Change them, or drop --fp8-format."
             )
         cast = partial(backend_for(weight).cast_to_fp8, dtype=_VALUES, scaling=self.weights)

@@ -1,7 +1,7 @@
 """The validation loss of a small model on the demo's text, in FP8 and in bf16. About five minutes a seed on a core.
 
 Each run trains the same weights on the same batches, and is scored in the precision that it trained in.
-Any rounding sends so short a run down another path, so only the mean over seeds says much.
+So short a run varies by several percent from seed to seed, so it prints each seed and then the means.
 
     python -m benchmarks.fp8
 """

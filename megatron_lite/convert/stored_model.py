@@ -134,7 +134,7 @@ class StoredModel:
 
     def _merge(self, name: str, box: Box, out: Tensor) -> None:
         dtype = self.dtype_of(name)
-        (rows, columns) = box.slices
+        rows, columns = box.slices
         a, b = (self.checkpoint.read(factor).to(dtype) for factor in self.adapters[name])
         wide = out if out.dtype == dtype else torch.empty(box.shape, dtype=dtype)
         self.checkpoint.read(name, box, out=wide)

@@ -71,7 +71,7 @@ def use_expandable_segments() -> None:
 
 
 def tune_process(deterministic: bool, *, bf16_partial_sums: bool = True) -> None:
-    """Process-wide settings, which the commands make and the library does not."""
+    """Process-wide settings, which the commands make. Of them, an `Engine` alone makes only `keep_large_blocks`."""
     for dtype in ("float32", "float64"):
         np.finfo(dtype)  # numpy works these out once, and warns if subnormals are flushed by then.
     torch.set_flush_denormal(True)  # Subnormal floats make a CPU about twenty times slower.

@@ -107,8 +107,8 @@ def _interleave(k: Tensor, v: Tensor) -> Tensor:
 
     A full block may take its keys in any order. In this one, both blocks are views of the gathered shards.
     """
-    (early_k, late_k) = k[0].flatten(1).chunk(2)
-    (early_v, late_v) = v[0].flatten(1).chunk(2)
+    early_k, late_k = k[0].flatten(1).chunk(2)
+    early_v, late_v = v[0].flatten(1).chunk(2)
     return torch.cat([early_k, early_v, late_k, late_v], dim=1).unflatten(1, (2, -1))
 
 

@@ -69,7 +69,7 @@ def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
 
 
 def _scatter(x: Tensor, slots: Tensor, weights: Tensor | None, y: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    (tokens, copies) = slots.shape
+    tokens, copies = slots.shape
     width = x.shape[1]
     grid, blocks = tiling(tokens, width)
     out = x.new_empty(tokens * copies, width)
@@ -85,7 +85,7 @@ def permute_forward(x: Tensor, slots: Tensor) -> Tensor:
 
 
 def combine_forward(y: Tensor, slots: Tensor, weights: Tensor | None) -> Tensor:
-    (tokens, copies) = slots.shape
+    tokens, copies = slots.shape
     width = y.shape[1]
     grid, blocks = tiling(tokens, width)
     out = y.new_empty(tokens, width)

@@ -80,7 +80,7 @@ class Dispatch:
         return kernels.combine(self._finish_exchange(), self._slots, weights)
 
     def collect(self, rows: Tensor, weights: Tensor) -> Tensor:
-        """`send_back` and `combine`, where nothing runs in between."""
+        """`send_back` and `combine` in one call, as the first release had them."""
         self.send_back(rows)
         return self.combine(weights)
 

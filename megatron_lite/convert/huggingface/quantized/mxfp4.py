@@ -31,8 +31,8 @@ class _Mxfp4Tensor(FileTensor):
     scales: FileTensor
 
     def read(self, box: Box) -> Tensor:
-        (first_expert, first_in, first_out) = box.start
-        (end_expert, end_in, end_out) = box.stop
+        first_expert, first_in, first_out = box.start
+        end_expert, end_in, end_out = box.stop
         first_block = first_in // _BLOCK
         end_block = -(-end_in // _BLOCK)
         stored = Box((first_expert, first_out, first_block), (end_expert, end_out, end_block))
